@@ -1,0 +1,1 @@
+"""Channels, presence, users, history and counters. Nothing here opens a socket."""

@@ -1,0 +1,1 @@
+"""Pusher's names, frames and signatures, as pure functions."""

@@ -1,0 +1,1 @@
+"""Typed configuration: what can be set, and where it is read from."""

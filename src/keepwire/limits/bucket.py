@@ -1,0 +1,16 @@
+"""A token bucket whose whole state is one float, so that each connection can afford several."""
+
+from typing import NamedTuple
+
+
+class Bucket(NamedTuple):
+    """The shape of a bucket. Its state is the time at which it will be full again; 0.0 is a full one."""
+
+    per_second: float
+    burst: int
+
+    def take(self, full_at: float, now: float) -> float | None:
+        """The state after taking one token, or None if there is none."""
+        after = max(full_at, now) + 1 / self.per_second
+        # The slack absorbs rounding, which could otherwise refuse the last token of a burst.
+        return after if (after - now) * self.per_second <= self.burst + 1e-3 else None

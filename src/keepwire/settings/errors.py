@@ -1,0 +1,57 @@
+"""Turns a failed validation into lines that name the setting, what was expected and what came."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+_SECRET_WORDS = ("secret", "token", "redis", "database", "headers", "url")
+
+
+class SettingsError(Exception):
+    """One problem a line."""
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    return get_close_matches(name, list(valid), n=1, cutoff=0)[0]
+
+
+def explain(error: ValidationError, model: type[BaseModel]) -> list[tuple[str, str]]:
+    """Each problem as (the setting's path, what is wrong)."""
+    problems = []
+    for problem in error.errors():
+        location, value = problem["loc"], problem["input"]
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+        if problem["type"] == "extra_forbidden":
+            text = _unknown(model, location)
+        elif problem["type"] == "missing":
+            text = "is required"
+        else:
+            text = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+            text = text.replace("a valid tuple", "a list")
+            if not isinstance(value, dict) and not any(word in path for word in _SECRET_WORDS):
+                text += f", got {value!r:.80}"
+        problems.append((path, text))
+    return problems
+
+
+def _unknown(root: type[BaseModel], location: Sequence[int | str]) -> str:
+    section, name = root, str(location[-1])
+    for part in location[:-1]:
+        if isinstance(part, str):
+            section = _section_in(section.model_fields[part].annotation) or section
+    # In TOML a key that follows a [table] belongs to it, which surprises people.
+    if section is not root and name in root.model_fields:
+        return "unknown setting here; it is a top-level setting, so move it above the first [table]"
+    for table, field in section.model_fields.items():
+        inner = _section_in(field.annotation)
+        if table == "apps" and inner and name in inner.model_fields:
+            return "unknown setting here; it belongs to an app, so move it under [[apps]]"
+    return f'unknown setting; the nearest valid name is "{nearest(name, section.model_fields)}"'
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)

@@ -1,0 +1,108 @@
+"""The settings of one server. docs/configuration.md describes each."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Literal, Self
+
+from platformdirs import user_state_path
+from pydantic import Field, field_validator, model_validator
+
+from keepwire.settings.addresses import parse_listener, parse_proxy
+from keepwire.settings.tenancy import Account, App, Plan
+from keepwire.settings.values import KB, MB, Count, Delay, Port, Seconds, Section, Size, Text, TextList
+
+
+def default_data_dir() -> Path:
+    return user_state_path("keepwire")
+
+
+class Settings(Section):
+    host: Text = "127.0.0.1"
+    port: Port = 6001
+    listen: TextList = ()
+    path_prefix: str = ""
+    trusted_proxies: TextList = ()
+    console_host: Text = "127.0.0.1"
+    console_port: Port = 6002
+    admin_token: Text | None = Field(None, repr=False)
+    data_dir: Path = Field(default_factory=default_data_dir)
+    workers: Count = 1
+    redis: Text | None = Field(None, repr=False)
+    database: Text | None = Field(None, repr=False)
+    webhook_networks: TextList = ()  # Private ranges that stored apps' webhooks may reach.
+
+    verbose: bool = False
+    log_format: Literal["auto", "json", "text"] = "auto"
+    send_path: Literal["auto", "io_uring", "c", "python"] = "auto"
+    poller: Literal["auto", "selectors"] = "auto"
+
+    ping_interval: Seconds = 30
+    pong_timeout: Seconds = 30
+    request_timeout: Seconds = 10
+    keepalive_timeout: Seconds = 620
+    write_timeout: Seconds = 10
+    webhook_leave_delay: Delay = 3
+    webhook_return_window: Seconds = 30
+    hang_timeout: Seconds = 10
+    start_timeout: Seconds = 60
+    drain_delay: Delay = 1
+    drain_window: Delay = 5
+    stop_grace: Seconds = 9
+    overload_lag: Seconds = 0.25
+
+    max_message_size: Size = 64 * KB
+    outbox_size: Size = 1 * MB
+    outbox_messages: Count | None = None
+    outbox_budget: Size = 256 * MB
+    inbox_budget: Size = 128 * MB
+    cache_budget: Size = 64 * MB
+
+    plans: tuple[Plan, ...] = ()
+    accounts: tuple[Account, ...] = ()
+    apps: tuple[App, ...] = ()
+
+    @field_validator("listen")
+    @classmethod
+    def _listeners(cls, addresses: tuple[str, ...]) -> tuple[str, ...]:
+        for address in addresses:
+            parse_listener(address)
+        return addresses
+
+    @field_validator("trusted_proxies", "webhook_networks")
+    @classmethod
+    def _networks(cls, networks: tuple[str, ...]) -> tuple[str, ...]:
+        for network in networks:
+            parse_proxy(network)
+        return networks
+
+    @field_validator("path_prefix")
+    @classmethod
+    def _one_leading_slash(cls, prefix: str) -> str:
+        if not prefix.isascii() or set(prefix) & set(" ?#"):
+            raise ValueError('expected a path such as "/realtime"')
+        return f"/{prefix.strip('/')}".rstrip("/")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for what, values in {
+            "apps have the id": [app.id for app in self.apps],
+            "apps have the key": [app.key for app in self.apps],
+            "accounts have the name": [account.name for account in self.accounts],
+            "plans have the name": [plan.name for plan in self.plans],
+        }.items():
+            for value, times in Counter(values).items():
+                if times > 1:
+                    raise ValueError(f'{times} {what} "{value}"; each needs its own')
+        for app in self.apps:
+            if app.account and app.account not in {account.name for account in self.accounts}:
+                raise ValueError(f'app "{app.id}" names account "{app.account}", which no [[accounts]] has')
+        for account in self.accounts:
+            if account.plan and account.plan not in {plan.name for plan in self.plans}:
+                raise ValueError(f'account "{account.name}" names plan "{account.plan}", which no [[plans]] has')
+        if self.port and self.port == self.console_port:
+            raise ValueError(f"port and console_port are both {self.port}; each needs its own")
+        if self.workers > 1 and not self.redis:
+            raise ValueError(f"workers = {self.workers} needs redis, through which workers share channels")
+        if self.drain_delay + self.drain_window >= self.stop_grace:
+            raise ValueError("drain_delay and drain_window together must be shorter than stop_grace")
+        return self

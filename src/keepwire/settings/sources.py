@@ -1,0 +1,95 @@
+"""Reads settings. Flags beat variables, which beat the file."""
+
+import codecs
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from keepwire.settings.errors import SettingsError, explain, nearest
+from keepwire.settings.server import Settings
+from keepwire.settings.tenancy import App
+
+_TABLES = {"apps", "accounts", "plans", "channels", "webhooks", "intake"}
+_SERVER_VARIABLES = {f"KEEPWIRE_{name.upper()}": name for name in Settings.model_fields.keys() - _TABLES}
+_APP_VARIABLES = {f"KEEPWIRE_APP_{name.upper()}": name for name in App.model_fields.keys() - _TABLES}
+# Kubernetes and Docker links set these for any service called keepwire.
+_SERVICE_LINK = re.compile(r"KEEPWIRE_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)")
+
+
+def read_text(path: Path) -> str:
+    """A text file as Windows, macOS or Linux saved it."""
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise SettingsError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def load(
+    config: Path | None = None, flags: Mapping[str, Any] | None = None, environ: Mapping[str, str] = os.environ
+) -> Settings:
+    """Raises SettingsError with every problem found. A flag that is None was not given."""
+    if config is None and environ.get("KEEPWIRE_CONFIG"):
+        config = Path(environ["KEEPWIRE_CONFIG"])
+    values = _read_file(config) if config else {}
+    names = _add_variables(values, environ)
+    for name, value in (flags or {}).items():
+        if value is not None:
+            values[name], names[name] = value, f"--{name.replace('_', '-')}"
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as error:
+        lines = []
+        for path, text in explain(error, Settings):
+            where = names.get(path) or names.get(path.partition("[")[0]) or (path and f"{config}: {path}")
+            lines.append(f"{where}: {text}" if where else text)
+        raise SettingsError("\n".join(lines)) from None
+    return settings.model_copy(update={"data_dir": settings.data_dir.expanduser().absolute()})
+
+
+def _read_file(config: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(read_text(config))
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{config}: not valid TOML: {error}") from None
+    if isinstance(folder := values.get("data_dir"), str):
+        values["data_dir"] = config.parent / Path(folder).expanduser()
+    return values
+
+
+def _add_variables(values: dict[str, Any], environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variable behind each path that one set, for error messages."""
+    names, app, unknown = {}, {}, []
+    for variable, value in environ.items():
+        value = value.strip()  # An .env file from Windows leaves a carriage return.
+        if not variable.startswith("KEEPWIRE_") or variable == "KEEPWIRE_CONFIG" or not value:
+            continue
+        if _SERVICE_LINK.fullmatch(variable) or value.startswith("tcp://"):
+            continue
+        if name := _SERVER_VARIABLES.get(variable):
+            values[name], names[name] = value, variable
+        elif name := _APP_VARIABLES.get(variable):
+            app[name] = value
+        else:
+            valid = nearest(variable, [*_SERVER_VARIABLES, *_APP_VARIABLES])
+            unknown.append(f"{variable}: unknown variable; the nearest valid name is {valid}")
+    if unknown:
+        raise SettingsError("\n".join(unknown))
+    if app and isinstance(apps := values.setdefault("apps", []), list):
+        ids = [str(entry.get("id")) if isinstance(entry, dict) else None for entry in apps]
+        index = ids.index(app["id"]) if app.get("id", "") in ids else len(apps)
+        if index == len(apps):
+            apps.append({})
+            names |= {f"apps[{index}].{name}": variable for variable, name in _APP_VARIABLES.items()}
+        apps[index] |= app
+        names |= {f"apps[{index}].{name}": f"KEEPWIRE_APP_{name.upper()}" for name in app}
+    return names

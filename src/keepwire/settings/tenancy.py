@@ -1,0 +1,128 @@
+"""Apps, accounts and plans, whether they come from the file or from the store."""
+
+from datetime import date
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import AwareDatetime, Field, StringConstraints, field_validator, model_validator
+
+from keepwire.settings.values import (
+    KB,
+    MB,
+    Amount,
+    Count,
+    Delay,
+    HttpUrl,
+    RateLimit,
+    Seconds,
+    Section,
+    Size,
+    Text,
+    TextList,
+)
+
+WhenSlow = Literal["disconnect", "drop", "latest", "block"]
+WebhookKind = Literal[
+    "channel_occupied",
+    "channel_vacated",
+    "member_added",
+    "member_removed",
+    "client_event",
+    "cache_miss",
+    "subscription_count",
+]
+_HeaderName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]+$")]
+_HeaderValue = Annotated[str, StringConstraints(pattern=r"^[ -~]*$")]
+
+
+class Webhook(Section):
+    url: HttpUrl
+    events: tuple[WebhookKind, ...] = get_args(WebhookKind)
+    channels: TextList = ("*",)
+    headers: dict[_HeaderName, _HeaderValue] = Field(default_factory=dict)
+    batch: bool = False
+
+
+class ChannelRule(Section):
+    match: Text
+    history: Amount = 0
+    history_age: Seconds = 3600
+    when_slow: WhenSlow | None = None
+
+
+class App(Section):
+    id: Text
+    key: Text
+    secret: Text = Field(repr=False)
+    name: Text | None = None
+    account: Text | None = None
+    enabled: bool = True
+    previous_secret: Text | None = Field(None, repr=False)
+    previous_secret_until: AwareDatetime | None = None
+
+    client_events: bool = True
+    subscription_count: bool = False
+    watchlists: bool = True
+    allowed_origins: TextList = ()
+    auth_deadline: Seconds | None = None
+    cache_ttl: Seconds = 1800
+    when_slow: WhenSlow = "disconnect"
+    channels: tuple[ChannelRule, ...] = Field((), max_length=100)
+    webhooks: tuple[Webhook, ...] = Field((), max_length=20)
+
+    max_connections: Count | None = None
+    max_channels_per_connection: Count = 1000
+    max_presence_members: Count = 10_000
+    max_member_size: Size = 10 * KB
+    max_event_size: Size = 100 * KB
+    max_batch: Count = 10
+    max_history_size: Size = 64 * MB
+
+    frame_rate: RateLimit = Field("20/s", validate_default=True)  # type: ignore[assignment]
+    frame_burst: Count = 40
+    user_rate: RateLimit | None = None
+    publish_rate: RateLimit | None = None
+    read_rate: RateLimit | None = None
+    connect_rate: RateLimit | None = None
+    address_rate: RateLimit | None = None
+
+    @field_validator("key")
+    @classmethod
+    def _fits_in_signatures(cls, key: str) -> str:
+        if not key.isascii() or not key.isprintable() or set(key) & set(" :/?#&%"):
+            raise ValueError("expected ASCII without spaces or any of : / ? # & %")
+        return key
+
+    @model_validator(mode="after")
+    def _history_loses_nothing(self) -> Self:
+        for rule in self.channels:
+            when_slow = rule.when_slow or self.when_slow
+            if rule.history and when_slow in ("drop", "latest"):
+                raise ValueError(
+                    f'channels "{rule.match}" have history, which promises every event, but when_slow = '
+                    f'"{when_slow}" discards events; use "disconnect" or "block" for them'
+                )
+        return self
+
+
+class Plan(Section):
+    """Limits on the sum of an account's apps. One that is left out does not apply."""
+
+    name: Text
+    max_apps: Amount | None = None
+    max_connections: Amount | None = None
+    messages_per_day: Amount | None = None
+    publish_rate: RateLimit | None = None
+    read_rate: RateLimit | None = None
+    connect_rate: RateLimit | None = None
+    # These three cap each app's own setting.
+    max_history: Amount | None = None
+    max_history_size: Size | None = None
+    max_series: Amount | None = None
+
+
+class Account(Section):
+    name: Text
+    plan: Text | None = None
+    expires: date | None = None  # The last day that is paid for, in UTC.
+    grace: Delay = 3 * 86400
+    suspended: bool = False

@@ -1,0 +1,89 @@
+"""The kinds of value that settings have, in the spellings that people write."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+)
+
+from keepwire.limits.rate import Rate
+
+KB = 1024
+MB = 1024 * KB
+_BYTES = {"": 1, "b": 1, "kb": KB, "kib": KB, "mb": MB, "mib": MB, "gb": KB * MB, "gib": KB * MB}
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+def _with_unit(units: dict[str, Any], expected: str) -> Callable[[object], float]:
+    def parse(value: object) -> float:
+        if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
+            return value
+        match = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([a-z]*)\s*", str(value).lower())
+        if not match or match[2] not in units:
+            raise ValueError(f"expected {expected}")
+        return float(match[1]) * float(units[match[2]])
+
+    return parse
+
+
+_parse_bytes = _with_unit(_BYTES, 'a size such as 4096, "100KB" or "1MB"')
+parse_seconds = _with_unit(_SECONDS, 'a time such as 30, "500ms", "5min", "1h" or "3d"')
+
+
+def _as_text(value: object) -> object:
+    return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number")
+    return value
+
+
+def _as_list(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+def _as_rate(value: object) -> Rate:
+    return value if isinstance(value, Rate) else Rate.parse(str(value))
+
+
+def _http_url(value: str) -> str:
+    parts = urlsplit(value)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in value:
+        raise ValueError("expected a URL that starts with http:// or https://")
+    return value
+
+
+Size = Annotated[int, Field(gt=0), BeforeValidator(lambda value: int(_parse_bytes(value)))]
+Delay = Annotated[float, BeforeValidator(parse_seconds)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
+Amount = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_not_boolean)]
+Text = Annotated[str, Field(min_length=1, max_length=500), BeforeValidator(_as_text)]
+TextList = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+RateLimit = Annotated[
+    Rate,
+    PlainValidator(_as_rate),
+    PlainSerializer(str),
+    WithJsonSchema({"type": "string", "examples": ["100/min"]}),
+]

@@ -1,0 +1,152 @@
+"""Binding and connecting. Failures are OSErrors that name the address."""
+
+import contextlib
+import errno
+import os
+import resource
+import socket
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+StrPath = str | os.PathLike[str]
+Configure = Callable[[socket.socket], object]
+
+_LONGEST_UNIX_ADDRESS = 107
+
+
+def bind_tcp(host: str, port: int, backlog: int = 4096, configure: Configure | None = None) -> socket.socket:
+    """A non-blocking listener. The host "::" takes IPv4 clients too."""
+    with _closed_on_failure(_bind_ip(host, port, socket.SOCK_STREAM, configure)) as sock:
+        sock.listen(backlog)
+    return sock
+
+
+def bind_udp(host: str, port: int, configure: Configure | None = None) -> socket.socket:
+    return _bind_ip(host, port, socket.SOCK_DGRAM, configure)
+
+
+def _bind_ip(host: str, port: int, kind: socket.SocketKind, configure: Configure | None) -> socket.socket:
+    with _naming(f"{host}:{port}"):
+        if not 0 <= port <= 65535:  # getaddrinfo() would wrap it round.
+            raise OSError(errno.EINVAL, "a port is a number from 0 to 65535")
+        found = socket.getaddrinfo(host.strip("[]") or None, port, type=kind, flags=socket.AI_PASSIVE)
+        # Of a name with both families, take IPv4: clients of "localhost" all try that one.
+        family, _, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        with _closed_on_failure(socket.socket(family, kind, protocol)) as sock:
+            if kind == socket.SOCK_STREAM:  # On UDP it would let two servers share the port.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:
+                sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            if configure:
+                configure(sock)
+            sock.bind(address)
+            sock.setblocking(False)
+    return sock
+
+
+def bind_unix(
+    path: StrPath,
+    mode: int,
+    backlog: int = 4096,
+    configure: Configure | None = None,
+    kind: socket.SocketKind = socket.SOCK_STREAM,
+) -> socket.socket:
+    """A non-blocking listener. It replaces a stale socket file, but not a live one or any other file."""
+    with (
+        _naming(path),
+        _short_address(path) as address,
+        _closed_on_failure(socket.socket(socket.AF_UNIX, kind)) as sock,
+    ):
+        _remove_if_stale(address, kind)
+        if sys.platform == "linux":
+            os.fchmod(sock.fileno(), mode)  # The file is born with this mode, less the umask.
+        if configure:
+            configure(sock)
+        sock.bind(address)
+        Path(address).chmod(mode)
+        if kind != socket.SOCK_DGRAM:
+            sock.listen(backlog)
+        sock.setblocking(False)
+    return sock
+
+
+def _remove_if_stale(address: str, kind: socket.SocketKind) -> None:
+    try:
+        mode = os.lstat(address).st_mode
+    except FileNotFoundError:
+        return
+    if not stat.S_ISSOCK(mode):
+        raise OSError(errno.EEXIST, "the path exists and is not a socket")
+    with socket.socket(socket.AF_UNIX, kind) as probe:
+        probe.setblocking(False)
+        outcome = probe.connect_ex(address)
+    if outcome == errno.EACCES:
+        raise OSError(outcome, os.strerror(outcome))
+    if outcome not in (errno.ECONNREFUSED, errno.ENOENT):
+        raise OSError(errno.EADDRINUSE, "another process is listening there")
+    Path(address).unlink(missing_ok=True)
+
+
+def connect_unix(path: StrPath, timeout: float) -> socket.socket:
+    """A connected socket, with `timeout` set on it."""
+    deadline = time.monotonic() + timeout
+    with _short_address(path) as address, _closed_on_failure(socket.socket(socket.AF_UNIX)) as sock:
+        sock.settimeout(timeout)
+        while True:
+            try:
+                sock.connect(address)
+                return sock
+            except BlockingIOError:  # The backlog is full, and no poll reports when it has room.
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"{path} accepted no connection within {timeout:g} s") from None
+                time.sleep(0.01)
+            except OSError as error:
+                if error.errno:
+                    error.filename = os.fspath(path)
+                raise
+
+
+def raise_descriptor_limit() -> int:
+    """Raise the soft limit on open files as far as allowed, and return it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS reports no hard limit, yet refuses values beyond one of its own.
+    for wanted in (1_048_576, 65_536, 10_240) if hard == resource.RLIM_INFINITY else (hard,):
+        if wanted > soft:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return wanted
+    return soft
+
+
+@contextlib.contextmanager
+def _short_address(path: StrPath) -> Iterator[str]:
+    """A name for `path` that fits in sockaddr_un."""
+    if sys.platform != "linux" or len(os.fsencode(path)) <= _LONGEST_UNIX_ADDRESS:
+        yield os.fspath(path)
+        return
+    folder = os.open(Path(path).parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{Path(path).name}"
+    finally:
+        os.close(folder)
+
+
+@contextlib.contextmanager
+def _closed_on_failure(sock: socket.socket) -> Iterator[socket.socket]:
+    try:
+        yield sock
+    except BaseException:
+        sock.close()
+        raise
+
+
+@contextlib.contextmanager
+def _naming(address: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = f"cannot listen on {address}: {error.strerror or error}"
+        raise OSError(error.errno or errno.EINVAL, reason) from error

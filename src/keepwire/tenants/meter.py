@@ -1,0 +1,183 @@
+"""Counts each app's usage by the day, without a database.
+
+Each run of a process keeps a sheet a day in run/usage, with its own totals. An account's messages today are
+this run's, those on the other sheets in the folder, and those that `sync` says the store has from anywhere
+else. So quotas hold across restarts even while the store is down.
+"""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from keepwire.logs import log
+from keepwire.settings.server import Settings
+from keepwire.tenants import files
+from keepwire.tenants.directory import Directory
+from keepwire.tenants.tenant import Tenant
+
+MESSAGES = "messages"
+PEAK_CONNECTIONS = "peak_connections"
+ELSEWHERE = "elsewhere"  # In place of a run's id, on the sheet that `sync` writes.
+SIGN_OF_LIFE = 60  # A sheet is saved this often even if unchanged, because `sync` clears away old ones.
+
+Line = tuple[str, str, str]  # Metric, account, app.
+
+
+class Sheet(msgspec.Struct, tag="meter"):
+    day: str
+    run: str
+    lines: list[tuple[Line, int]]
+    version: int = 1
+
+    def save(self, folder: Path) -> None:
+        files.replace(folder / f"{self.day}.{self.run}.json", msgspec.json.encode(self))
+
+    def messages_by_account(self) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for (metric, account, _), amount in self.lines:
+            if metric == MESSAGES:
+                totals[account] += amount
+        return totals
+
+
+def usage_folder(settings: Settings) -> Path:
+    return settings.data_dir / "run" / "usage"
+
+
+def day_of(now: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(now))
+
+
+def read_sheet(path: Path) -> Sheet | None:
+    """None if its content is bad. Raises OSError."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Sheet)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        log.occasionally("usage sheet is unreadable", path=path, error=str(error))
+        return None
+
+
+class Meter:
+    """Make it after the first `Roster.refresh`, so that accounts start with what they have used."""
+
+    def __init__(
+        self, settings: Settings, directory: Directory, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._directory = directory
+        self._clock = clock
+        self._folder = _Folder(usage_folder(settings))
+        self._thread = ThreadPoolExecutor(1, "meter")
+        self._job: Future[None] | None = None
+        self._tenants: set[Tenant] = set()
+        self._finished: list[Sheet] = []  # Days that have ended since the last job.
+        self.restore(Sheet(day_of(clock()), secrets.token_hex(8), []))
+
+    def add(self, tenant: Tenant, metric: str, amount: int) -> None:
+        """Meters anything else, such as telemetry. It becomes a column of the usage report."""
+        self._amounts[_line(metric, tenant)] += amount
+
+    def tick(self) -> None:
+        """Call it once a second. It never waits for the disk."""
+        self._take()
+        if (today := day_of(self._clock())) != self._day:
+            self._finished.append(self._sheet())
+            # With a new id, a clock that is set back over midnight cannot overwrite a sheet.
+            self._day, self._run = today, secrets.token_hex(8)
+            self._amounts.clear()
+            self._messages.clear()
+        self._update_standings()
+        if self._job is None or self._job.done():
+            self._start_job()
+
+    def flush(self) -> None:
+        self._take()
+        self._start_job().result()
+
+    def capture(self) -> Sheet:
+        self._take()
+        return self._sheet()
+
+    def restore(self, record: Sheet) -> None:
+        """Carries on the captured run's sheet."""
+        self._day, self._run = record.day, record.run
+        self._amounts: Counter[Line] = Counter(dict(record.lines))
+        self._messages = record.messages_by_account()
+        self._folder.read_others(record.day, record.run)
+        self._update_standings()
+
+    def _take(self) -> None:
+        # The last tick's tenants too, for one that was deleted with messages not yet taken.
+        earlier, self._tenants = self._tenants, set(self._directory)
+        for tenant in earlier | self._tenants:
+            if tenant.messages:
+                line = _line(MESSAGES, tenant)
+                self._amounts[line] += tenant.messages
+                self._messages[line[1]] += tenant.messages
+                tenant.messages = 0
+            if tenant.connections > 0:
+                line = _line(PEAK_CONNECTIONS, tenant)
+                self._amounts[line] = max(self._amounts[line], tenant.connections)
+
+    def _update_standings(self) -> None:
+        others = self._folder.others.get((self._day, self._run), {})
+        for name, standing in self._directory.standings.items():
+            standing.messages_today = self._messages.get(name, 0) + others.get(name, 0)
+
+    def _sheet(self) -> Sheet:
+        return Sheet(self._day, self._run, list(self._amounts.items()))
+
+    def _start_job(self) -> Future[None]:
+        sheets, self._finished = [*self._finished, self._sheet()], []
+        self._job = self._thread.submit(self._folder.exchange, sheets)
+        return self._job
+
+
+def _line(metric: str, tenant: Tenant) -> Line:
+    return metric, tenant.app.account or "", tenant.app.id
+
+
+class _Folder:
+    """The blocking half, which runs on the meter's thread."""
+
+    def __init__(self, path: Path) -> None:
+        self.others: dict[tuple[str, str], Counter[str]] = {}  # Keyed by the day and run that it holds for.
+        self._path = path
+        self._read: dict[Path, tuple[files.Stamp | None, Counter[str]]] = {}
+        self._unsaved: dict[str, Sheet] = {}
+        self._saved: Sheet | None = None
+        self._saved_at = 0.0
+
+    def exchange(self, sheets: list[Sheet]) -> None:
+        today = sheets[-1]
+        if sheets != [self._saved] or time.monotonic() > self._saved_at + SIGN_OF_LIFE:
+            self._unsaved |= {sheet.run: sheet for sheet in sheets if sheet.lines}
+        try:
+            for sheet in list(self._unsaved.values()):
+                sheet.save(self._path)
+                del self._unsaved[sheet.run]
+                self._saved, self._saved_at = sheet, time.monotonic()
+        except OSError as error:
+            log.occasionally("usage could not be saved; trying again", error=str(error))
+        self.read_others(today.day, today.run)
+
+    def read_others(self, day: str, run: str) -> None:
+        read = {}
+        # Where the folder cannot be read just now, the last figures stand.
+        with suppress(OSError):
+            for path in self._path.iterdir() if self._path.exists() else ():
+                if path.name.startswith(day) and run not in path.name:
+                    stamp, known = files.stamp(path), self._read.get(path)
+                    if known and known[0] == stamp:
+                        read[path] = known
+                    elif sheet := read_sheet(path):
+                        read[path] = stamp, sheet.messages_by_account()
+            total: Counter[str] = Counter()
+            for _, messages in read.values():
+                total.update(messages)
+            self._read, self.others = read, {(day, run): total}

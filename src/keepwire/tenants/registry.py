@@ -1,0 +1,319 @@
+"""Everything that an operator or a tenant can do to plans, accounts and apps.
+
+The commands and the REST API both call this. Methods block, may run on several threads, and raise the errors
+of `tenants.errors`. Values are written as in the settings file, and None puts a setting back to its default.
+"""
+
+import hashlib
+import secrets
+import string
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, date, datetime, timedelta
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, delete, insert, select, update
+
+from keepwire.logs import log
+from keepwire.settings.server import Settings
+from keepwire.settings.tenancy import Account, App, Plan
+from keepwire.tenants import actions, files, passwords, schema, usage
+from keepwire.tenants.catalog import Catalog
+from keepwire.tenants.errors import Conflict, Invalid, StoreDown
+from keepwire.tenants.roster import RosterFile, roster_path
+from keepwire.tenants.store import Store
+
+Values = Mapping[str, Any]
+_DAY = 86400
+
+
+class Registry:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.store = Store(settings)
+        self._plans = Catalog(Plan, schema.plans, settings.plans)
+        self._accounts = Catalog(Account, schema.accounts, settings.accounts)
+        self._apps = Catalog(App, schema.apps, settings.apps)
+
+    def close(self) -> None:
+        self.store.close()
+
+    def is_read_only(self, entry: App | Account | Plan) -> bool:
+        """Whether it comes from the settings file or variables."""
+        if isinstance(entry, App):
+            return entry.id in self._apps.fixed
+        return entry.name in (self._accounts.fixed if isinstance(entry, Account) else self._plans.fixed)
+
+    # Apps
+
+    def apps(self, account: str | None = None) -> list[App]:
+        with self.store.read() as db:
+            return self._apps.find(db) if account is None else self._apps.find(db, account=account)
+
+    def app(self, app_id: str) -> App:
+        if app := self._apps.fixed.get(app_id):
+            return app
+        with self.store.read() as db:
+            return self._apps.get(db, app_id)
+
+    def create_app(self, values: Values, *, actor: str) -> App:
+        """Generates the id, key and secret unless `values` has them."""
+        with self._change() as db:
+            return self._add_app(db, values, actor)
+
+    def create_first_app(self) -> App | None:
+        """Only where there is no app, and the store has never had one."""
+        had_app = select(schema.state.c.had_app)
+        with self.store.read() as db:
+            if self.settings.apps or db.scalar(had_app):
+                return None
+        with self._change() as db:
+            return None if db.scalar(had_app) else self._add_app(db, {"name": "My app"}, "first start")
+
+    def update_app(self, app_id: str, changes: Values, *, actor: str) -> App:
+        with self._change() as db:
+            owners = [app.account for app in self._apps.find(db, id=app_id)]
+            app = self._apps.change(db, app_id, changes)
+            if app.account not in owners:
+                self._check_room(db, app.account)
+            actions.record(db, actor, "app.update", app_id, app.account, _describe(changes))
+            return app
+
+    def rotate_secret(self, app_id: str, overlap: float = _DAY, *, actor: str) -> App:
+        """The secret in use stays valid for `overlap` seconds. One from an earlier rotation ends now."""
+        if not 0 <= overlap <= 365 * _DAY:
+            raise Invalid(("overlap", "expected a time from 0 to 365 days"))
+        until = datetime.now(UTC) + timedelta(seconds=overlap)
+        with self._change() as db:
+            changes = {
+                "secret": _random_text(32),
+                "previous_secret": self._apps.get(db, app_id).secret if overlap else None,
+                "previous_secret_until": until if overlap else None,
+            }
+            app = self._apps.change(db, app_id, changes)
+            actions.record(db, actor, "app.rotate", app_id, app.account, f"overlap={overlap:.0f}s")
+            return app
+
+    def delete_app(self, app_id: str, *, actor: str) -> None:
+        with self._change() as db:
+            self._remove_app(db, app_id, actor)
+
+    def _add_app(self, db: Connection, values: Values, actor: str) -> App:
+        while self._apps.find(db, id=(app_id := str(10**8 + secrets.randbelow(9 * 10**8)))):
+            pass
+        generated = {"id": app_id, "key": _random_text(20), "secret": _random_text(32)}
+        given = {name: value for name, value in values.items() if value is not None}
+        app = self._apps.add(db, generated | given)
+        self._check_room(db, app.account)
+        db.execute(update(schema.state).values(had_app=True))
+        actions.record(db, actor, "app.create", app.id, app.account, _describe(given))
+        return app
+
+    def _remove_app(self, db: Connection, app_id: str, actor: str) -> None:
+        owner = next((app.account for app in self._apps.find(db, id=app_id)), None)
+        self._apps.remove(db, app_id)
+        actions.record(db, actor, "app.delete", app_id, owner, "")
+
+    def _check_room(self, db: Connection, name: str | None) -> None:
+        """Runs once the app is in the account, in the transaction that a failure undoes."""
+        if name is None:
+            return
+        accounts = self._accounts.find(db, name=name)
+        if not accounts:
+            raise Invalid(("account", f'there is no account "{name}"'))
+        for plan in self._plans.find(db, name=accounts[0].plan or ""):
+            if plan.max_apps is not None and len(self._apps.find(db, account=name)) > plan.max_apps:
+                raise Conflict(
+                    f'the plan "{plan.name}" allows "{name}" no more apps (max_apps = {plan.max_apps})'
+                )
+
+    # Accounts
+
+    def accounts(self) -> list[Account]:
+        with self.store.read() as db:
+            return self._accounts.find(db)
+
+    def account(self, name: str) -> Account:
+        if account := self._accounts.fixed.get(name):
+            return account
+        with self.store.read() as db:
+            return self._accounts.get(db, name)
+
+    def create_account(self, values: Values, *, actor: str) -> Account:
+        with self._change() as db:
+            account = self._accounts.add(db, values)
+            self._check_plan(db, account)
+            self._forget_password(db, account.name)  # Of a namesake that was once in the settings file.
+            actions.record(db, actor, "account.create", account.name, account.name, _describe(values))
+            return account
+
+    def update_account(self, name: str, changes: Values, *, actor: str) -> Account:
+        with self._change() as db:
+            account = self._accounts.change(db, name, changes)
+            if "plan" in changes:
+                self._check_plan(db, account)
+            actions.record(db, actor, "account.update", name, name, _describe(changes))
+            return account
+
+    def renew_account(
+        self, name: str, *, days: int | None = None, until: date | None = None, actor: str
+    ) -> Account:
+        """`days` count from the present expiry, or from today if that has passed."""
+        if (days is None) == (until is None):
+            raise Invalid(("", "a renewal needs either a number of days or a last day"))
+        today = datetime.now(UTC).date()
+        with self._change() as db:
+            if days is not None:
+                if not 0 < days <= 36500:
+                    raise Invalid(("days", f"expected 1 to 36500, got {days}"))
+                start = max(self._accounts.get(db, name).expires or today, today)
+                until = start + min(timedelta(days), date.max - start)
+            elif until and until < today:
+                raise Invalid(("until", f"{until} has already passed"))
+            account = self._accounts.change(db, name, {"expires": until})
+            actions.record(db, actor, "account.renew", name, name, f"expires={until}")
+            return account
+
+    def delete_account(self, name: str, *, with_apps: bool = False, actor: str) -> None:
+        with self._change() as db:
+            self._accounts.remove(db, name)
+            apps = self._apps.texts(db, account=name)
+            if apps and not with_apps:
+                raise Conflict(
+                    f'the account "{name}" still has apps ({len(apps)}); move or delete them first'
+                )
+            for app_id in apps:
+                self._remove_app(db, app_id, actor)
+            self._forget_password(db, name)
+            actions.record(db, actor, "account.delete", name, name, "")
+
+    def set_password(self, name: str, password: str | None, *, actor: str) -> None:
+        """Works for an account from the settings file too. None takes the password away."""
+        digest = None if password is None else passwords.digest(password)
+        with self._change() as db:
+            self._accounts.get(db, name)
+            self._forget_password(db, name)
+            if digest:
+                db.execute(insert(schema.passwords).values(account=name, hash=digest))
+            actions.record(db, actor, "account.password", name, name, "set" if digest else "removed")
+
+    def check_password(self, name: str, password: str) -> bool:
+        return passwords.matches(self._digest(name), password)
+
+    def password_stamp(self, name: str) -> str | None:
+        """Changes with the password and goes with the account, so a login that keeps it can end with them."""
+        digest = self._digest(name)
+        return digest and hashlib.sha256(digest.encode()).hexdigest()[:32]
+
+    def _digest(self, name: str) -> str | None:
+        with self.store.read() as db:
+            if not self._accounts.find(db, name=name):
+                return None
+            return db.scalar(select(schema.passwords.c.hash).filter_by(account=name))
+
+    def _forget_password(self, db: Connection, name: str) -> None:
+        db.execute(delete(schema.passwords).filter_by(account=name))
+
+    def _check_plan(self, db: Connection, account: Account) -> None:
+        if account.plan and not self._plans.find(db, name=account.plan):
+            raise Invalid(("plan", f'there is no plan "{account.plan}"'))
+
+    # Plans
+
+    def plans(self) -> list[Plan]:
+        with self.store.read() as db:
+            return self._plans.find(db)
+
+    def plan(self, name: str) -> Plan:
+        if plan := self._plans.fixed.get(name):
+            return plan
+        with self.store.read() as db:
+            return self._plans.get(db, name)
+
+    def create_plan(self, values: Values, *, actor: str) -> Plan:
+        with self._change() as db:
+            plan = self._plans.add(db, values)
+            actions.record(db, actor, "plan.create", plan.name, None, _describe(values))
+            return plan
+
+    def update_plan(self, name: str, changes: Values, *, actor: str) -> Plan:
+        with self._change() as db:
+            plan = self._plans.change(db, name, changes)
+            actions.record(db, actor, "plan.update", name, None, _describe(changes))
+            return plan
+
+    def delete_plan(self, name: str, *, actor: str) -> None:
+        with self._change() as db:
+            self._plans.remove(db, name)
+            if users := self._accounts.texts(db, plan=name):
+                raise Conflict(f'the plan "{name}" still has accounts ({len(users)}), such as "{min(users)}"')
+            actions.record(db, actor, "plan.delete", name, None, "")
+
+    # Usage, and the log of admin actions
+
+    def usage(
+        self,
+        *,
+        account: str | None = None,
+        app: str | None = None,
+        since: date | None = None,
+        until: date | None = None,
+    ) -> list[usage.Usage]:
+        """Oldest first, both days included. `tenants.usage.as_csv` exports it."""
+        return usage.report(self.store, account, app, since, until)
+
+    def actions(
+        self, *, account: str | None = None, limit: int = 100, before: int | None = None
+    ) -> list[actions.AdminAction]:
+        """Newest first. `before` is the last id of the page before."""
+        with self.store.read() as db:
+            return actions.latest(db, account, limit, before)
+
+    def record_action(
+        self, action: str, target: str, *, account: str | None = None, detail: str = "", actor: str
+    ) -> None:
+        """For what is done elsewhere, such as issuing a token."""
+        with self.store.write() as db:
+            actions.record(db, actor, action, target, account, detail)
+
+    # The roster
+
+    def revision(self) -> str:
+        with self.store.read() as db:
+            return str(db.scalar(select(schema.state.c.revision)))
+
+    def write_roster(self) -> None:
+        """Raises OSError too. The store is read under the lock, so an older roster never replaces a newer."""
+        path = roster_path(self.settings)
+        with files.locked(path.with_suffix(".lock")):
+            with self.store.read() as db:
+                revision = str(db.scalar(select(schema.state.c.revision)))
+                roster = RosterFile(
+                    1, revision, self._plans.texts(db), self._accounts.texts(db), self._apps.texts(db)
+                )
+            files.replace(path, msgspec.json.encode(roster), durable=True)
+
+    @contextmanager
+    def _change(self) -> Iterator[Connection]:
+        with self.store.write() as db:
+            db.execute(update(schema.state).values(revision=secrets.token_hex(8)))
+            yield db
+        try:
+            self.write_roster()
+        except (OSError, StoreDown) as error:
+            log.warning("the change is stored, but the roster was not rewritten", error=str(error))
+
+
+def _random_text(length: int) -> str:
+    return "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(length))
+
+
+def _describe(values: Values) -> str:
+    """For the log: the settings' names, with their values where those cannot hold a secret."""
+    return ", ".join(
+        name
+        if isinstance(value, list | tuple | dict) or "secret" in name or "token" in name
+        else f"{name}={value}"
+        for name, value in values.items()
+    )

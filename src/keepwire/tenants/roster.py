@@ -1,0 +1,97 @@
+"""The store's plans, accounts and apps as a file, so that a worker never waits for a database."""
+
+from pathlib import Path
+from typing import Generic, Literal, TypeVar
+
+import msgspec
+from pydantic import ValidationError
+
+from keepwire.logs import log
+from keepwire.settings.errors import explain
+from keepwire.settings.server import Settings
+from keepwire.settings.tenancy import Account, App, Plan
+from keepwire.tenants import files
+from keepwire.tenants.directory import Directory
+from keepwire.tenants.tenant import Tenant
+
+Entry = TypeVar("Entry", App, Account, Plan)
+
+
+class RosterFile(msgspec.Struct):
+    """Each entry is JSON text of its own, so that one can be compared, or be bad, without the others."""
+
+    version: Literal[1]
+    revision: str
+    plans: dict[str, str]
+    accounts: dict[str, str]
+    apps: dict[str, str]
+
+
+def roster_path(settings: Settings) -> Path:
+    return settings.data_dir / "run" / "roster.json"
+
+
+def read_roster(path: Path) -> RosterFile:
+    """Raises OSError or ValueError."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=RosterFile)
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+
+
+def parse_entry(model: type[Entry], name: str, text: str) -> Entry | None:
+    """Passes over settings that only a later release knows. Logs an entry that is bad."""
+    try:
+        return model.model_validate_json(text, extra="ignore")
+    except ValidationError as error:
+        path, problem = explain(error, model)[0]
+        problem = problem.partition(", got ")[0]  # It could be the whole entry, with its secret.
+        log.occasionally("stored entry is invalid", kind=model.__name__, name=name, at=path, problem=problem)
+        return None
+
+
+class Roster:
+    def __init__(self, settings: Settings, directory: Directory) -> None:
+        self._path = roster_path(settings)
+        self._directory = directory
+        self._stamp: files.Stamp | None = None
+        self._plans, self._accounts, self._apps = _Entries(Plan), _Entries(Account), _Entries(App)
+        for model in (Plan, Account, App):
+            model.model_rebuild()  # Now, rather than while serving.
+
+    def refresh(self) -> list[Tenant]:
+        """Returns the tenants that changed. Costs one `stat` when the file has not."""
+        stamp = files.stamp(self._path)
+        if stamp is None or stamp == self._stamp:
+            return []
+        try:
+            roster = read_roster(self._path)
+        except (OSError, ValueError) as error:
+            if isinstance(error, ValueError):  # An OSError may pass, as when descriptors have run out.
+                self._stamp = stamp
+            log.occasionally("roster is unreadable; known apps go on", path=self._path, error=str(error))
+            return []
+        self._stamp = stamp
+        return self._directory.replace_stored(
+            self._plans.update(roster.plans),
+            self._accounts.update(roster.accounts),
+            self._apps.update(roster.apps),
+        )
+
+
+class _Entries(Generic[Entry]):
+    """Validates only what changed. An entry that has turned bad keeps its last good form."""
+
+    def __init__(self, model: type[Entry]) -> None:
+        self._model: type[Entry] = model
+        self._texts: dict[str, str] = {}
+        self._entries: dict[str, Entry] = {}
+
+    def update(self, texts: dict[str, str]) -> list[Entry]:
+        for name in self._entries.keys() - texts.keys():
+            del self._entries[name]
+        for name, text in texts.items():
+            if text != self._texts.get(name) and (entry := parse_entry(self._model, name, text)):
+                self._entries[name] = entry
+        self._texts = texts
+        return list(self._entries.values())

@@ -1,0 +1,68 @@
+"""The store's tables as they are today. migrations/ creates them."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, MetaData, Table, Text
+
+metadata = MetaData()
+
+# One row. Every change to a plan, account or app updates it first, which also makes changes take turns.
+state = Table(
+    "state",
+    metadata,
+    Column("revision", Text, nullable=False),  # Random, so that a restored store never looks unchanged.
+    Column("had_app", Boolean, nullable=False),
+)
+
+# `settings` is a JSON object of what was set, so that a new setting needs no migration.
+plans = Table(
+    "plans",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("settings", Text, nullable=False),
+)
+accounts = Table(
+    "accounts",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("plan", Text),
+    Column("settings", Text, nullable=False),
+)
+apps = Table(
+    "apps",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("key", Text, nullable=False, unique=True),
+    Column("account", Text, index=True),
+    Column("settings", Text, nullable=False),
+)
+
+# Apart from `accounts`, because an account from the settings file may have a password too.
+passwords = Table(
+    "passwords",
+    metadata,
+    Column("account", Text, primary_key=True),
+    Column("hash", Text, nullable=False),
+)
+
+# Each run of a process has rows of its own with its totals so far, so storing them twice does no harm.
+usage = Table(
+    "usage",
+    metadata,
+    Column("day", Text, primary_key=True),
+    Column("metric", Text, primary_key=True),
+    Column("account", Text, primary_key=True),  # Empty for an app without one.
+    Column("app", Text, primary_key=True),
+    Column("run", Text, primary_key=True),
+    Column("amount", BigInteger, nullable=False),
+)
+
+actions = Table(
+    "actions",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("time", Double, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("account", Text),
+    Column("detail", Text, nullable=False),
+)

@@ -1,0 +1,107 @@
+"""Carries changes from the store to this machine's workers, and their usage back."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from keepwire.logs import log
+from keepwire.settings.server import Settings
+from keepwire.settings.tenancy import App
+from keepwire.tenants import files, usage
+from keepwire.tenants.errors import StoreDown, StoreError
+from keepwire.tenants.meter import ELSEWHERE, SIGN_OF_LIFE, Line, Sheet, day_of, read_sheet, usage_folder
+from keepwire.tenants.registry import Registry
+from keepwire.tenants.roster import read_roster, roster_path
+
+_ABANDONED_AFTER = 10 * SIGN_OF_LIFE
+_USAGE_INTERVAL = 0.5
+
+
+def prepare(settings: Settings) -> App | None:
+    """Readies the store and the roster. Returns the first app if it made one. Raises StoreError."""
+    with closing(Registry(settings)) as registry:
+        try:
+            app = registry.create_first_app()
+            registry.write_roster()
+            Sync(registry).move_usage()
+        except (StoreDown, OSError) as error:
+            if not roster_path(settings).exists():
+                raise StoreDown(str(error)) from None
+            log.warning("the tenant store is down; starting with the apps last seen", error=str(error))
+            return None
+        return app
+
+
+class Sync:
+    def __init__(self, registry: Registry, clock: Callable[[], float] = time.time) -> None:
+        self.problem: str | None = None  # Why the last step failed.
+        self.failures = 0
+        self._registry = registry
+        self._clock = clock
+        self._roster = roster_path(registry.settings)
+        self._roster_seen: tuple[files.Stamp | None, str | None] = (None, None)
+        self._folder = usage_folder(registry.settings)
+        self._stored: dict[Path, tuple[files.Stamp, dict[Line, int]]] = {}
+        self._elsewhere: Sheet | None = None
+        self._usage_due = 0.0
+
+    def step(self) -> None:
+        """Blocks. A failure is logged and kept in `problem`, and the next step tries again."""
+        try:
+            if self._registry.revision() != self._roster_revision():
+                self._registry.write_roster()
+            if time.monotonic() >= self._usage_due:
+                self.move_usage()
+                self._usage_due = time.monotonic() + _USAGE_INTERVAL
+        except (StoreError, OSError) as error:
+            self.problem = str(error)
+            self.failures += 1
+            log.occasionally("the tenant store is down; known apps go on working", error=self.problem)
+        else:
+            if self.problem:
+                log.info("the tenant store is back")
+            self.problem = None
+
+    def move_usage(self) -> None:
+        """Stores this machine's sheets, and writes the one that says what was used anywhere else."""
+        store, now = self._registry.store, self._clock()
+        runs = set()
+        for path in self._folder.glob("*.*.json"):
+            run, stamp = path.name.split(".")[1], files.stamp(path)
+            if stamp is None:
+                continue
+            if run != ELSEWHERE:
+                self._store_sheet(path, stamp)
+            if now - stamp[1] / 1e9 > _ABANDONED_AFTER and path.name != f"{day_of(now)}.{ELSEWHERE}.json":
+                path.unlink(missing_ok=True)
+            else:
+                runs.add(run)
+        self._stored = {path: stored for path, stored in self._stored.items() if path.exists()}
+        elsewhere = Sheet(day_of(now), ELSEWHERE, usage.messages_by_account(store, day_of(now), runs))
+        if self._elsewhere is None or self._elsewhere.day != elsewhere.day:
+            usage.forget_old(store, elsewhere.day)
+        if elsewhere != self._elsewhere:
+            elsewhere.save(self._folder)
+            self._elsewhere = elsewhere
+
+    def _store_sheet(self, path: Path, stamp: files.Stamp) -> None:
+        seen, amounts = self._stored.get(path, (None, {}))
+        if stamp == seen:
+            return
+        with suppress(FileNotFoundError):  # During an upgrade, two consoles share the folder.
+            if sheet := read_sheet(path):
+                news = [(line, amount) for line, amount in sheet.lines if amounts.get(line) != amount]
+                usage.record(self._registry.store, sheet, news)
+                amounts = dict(sheet.lines)
+            self._stored[path] = stamp, amounts
+
+    def _roster_revision(self) -> str | None:
+        """From the file itself, because commands write it too, and it may be lost or damaged."""
+        stamp = files.stamp(self._roster)
+        if stamp != self._roster_seen[0]:
+            try:
+                self._roster_seen = stamp, read_roster(self._roster).revision
+            except (OSError, ValueError):
+                return None
+        return self._roster_seen[1]

@@ -1,0 +1,1 @@
+"""Deciding on webhooks and delivering them. `service.Webhooks` is the way in."""

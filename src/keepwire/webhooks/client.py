@@ -1,0 +1,172 @@
+"""One signed attempt at one delivery."""
+
+import asyncio
+import encodings.idna  # noqa: F401  getaddrinfo would import it on first use.
+import hmac
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import aiohttp
+import idna.uts46data  # noqa: F401  So would yarl, for a host that is not ASCII.
+from aiohttp.abc import AbstractResolver, ResolveResult
+
+from keepwire import __version__
+from keepwire.settings.addresses import parse_proxy
+from keepwire.settings.tenancy import Webhook
+from keepwire.tenants.tenant import Tenant
+from keepwire.webhooks.addresses import may_reach
+from keepwire.webhooks.records import Delivery
+
+TIMEOUT = 10.0
+_ANSWER_BYTES = 16 * 1024
+_ANSWER_SECONDS = 0.25
+_IDLE_SECONDS = 4  # Node and uvicorn close an idle connection after 5 s, and a request would race that.
+_LOOKUPS = 128
+_RESERVED_HEADERS = frozenset(
+    {
+        "content-length",
+        "content-type",
+        "transfer-encoding",
+        "x-keepwire-delivery",
+        "x-pusher-key",
+        "x-pusher-signature",
+    }
+)
+
+
+class Outcome(NamedTuple):
+    http_status: int | None = None
+    error: str | None = None
+    refused: bool = False
+
+    @property
+    def delivered(self) -> bool:
+        return self.http_status is not None and 200 <= self.http_status < 300
+
+
+class _AddressRefused(OSError):
+    pass
+
+
+class Client:
+    def __init__(self, allowed_networks: Iterable[str]) -> None:
+        self._allowed = tuple(map(parse_proxy, allowed_networks))
+        # Stored apps have a pool of their own, so they never borrow a connection that was not checked.
+        self._sessions: dict[bool, aiohttp.ClientSession] = {}
+
+    async def post(self, tenant: Tenant, webhook: Webhook, delivery: Delivery) -> Outcome:
+        events = ",".join(event.text for event in delivery.events)
+        body = f'{{"time_ms":{time.time_ns() // 1_000_000},"events":[{events}]}}'.encode()
+        headers = {
+            **{name: text for name, text in webhook.headers.items() if name.lower() not in _RESERVED_HEADERS},
+            "Content-Type": "application/json",  # Pusher's Node SDK rejects a charset.
+            "X-Pusher-Key": tenant.app.key,
+            "X-Pusher-Signature": hmac.digest(tenant.app.secret.encode(), body, "sha256").hex(),
+            "X-Keepwire-Delivery": delivery.id,
+        }
+        session = self._session(guarded=tenant.stored)
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                answer = await session.post(webhook.url, data=body, headers=headers, allow_redirects=False)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            refused = isinstance(error.__cause__, _AddressRefused)
+            return Outcome(error=str(error.__cause__) if refused else _describe(error), refused=refused)
+        # The status is the whole answer. A short body is read only so that the connection can be used again.
+        with suppress(aiohttp.ClientError, OSError, asyncio.IncompleteReadError):
+            async with answer, asyncio.timeout(_ANSWER_SECONDS):
+                await answer.content.readexactly(_ANSWER_BYTES)
+        return Outcome(answer.status)
+
+    async def close(self) -> None:
+        while self._sessions:
+            await self._sessions.popitem()[1].close()
+
+    def _session(self, *, guarded: bool) -> aiohttp.ClientSession:
+        if guarded not in self._sessions:
+            # aiohttp loaded the trusted certificates when it was imported, so this touches no file.
+            connector = aiohttp.TCPConnector(
+                limit=0,  # The sender sets the limits: in a shared one, hanging endpoints would hold up all.
+                keepalive_timeout=_IDLE_SECONDS,
+                resolver=_Resolver(),
+                socket_factory=self._checked_socket if guarded else None,
+            )
+            self._sessions[guarded] = aiohttp.ClientSession(
+                connector=connector,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                headers={"User-Agent": f"keepwire/{__version__}"},
+                auto_decompress=False,
+                trust_env=False,
+            )
+        return self._sessions[guarded]
+
+    def _checked_socket(self, target: aiohttp.AddrInfoType) -> socket.socket:
+        """Sees the very address about to be dialled, whether the URL spelled it or DNS gave it."""
+        family, kind, protocol, _, address = target
+        if not may_reach(str(address[0]), self._allowed):
+            raise _AddressRefused("the address is not public, and not in the server's webhook_networks")
+        return socket.socket(family, kind, protocol)
+
+
+def _describe(error: Exception) -> str:
+    """In our own words, because aiohttp's may quote the URL with its credentials."""
+    match error:
+        case TimeoutError():
+            return f"no answer within {TIMEOUT:g} s"
+        case aiohttp.ClientConnectorCertificateError():
+            return f"bad certificate: {getattr(error.certificate_error, 'verify_message', 'not verified')}"
+        case aiohttp.ClientSSLError():
+            return "the TLS handshake failed"
+        case aiohttp.ClientConnectorDNSError():
+            return f"could not look up the host: {error.strerror}"
+        case aiohttp.ClientResponseError():
+            return "the answer is not valid HTTP"
+        case OSError(errno=int(number)) if number > 0:
+            return os.strerror(number).lower()
+        case ValueError():
+            return "the URL is not valid, or has credentials as well as an Authorization header"
+    return "the connection closed before an answer"
+
+
+class _Resolver(AbstractResolver):
+    """A thread for each lookup. In the loop's small pool, a few slow names would hold up all the others.
+
+    aiohttp caches the answers, and asks once at a time for each name.
+    """
+
+    def __init__(self) -> None:
+        self._free = threading.Semaphore(_LOOKUPS)
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
+    ) -> list[ResolveResult]:
+        loop = asyncio.get_running_loop()
+        found: asyncio.Queue[list[Any] | Exception] = asyncio.Queue(1)
+
+        def look_up() -> None:
+            result: list[Any] | Exception
+            try:
+                result = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)
+            except (OSError, ValueError) as error:
+                result = error
+            self._free.release()
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(found.put_nowait, result)
+
+        if not self._free.acquire(blocking=False):
+            raise OSError(None, "too many lookups are under way")
+        threading.Thread(target=look_up, name="lookup", daemon=True).start()
+        if isinstance(result := await found.get(), Exception):
+            raise result
+        flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
+        return [
+            ResolveResult(hostname=host, host=address[0], port=port, family=kind, proto=proto, flags=flags)
+            for kind, _, proto, _, address in result
+        ]
+
+    async def close(self) -> None:
+        """A lookup cannot be interrupted, and its thread does not delay the process's exit."""

@@ -1,0 +1,72 @@
+"""One webhook's queue, and the rules for what may leave it next."""
+
+from collections.abc import Iterator
+from heapq import heapify, heappush
+
+from msgspec.structs import replace
+
+from keepwire.webhooks.records import Delivery
+
+MAX_DELIVERIES = 20_000
+MAX_BYTES = 16 * 1024 * 1024
+MAX_REQUESTS = 8
+DOWN_AFTER = 10  # Failures in a row.
+_BATCH_WAIT = 1.0
+_PART = 256
+
+
+class Endpoint:
+    __slots__ = ("batch", "failures", "rest_until", "running", "size", "waiting")
+
+    def __init__(self) -> None:
+        # A delivery is in one of these three.
+        self.batch: Delivery | None = None  # Still taking events.
+        self.waiting: list[Delivery] = []  # A heap.
+        self.running: dict[str, Delivery] = {}
+        self.size = 0
+        self.failures = 0
+        self.rest_until = 0.0
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running) + (self.batch is not None)
+
+    @property
+    def overfull(self) -> bool:
+        return self.size > MAX_BYTES or len(self) > MAX_DELIVERIES
+
+    def seal(self) -> None:
+        if self.batch:
+            heappush(self.waiting, self.batch)
+            self.batch = None
+
+    def seal_if_ripe(self, now: float) -> None:
+        """While a request is out, the next batch may as well grow."""
+        if self.batch and (not self.running or now >= self.batch.due + _BATCH_WAIT):
+            self.seal()
+
+    def may_start(self, delivery: Delivery, now: float) -> bool:
+        if delivery.due > now:
+            return False
+        if self.failures >= DOWN_AFTER:
+            # Thousands of deliveries, each retrying on its own schedule, would cost everyone's time.
+            return not self.running and now >= self.rest_until
+        if len(self.running) >= MAX_REQUESTS:
+            return False
+        # One request at a time for each channel keeps its events in order.
+        channels = {event.channel for event in delivery.events}
+        return not any(event.channel in channels for other in self.running.values() for event in other.events)
+
+    def hurry(self, delivery_id: str) -> bool:
+        """Moves a waiting delivery to the front."""
+        for index, delivery in enumerate(self.waiting):
+            if delivery.id == delivery_id:
+                self.waiting[index], self.rest_until = replace(delivery, due=0.0), 0.0
+                heapify(self.waiting)
+                return True
+        return False
+
+    def parts(self) -> Iterator[tuple[Delivery, ...]]:
+        """Every delivery. A change to a heap touches few slices, so an upgrade sends few of them twice."""
+        yield (*self.running.values(), *filter(None, [self.batch]))
+        for start in range(0, len(self.waiting), _PART):
+            yield tuple(self.waiting[start : start + _PART])

@@ -1,0 +1,33 @@
+"""An app's webhooks, as its settings are now."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from keepwire.protocol.patterns import matches
+from keepwire.settings.tenancy import App, Webhook
+
+
+class Hook(NamedTuple):
+    key: str  # Stays while the URL does, whatever else is edited, and gives away no credential in it.
+    shown_url: str
+    settings: Webhook
+
+
+def hooks_of(app: App) -> Iterator[Hook]:
+    urls = [webhook.url for webhook in app.webhooks]
+    for index, webhook in enumerate(app.webhooks):
+        yield Hook(*_names(webhook.url, urls[:index].count(webhook.url)), webhook)
+
+
+def wants(webhook: Webhook, kind: str, channel: str) -> bool:
+    return kind in webhook.events and any(matches(pattern, channel) for pattern in webhook.channels)
+
+
+@lru_cache(4096)
+def _names(url: str, repeat: int) -> tuple[str, str]:
+    parts = urlsplit(url)
+    key = hashlib.sha256(f"{repeat} {url}".encode()).hexdigest()[:16]
+    return key, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

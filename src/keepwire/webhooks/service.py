@@ -1,0 +1,169 @@
+"""The worker's whole view of webhooks: facts from the hub go in, and signed requests come out."""
+
+from collections.abc import Iterable, Iterator
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from keepwire.logs import log
+from keepwire.settings.server import Settings
+from keepwire.tenants.directory import Directory
+from keepwire.tenants.tenant import Tenant
+from keepwire.webhooks.client import Client
+from keepwire.webhooks.hooks import hooks_of, wants
+from keepwire.webhooks.journal import Journal
+from keepwire.webhooks.ledger import Ledger
+from keepwire.webhooks.presence import Absences, key_of, parse_key
+from keepwire.webhooks.records import Absent, Event, Lost, Misses, Queued, Record, Tally, Unsaved
+from keepwire.webhooks.sender import Sender
+
+__all__ = ["Record", "Webhooks"]
+
+MISS_WINDOW = 1.0  # Seconds in which a channel's further cache misses cause no webhook.
+_MAX_MISSES = 10_000
+_RETRACTIONS_PER_TICK = 250
+_PAUSE_WAIT = 0.02
+_CHANNEL_KINDS = ("channel_vacated", "channel_occupied")
+_MEMBER_KINDS = ("member_removed", "member_added")
+
+
+class Webhooks:
+    def __init__(self, settings: Settings, directory: Directory, index: int) -> None:
+        self._settings, self._directory = settings, directory
+        self._ledger = Ledger()
+        self._journal: Journal = Journal(
+            settings.data_dir / f"webhooks-{index}.db",
+            on_written=lambda: self._sender.journal_written(),
+            on_lost=self._ledger.count_unjournaled,
+        )
+        self._sender: Sender = Sender(
+            directory, Client(settings.webhook_networks), self._journal, self._ledger
+        )
+        self._absences = Absences()
+        self._misses: dict[str, float] = {}
+        self._paused = True
+
+    def start(self, *, resumed: bool) -> None:
+        """After an upgrade the state came by `restore`. Otherwise it is read from the journal."""
+        if not resumed:
+            announced, deliveries = self._journal.load()
+            now = monotonic()
+            self._absences.expect(announced, now + self._settings.webhook_return_window)
+            for delivery in deliveries:
+                self._sender.revive(delivery, now)
+        self.resume()
+
+    def presence(self, tenant: Tenant, channel: str, user_id: str | None, present: bool) -> None:
+        """A user's first or last socket in a channel; or, without a user, the channel's."""
+        kinds = _CHANNEL_KINDS if user_id is None else _MEMBER_KINDS
+        if not any(wants(webhook, kind, channel) for webhook in tenant.app.webhooks for kind in kinds):
+            return
+        try:
+            key, delay = key_of(tenant.app.id, channel, user_id), self._settings.webhook_leave_delay
+        except UnicodeError:
+            self._unencodable(tenant)
+            return
+        held_back = self._absences.returned(key) if present else self._absences.left(key, monotonic() + delay)
+        if not held_back:
+            self._announce(key, present)
+
+    def emit(self, tenant: Tenant, event: dict[str, Any]) -> None:
+        """Queues a finished event for each webhook that wants it."""
+        try:
+            name, channel = event["name"], event["channel"]
+            hooks = [hook for hook in hooks_of(tenant.app) if wants(hook.settings, name, channel)]
+            if not hooks or (name == "cache_miss" and self._missed_just_now(tenant, channel)):
+                return
+            encoded = Event(name, channel, msgspec.json.encode(event).decode())
+        except (KeyError, TypeError, ValueError, RecursionError):
+            self._unencodable(tenant)
+            return
+        for hook in hooks:
+            self._sender.add(tenant.app.id, hook, encoded)
+
+    def tick(self, now: float) -> None:
+        for key in self._absences.take_overdue(now, _RETRACTIONS_PER_TICK):
+            self._announce(key, False)
+        if self._misses:
+            self._misses = {key: until for key, until in self._misses.items() if until > now}
+        self._sender.tick(now)
+
+    async def settle(self, timeout: float) -> None:
+        """Starts no request until `resume`, and waits for those in flight, which a successor would repeat."""
+        self._sender.stopped = True
+        await self._sender.wait_for_requests(timeout)
+
+    async def pause(self) -> None:
+        """Leaves the journal to a successor. Whatever happens after this travels in `capture`."""
+        self._paused = True
+        await self.settle(_PAUSE_WAIT)
+        await self._journal.hold()
+
+    def resume(self) -> None:
+        self._paused = self._sender.stopped = False
+        self._journal.release()
+
+    def capture(self) -> Iterator[tuple[str, Record]]:
+        yield "webhook-absent", self._absences.capture()
+        yield "webhook-misses", Misses(self._misses.copy())
+        yield "webhook-unsaved", self._journal.capture()
+        yield from self._ledger.capture()
+        yield from self._sender.capture()
+
+    def restore(self, records: Iterable[Record]) -> None:
+        queued = []
+        for record in records:
+            match record:
+                case Queued():
+                    queued.append(record)
+                case Absent():
+                    self._absences.restore(record)
+                case Misses():
+                    self._misses = record.merged_until.copy()
+                case Unsaved():
+                    self._journal.restore(record)
+                case Tally() | Lost():
+                    self._ledger.restore(record)
+        self._sender.restore(queued)
+
+    async def close(self, timeout: float) -> None:
+        """Delivers what it can. The rest, and those whose leave delay still runs, wait for the next start."""
+        if not self._paused:
+            self.resume()
+            await self._sender.drain(timeout)
+        await self._sender.close()
+        await self._journal.close()
+
+    def counters(self, app_id: str) -> dict[str, int]:
+        """All only rise, except `pending`."""
+        return self._ledger.counters(app_id) | {"pending": self._sender.pending(app_id)}
+
+    def deliveries(self, app_id: str) -> list[dict[str, Any]]:
+        """The fields of `records.Report`, newest first."""
+        return self._ledger.reports(app_id)
+
+    def retry(self, app_id: str, delivery_id: str) -> bool:
+        """Sends a waiting or lost delivery next. False if it is in flight, delivered or forgotten."""
+        return self._sender.retry(app_id, delivery_id)
+
+    def _announce(self, key: str, present: bool) -> None:
+        self._journal.set_announced(key, present)
+        app_id, channel, user_id = parse_key(key)
+        if tenant := self._directory.by_id.get(app_id):
+            if user_id is None:
+                self.emit(tenant, {"name": _CHANNEL_KINDS[present], "channel": channel})
+            else:
+                self.emit(tenant, {"name": _MEMBER_KINDS[present], "channel": channel, "user_id": user_id})
+
+    def _missed_just_now(self, tenant: Tenant, channel: str) -> bool:
+        key = key_of(tenant.app.id, channel, None)
+        if key in self._misses:
+            return True
+        if len(self._misses) < _MAX_MISSES:
+            self._misses[key] = monotonic() + MISS_WINDOW
+        return False
+
+    def _unencodable(self, tenant: Tenant) -> None:
+        log.exception("webhook event could not be encoded", app=tenant.app.id)
+        self._ledger.count(tenant.app.id, "dropped")

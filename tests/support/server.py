@@ -51,7 +51,7 @@ class Server:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("KEEPWIRE_")}
         self.env |= env or {}
         self.args, self.command, self.wrapper, self._popen = args, command, wrapper, popen
-        self.process = None
+        self.process = self.address = None
         self.config = {}
         self.configure(**DEFAULTS | {"data_dir": str(self.data_dir)} | (config or {}))
 

@@ -30,7 +30,8 @@ def explain(error: ValidationError, model: type[BaseModel]) -> list[tuple[str, s
         else:
             text = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
             text = text.replace("a valid tuple", "a list")
-            if not isinstance(value, dict) and not any(word in path for word in _SECRET_WORDS):
+            is_table = isinstance(value, dict) or problem["type"] == "model_type"  # It may hold a secret.
+            if not is_table and not any(word in path for word in _SECRET_WORDS):
                 text += f", got {value!r:.80}"
         problems.append((path, text))
     return problems

@@ -93,3 +93,17 @@ def _add_variables(values: dict[str, Any], environ: Mapping[str, str]) -> dict[s
         apps[index] |= app
         names |= {f"apps[{index}].{name}": f"KEEPWIRE_APP_{name.upper()}" for name in app}
     return names
+
+
+def served_path(data_dir: Path) -> Path:
+    """Where the keeper leaves its settings, so that other commands need only the data folder."""
+    return data_dir / "run" / "settings.json"
+
+
+def last_served(given: Settings) -> Settings:
+    """The settings that the data folder was last served with, under those that `given` sets."""
+    try:
+        served = Settings.model_validate_json(served_path(given.data_dir).read_bytes())
+    except (OSError, ValidationError):
+        return given
+    return served.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})

@@ -79,7 +79,7 @@ class App(Section):
 
     frame_rate: RateLimit = Field("20/s", validate_default=True)  # type: ignore[assignment]
     frame_burst: Count = 40
-    user_rate: RateLimit | None = None
+    user_rate: RateLimit = Field("100/s", validate_default=True)  # type: ignore[assignment]
     publish_rate: RateLimit | None = None
     read_rate: RateLimit | None = None
     connect_rate: RateLimit | None = None

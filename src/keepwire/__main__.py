@@ -1,0 +1,3 @@
+from keepwire.cli import main
+
+main()

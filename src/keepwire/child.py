@@ -1,0 +1,99 @@
+"""What a program needs from the keeper that started it.
+
+The keeper passes one variable, a JSON object of descriptor numbers. Over `link` the child sends lines
+of JSON, `ready` and `beat` among them, and the keeper sends orders. Keepers and children of different
+releases meet during an upgrade, so this protocol may only grow.
+"""
+
+import asyncio
+import ctypes
+import faulthandler
+import json
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from keepwire.logs import log
+from keepwire.settings.server import Settings
+
+_PR_SET_PDEATHSIG = 1
+Order = Callable[[dict[str, Any], list[int]], None]
+
+
+class Child:
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.name: str = given["name"]
+        self.index: int = given["index"]
+        self.handover: list[int] | None = given.get("handover")
+        self.listeners = {
+            name: [socket.socket(fileno=fd) for fd in fds] for name, fds in given["listeners"].items()
+        }
+        self._link = socket.socket(fileno=given["link"])
+        for sock in (self._link, *(sock for group in self.listeners.values() for sock in group)):
+            sock.setblocking(False)
+            sock.set_inheritable(False)
+        plan = os.pread(given["plan"], os.fstat(given["plan"]).st_size, 0)
+        os.close(given["plan"])
+        self.settings = Settings.model_validate(json.loads(plan)["settings"])
+        self._stop = asyncio.Event()
+
+    @classmethod
+    def from_keeper(cls) -> Self:
+        if "_KEEPWIRE_CHILD" not in os.environ:
+            sys.exit("This program is started by `keepwire serve`.")
+        given = json.loads(os.environ.pop("_KEEPWIRE_CHILD"))
+        if sys.platform == "linux":  # A child that hangs cannot notice that its link has closed.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # A terminal sends these to the whole group, and they are the keeper's to act on.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        _keep_last_words(given["last_words"])
+        child = cls(given)
+        log.configure(child.name, child.settings.log_format)
+        return child
+
+    async def serve(self, on_order: Order | None = None, **facts: Any) -> None:
+        """Reports ready, and returns when the program must drain and exit."""
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        loop.add_reader(self._link, self._read_order, on_order)
+        self.tell("ready", **facts)
+        self._beat()
+        await self._stop.wait()
+
+    def tell(self, kind: str, **fields: Any) -> None:
+        with suppress(OSError):
+            self._link.send(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+
+    def _beat(self) -> None:
+        self.tell("beat")
+        asyncio.get_running_loop().call_later(min(1.0, self.settings.hang_timeout / 4), self._beat)
+
+    def _read_order(self, on_order: Order | None) -> None:
+        try:
+            data, fds, _, _ = socket.recv_fds(self._link, 65536, 8)
+        except BlockingIOError:
+            return
+        except OSError:
+            data, fds = b"", []
+        if not data:
+            log.error("the keeper is gone; exiting")
+            log.flush()
+            os._exit(1)
+        if on_order:
+            for line in data.splitlines():
+                on_order(json.loads(line), fds)
+
+
+def _keep_last_words(fd: int) -> None:
+    """Sends a fatal error, or the stacks that SIGUSR1 asks for, to a file that the keeper will log."""
+    file = os.fdopen(fd, "w", buffering=1)
+    faulthandler.enable(file)
+    faulthandler.register(signal.SIGUSR1, file)
+    sys.excepthook = partial(traceback.print_exception, file=file)

@@ -1,0 +1,44 @@
+"""What the commands share. Heavy imports stay inside functions, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+if TYPE_CHECKING:
+    from keepwire.settings.server import Settings
+
+ConfigOption = Annotated[Path | None, typer.Option("--config", "-c", help="A TOML configuration file.")]
+DataDirOption = Annotated[
+    Path | None, typer.Option("--data-dir", help="The data folder. Default: ~/.local/state/keepwire")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def fail(message: str, status: int = 1) -> NoReturn:
+    print("\n".join(f"keepwire: {line}" for line in message.splitlines()), file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def read_settings(config: Path | None, **flags: Any) -> "Settings":
+    """Exactly what the flags, the variables and the file say."""
+    from keepwire.settings.errors import SettingsError
+    from keepwire.settings.sources import load
+
+    try:
+        return load(config, flags)
+    except SettingsError as error:
+        fail(str(error), 2)
+
+
+def load_settings(config: Path | None, **flags: Any) -> "Settings":
+    """The same, but without a file it starts from the settings that the data folder was last served with."""
+    import os
+
+    from keepwire.settings.sources import last_served
+
+    settings = read_settings(config, **flags)
+    if config or os.environ.get("KEEPWIRE_CONFIG"):
+        return settings
+    return last_served(settings)

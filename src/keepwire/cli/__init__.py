@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from keepwire import __version__
+from keepwire.cli import accounts, apps, backup, importing, plans
 
 app = typer.Typer(
     help="A Pusher-compatible realtime server that keeps its connections.",
@@ -13,6 +14,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(apps.apps, name="apps")
+app.add_typer(accounts.accounts, name="accounts")
+app.add_typer(plans.plans, name="plans")
+app.command("import")(importing.import_setup)
+app.command("backup")(backup.backup)
 
 
 @app.callback(invoke_without_command=True)

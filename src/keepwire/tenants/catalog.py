@@ -31,10 +31,11 @@ class Catalog(Generic[Entry]):
         return {name: text for name, text in db.execute(query)}  # noqa: C416
 
     def find(self, db: Connection, **where: str) -> list[Entry]:
-        fixed = (e for e in self.fixed.values() if all(getattr(e, k) == v for k, v in where.items()))
-        texts = self.texts(db, **where)
-        stored = (parse_entry(self._model, name, texts[name]) for name in texts if name not in self.fixed)
-        return [*fixed, *(entry for entry in stored if entry)]
+        found = [entry for entry in self.fixed.values() if where.items() <= vars(entry).items()]
+        for name, text in self.texts(db, **where).items():
+            if name not in self.fixed and (entry := parse_entry(self._model, name, text)):
+                found.append(entry)
+        return found
 
     def get(self, db: Connection, name: str) -> Entry:
         for entry in self.find(db, **{self._name.name: name}):

@@ -76,7 +76,10 @@ class Meter:
         self._job: Future[None] | None = None
         self._tenants: set[Tenant] = set()
         self._finished: list[Sheet] = []  # Days that have ended since the last job.
-        self.restore(Sheet(day_of(clock()), secrets.token_hex(8), []))
+        self._day, self._run = day_of(clock()), secrets.token_hex(8)
+        self._amounts: Counter[Line] = Counter()
+        self._messages: Counter[str] = Counter()  # This run's, by account.
+        self.restore(self._sheet())
 
     def add(self, tenant: Tenant, metric: str, amount: int) -> None:
         """Meters anything else, such as telemetry. It becomes a column of the usage report."""
@@ -106,7 +109,7 @@ class Meter:
     def restore(self, record: Sheet) -> None:
         """Carries on the captured run's sheet."""
         self._day, self._run = record.day, record.run
-        self._amounts: Counter[Line] = Counter(dict(record.lines))
+        self._amounts = Counter(dict(record.lines))
         self._messages = record.messages_by_account()
         self._folder.read_others(record.day, record.run)
         self._update_standings()
@@ -125,7 +128,7 @@ class Meter:
                 self._amounts[line] = max(self._amounts[line], tenant.connections)
 
     def _update_standings(self) -> None:
-        others = self._folder.others.get((self._day, self._run), {})
+        others = self._folder.others.get((self._day, self._run), Counter())
         for name, standing in self._directory.standings.items():
             standing.messages_today = self._messages.get(name, 0) + others.get(name, 0)
 

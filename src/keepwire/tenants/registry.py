@@ -7,6 +7,7 @@ of `tenants.errors`. Values are written as in the settings file, and None puts a
 import hashlib
 import secrets
 import string
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, date, datetime, timedelta
@@ -35,6 +36,7 @@ class Registry:
         self._plans = Catalog(Plan, schema.plans, settings.plans)
         self._accounts = Catalog(Account, schema.accounts, settings.accounts)
         self._apps = Catalog(App, schema.apps, settings.apps)
+        self._thread = threading.local()
 
     def close(self) -> None:
         self.store.close()
@@ -210,7 +212,8 @@ class Registry:
         with self.store.read() as db:
             if not self._accounts.find(db, name=name):
                 return None
-            return db.scalar(select(schema.passwords.c.hash).filter_by(account=name))
+            digest: str | None = db.scalar(select(schema.passwords.c.hash).filter_by(account=name))
+            return digest
 
     def _forget_password(self, db: Connection, name: str) -> None:
         db.execute(delete(schema.passwords).filter_by(account=name))
@@ -294,11 +297,30 @@ class Registry:
                 )
             files.replace(path, msgspec.json.encode(roster), durable=True)
 
+    # Transactions
+
     @contextmanager
-    def _change(self) -> Iterator[Connection]:
+    def together(self, *, undo: bool = False) -> Iterator[None]:
+        """This thread's changes inside it are one transaction, in which each may still fail alone."""
+        with self._change(undo=undo) as db:
+            self._thread.db = db
+            try:
+                yield
+            finally:
+                self._thread.db = None
+
+    @contextmanager
+    def _change(self, *, undo: bool = False) -> Iterator[Connection]:
+        if db := getattr(self._thread, "db", None):
+            with db.begin_nested():
+                yield db
+            return
         with self.store.write() as db:
             db.execute(update(schema.state).values(revision=secrets.token_hex(8)))
             yield db
+            if undo:
+                db.rollback()
+                return
         try:
             self.write_roster()
         except (OSError, StoreDown) as error:

@@ -66,3 +66,17 @@ actions = Table(
     Column("account", Text),
     Column("detail", Text, nullable=False),
 )
+
+# The console's tokens, logins and links. `stamp` is that of the account's password when one was issued.
+credentials = Table(
+    "credentials",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("kind", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("account", Text),
+    Column("stamp", Text),
+    Column("created", Double, nullable=False),
+    Column("expires", Double),
+)

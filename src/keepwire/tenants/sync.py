@@ -81,7 +81,7 @@ class Sync:
         elsewhere = Sheet(day_of(now), ELSEWHERE, usage.messages_by_account(store, day_of(now), runs))
         if self._elsewhere is None or self._elsewhere.day != elsewhere.day:
             usage.forget_old(store, elsewhere.day)
-        if elsewhere != self._elsewhere:
+        if elsewhere != self._elsewhere or ELSEWHERE not in runs:
             elsewhere.save(self._folder)
             self._elsewhere = elsewhere
 

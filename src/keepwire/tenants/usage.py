@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Collection, Iterable, Sequence
 from datetime import date, timedelta
 from typing import NamedTuple
@@ -65,6 +66,8 @@ def forget_old(store: Store, today: str) -> None:
 def report(
     store: Store, account: str | None, app: str | None, since: date | None, until: date | None
 ) -> list[Usage]:
+    if not f"{account}{app}".isprintable():
+        return []  # PostgreSQL would refuse to look for a NUL.
     line = usage.c.day, usage.c.account, usage.c.app, usage.c.metric
     query = select(*line, func.sum(usage.c.amount), func.max(usage.c.amount)).group_by(*line).order_by(*line)
     query = query.where(usage.c.day.between(str(since or date.min), str(until or date.max)))
@@ -100,4 +103,5 @@ def as_csv(rows: Sequence[Usage]) -> str:
 
 
 def _not_a_formula(cell: str) -> str:
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    """Where the comma is the decimal mark, a spreadsheet starts a new cell at a semicolon too."""
+    return re.sub(r'(^|;)(?=[\s"]*[-=+@])', r"\1'", cell)

@@ -1,0 +1,90 @@
+import json
+
+import pytest
+
+from keepwire.tenants import files
+from keepwire.tenants.directory import Directory
+from keepwire.tenants.roster import Roster, roster_path
+from keepwire.tenants.sync import Sync
+
+BY = {"actor": "test"}
+
+
+def follow(settings):
+    directory = Directory(settings)
+    roster = Roster(settings, directory)
+    roster.refresh()
+    return directory, roster
+
+
+def test_only_the_tenants_that_changed_are_touched(open_registry):
+    registry = open_registry()
+    registry.create_plan({"name": "p"}, **BY)
+    registry.create_account({"name": "a", "plan": "p"}, **BY)
+    owned, loose = registry.create_app({"account": "a"}, **BY), registry.create_app({}, **BY)
+    directory, roster = follow(registry.settings)
+    assert roster.refresh() == []
+
+    registry.update_plan("p", {"max_connections": 7}, **BY)
+    assert roster.refresh() == [directory.by_id[owned.id]]
+    assert directory.standings["a"].plan.max_connections == 7
+
+    tenant = directory.by_key[loose.key]
+    registry.delete_app(loose.id, **BY)
+    assert roster.refresh() == [tenant]
+    assert not tenant.app.enabled and loose.key not in directory.by_key
+
+
+@pytest.mark.parametrize("content", [b"", b'{"version": 1, "apps"', b"\xff\xfe", b'{"version": 2}', None])
+def test_a_damaged_or_lost_roster_leaves_apps_working_until_it_is_rewritten(open_registry, content):
+    registry = open_registry()
+    app = registry.create_app({}, **BY)
+    directory, roster = follow(registry.settings)
+    sync, path = Sync(registry), roster_path(registry.settings)
+    sync.step()
+    path.unlink() if content is None else path.write_bytes(content)
+    assert roster.refresh() == []
+    assert directory.by_id[app.id].app == app
+    sync.step()
+    assert follow(registry.settings)[0].by_id[app.id].app == app
+
+
+def test_a_bad_entry_keeps_its_last_good_form_and_the_others_still_change(open_registry, capsys):
+    registry = open_registry()
+    for name in "ab":
+        registry.create_app({"id": name, "secret": "hush"}, **BY)
+    directory, roster = follow(registry.settings)
+    path = roster_path(registry.settings)
+    content = json.loads(path.read_text())
+    content["apps"]["a"] = content["apps"]["a"][:-1]
+    content["apps"]["b"] = json.dumps(json.loads(content["apps"]["b"]) | {"max_batch": 2, "from_later": 1})
+    files.replace(path, json.dumps(content).encode())
+    assert [tenant.app.max_batch for tenant in roster.refresh()] == [2]
+    assert directory.by_id["a"].app.enabled
+    logged = capsys.readouterr().err
+    assert "stored entry is invalid" in logged and "hush" not in logged
+
+
+@pytest.mark.slow
+def test_a_change_on_one_node_reaches_another_and_an_outage_is_only_reported(
+    open_registry, postgres, database_url
+):
+    here, there = (open_registry(folder, database=database_url) for folder in ("here", "there"))
+    sync, (directory, roster) = Sync(there), follow(there.settings)
+    app = here.create_app({}, **BY)
+    sync.step()
+    written = files.stamp(roster_path(there.settings))
+    sync.step()
+    assert files.stamp(roster_path(there.settings)) == written
+
+    postgres.stop()
+    sync.step()
+    roster.refresh()
+    assert "PostgreSQL" in sync.problem and sync.failures == 1
+    assert directory.by_id[app.id].app == app
+
+    postgres.start()
+    here.update_app(app.id, {"enabled": False}, **BY)
+    sync.step()
+    assert sync.problem is None
+    assert [tenant.app.enabled for tenant in roster.refresh()] == [False]

@@ -202,8 +202,12 @@ class Taker:
         """Tell the old process why this one gives up, if it still listens."""
         _report(self._link, Kind.FAILED, reason)
 
+    @property
+    def closed(self) -> bool:
+        return self._link.fileno() < 0
+
     def close(self) -> None:
-        if self._link.fileno() >= 0:
+        if not self.closed:
             self._link.close()
             os.close(self._token)
 

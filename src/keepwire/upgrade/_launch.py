@@ -115,6 +115,23 @@ def _inheritable_fds() -> list[int]:
     return found
 
 
+def name_descriptors(fds: Iterable[int]) -> str:
+    """The value of an environment variable by which a child finds `fds` with take_descriptors()."""
+    return ",".join(f"{fd}:{os.fstat(fd).st_ino}" for fd in fds)
+
+
+def take_descriptors(variable: str) -> list[int]:
+    """The descriptors that `variable` names; none if it has merely leaked down from an ancestor."""
+    value = os.environ.pop(variable, "")
+    with contextlib.suppress(ValueError, OSError):
+        fds = [int(item.partition(":")[0]) for item in value.split(",")]
+        if name_descriptors(fds) == value:
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            return fds
+    return []
+
+
 def describe_exit(wait_status: int) -> str:
     """A status from os.waitpid() in words, to follow the name of the process."""
     code = os.waitstatus_to_exitcode(wait_status)

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ._errors import UpgradeError
+from ._errors import PeerGone, UpgradeError
 
 HEADER = struct.Struct("!4sBHI")  # Magic, kind, descriptors in this packet, sequence number.
 MAGIC = b"KWU1"
@@ -153,7 +153,7 @@ class Link:
             fds.frombytes(data)
         self._fds.extend(fds)
         if not packet:
-            raise UpgradeError(f"{self.peer} went away during the handover")
+            raise PeerGone(f"{self.peer} went away during the handover")
         if len(packet) < HEADER.size or not packet.startswith(MAGIC) or flags & socket.MSG_TRUNC:
             raise UpgradeError(f"{self.peer} does not speak this handover protocol")
         _, kind, count, sequence = HEADER.unpack_from(packet)

@@ -60,7 +60,7 @@ def bind_unix(
         _short_address(path) as address,
         _closed_on_failure(socket.socket(socket.AF_UNIX, kind)) as sock,
     ):
-        _remove_if_stale(address, kind)
+        remove_if_stale(path)
         if sys.platform == "linux":
             os.fchmod(sock.fileno(), mode)  # The file is born with this mode, less the umask.
         if configure:
@@ -73,21 +73,22 @@ def bind_unix(
     return sock
 
 
-def _remove_if_stale(address: str, kind: socket.SocketKind) -> None:
+def remove_if_stale(path: StrPath) -> None:
+    """Remove a socket file that nobody has bound. Anything else at `path` is an OSError."""
     try:
-        mode = os.lstat(address).st_mode
+        mode = os.lstat(path).st_mode
     except FileNotFoundError:
         return
     if not stat.S_ISSOCK(mode):
         raise OSError(errno.EEXIST, "the path exists and is not a socket")
-    with socket.socket(socket.AF_UNIX, kind) as probe:
+    with _short_address(path) as address, socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        outcome = probe.connect_ex(address)
+        outcome = probe.connect_ex(address)  # A live socket of another kind gives EPROTOTYPE.
     if outcome == errno.EACCES:
         raise OSError(outcome, os.strerror(outcome))
     if outcome not in (errno.ECONNREFUSED, errno.ENOENT):
         raise OSError(errno.EADDRINUSE, "another process is listening there")
-    Path(address).unlink(missing_ok=True)
+    Path(path).unlink(missing_ok=True)
 
 
 def connect_unix(path: StrPath, timeout: float) -> socket.socket:

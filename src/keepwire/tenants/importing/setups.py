@@ -137,7 +137,7 @@ def _sockudo(options: Options, findings: Findings) -> apps.Context:
 
 def _keeps_apps_in_settings(options: Options, prefix: str, findings: Findings) -> bool:
     names = f"{prefix}APP_MANAGER_DRIVER", "app_manager.driver"
-    driver = (options.text(*names) or "array").lower()
+    driver = (options.text(*names) or "array").strip().lower()
     if driver not in ("array", "memory"):
         reason = f"the apps are in {driver}; give its URL, a dump or a JSON list of them too"
         findings.apps_elsewhere = Note(None, options.spelling(*names), reason)
@@ -149,7 +149,7 @@ def _common_server(options: Options, prefix: str, redis_prefix: str, findings: F
     if options.flag(f"{prefix}DEBUG", "debug"):
         findings.server["verbose"] = True
     names = f"{prefix}ADAPTER_DRIVER", "adapter.driver"
-    adapter = (options.text(*names) or "local").lower()
+    adapter = (options.text(*names) or "local").strip().lower()
     if adapter == "redis":
         findings.server["redis"] = _redis_url(options, prefix + redis_prefix)
     elif adapter != "local":

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from keepwire import __version__
-from keepwire.cli import accounts, apps, backup, importing, plans
+from keepwire.cli import accounts, apps, backup, importing, login, plans
 
 app = typer.Typer(
     help="A Pusher-compatible realtime server that keeps its connections.",
@@ -19,6 +19,7 @@ app.add_typer(accounts.accounts, name="accounts")
 app.add_typer(plans.plans, name="plans")
 app.command("import")(importing.import_setup)
 app.command("backup")(backup.backup)
+app.command("login")(login.login)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,0 +1,1 @@
+"""The console process: the dashboard, the admin API, /stats and /metrics."""

@@ -9,7 +9,19 @@ from pydantic import Field, field_validator, model_validator
 
 from keepwire.settings.addresses import parse_listener, parse_proxy
 from keepwire.settings.tenancy import Account, App, Plan
-from keepwire.settings.values import KB, MB, Count, Delay, Port, Seconds, Section, Size, Text, TextList
+from keepwire.settings.values import (
+    KB,
+    MB,
+    Count,
+    Delay,
+    HttpUrl,
+    Port,
+    Seconds,
+    Section,
+    Size,
+    Text,
+    TextList,
+)
 
 
 def default_data_dir() -> Path:
@@ -24,6 +36,7 @@ class Settings(Section):
     trusted_proxies: TextList = ()
     console_host: Text = "127.0.0.1"
     console_port: Port = 6002
+    public_url: HttpUrl | None = None  # Where clients reach the server, for the console's snippets.
     admin_token: Text | None = Field(None, repr=False)
     data_dir: Path = Field(default_factory=default_data_dir)
     workers: Count = 1

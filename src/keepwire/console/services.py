@@ -1,0 +1,37 @@
+"""The parts that routes work with."""
+
+from collections import Counter
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from keepwire.console.charts import Charts, Recorder
+from keepwire.console.credentials import Credentials
+from keepwire.console.doorman import Doorman
+from keepwire.console.sampler import Sampler
+from keepwire.console.workers import Workers
+from keepwire.settings.server import Settings
+from keepwire.tenants.registry import Registry
+from keepwire.tenants.sync import Sync
+
+
+class Services:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.registry = Registry(settings)
+        self.sync = Sync(self.registry)
+        self.credentials = Credentials(self.registry)
+        self.doorman = Doorman(self.registry, self.credentials)
+        self.workers = Workers(settings.data_dir / "run", settings.workers)
+        self.sampler = Sampler(self.workers)
+        self.charts = Charts(settings.data_dir)
+        self.recorder = Recorder(self.sampler, self.charts)
+        self.refusals: Counter[str] = Counter()
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+Console = Annotated[Services, Depends(_services)]

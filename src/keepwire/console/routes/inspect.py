@@ -65,7 +65,7 @@ async def watch_events(
 ) -> Response:
     """The debug console. Poll with the last answer's `next`: workers record only until 5 s after a poll.
 
-    `skipped` counts the events that were left out under load.
+    `skipped` counts all the events that were left out under load since the recording began.
     """
     cursors, workers = _parse_cursors(after), console.workers
     names = workers.names()
@@ -99,7 +99,9 @@ async def send_event(app: OwnApp, body: Event, caller: SignedIn, console: Consol
 
 @router.get("/deliveries")
 async def list_webhook_deliveries(app: OwnApp, console: Console) -> Response:
-    return as_json({"deliveries": _chain(await _gather(console, "deliveries", app=app.id), "deliveries")})
+    """Recent ones, newest first."""
+    deliveries = _chain(await _gather(console, "deliveries", app=app.id), "deliveries")
+    return as_json({"deliveries": sorted(deliveries, key=lambda delivery: -delivery["time"])})
 
 
 @router.post("/deliveries/{delivery}/retry", status_code=204)

@@ -1,0 +1,78 @@
+# promtool test rules alerts.test.yml. In each case one series must fire, and one beside it must not.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: a worker that stays silent fires, and one that misses a scrape does not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_worker_up{instance="a",worker="worker-0"}', values: 1 1 0 0 0 }
+      - { series: 'keepwire_worker_up{instance="a",worker="worker-1"}', values: 1 1 1 1 0 }
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: KeepwireWorkerDown
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, worker: worker-0 }
+            exp_annotations: { summary: worker-0 on a does not answer }
+
+  - name: two outboxes in a hundred above 70% fire, and one in a thousand does not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_outbox_fill_ratio_bucket{instance="a",worker="worker-0",le="0.7"}', values: 0+980x15 }
+      - { series: 'keepwire_outbox_fill_ratio_bucket{instance="a",worker="worker-0",le="1.0"}', values: 0+1000x15 }
+      - { series: 'keepwire_outbox_fill_ratio_bucket{instance="a",worker="worker-0",le="+Inf"}', values: 0+1000x15 }
+      - { series: 'keepwire_outbox_fill_ratio_bucket{instance="b",worker="worker-0",le="0.7"}', values: 0+999x15 }
+      - { series: 'keepwire_outbox_fill_ratio_bucket{instance="b",worker="worker-0",le="1.0"}', values: 0+1000x15 }
+      - { series: 'keepwire_outbox_fill_ratio_bucket{instance="b",worker="worker-0",le="+Inf"}', values: 0+1000x15 }
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: KeepwireOutboxesFilling
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, worker: worker-0 }
+            exp_annotations: { summary: p99 outbox fill of worker-0 on a is above 70% }
+
+  - name: a new restart fires, and old ones do not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_restarts_total{instance="a",process="worker-0"}', values: 0x4 1x30 }
+      - { series: 'keepwire_restarts_total{instance="a",process="console"}', values: 3x35 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: KeepwireRestarted
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, process: worker-0 }
+            exp_annotations: { summary: worker-0 on a was restarted after a crash or a hang }
+      - eval_time: 30m
+        alertname: KeepwireRestarted
+
+  - name: 9% of memory left fires, and 11% does not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_memory_headroom_bytes{instance="a",source="cgroup2"}', values: 90x10 }
+      - { series: 'keepwire_memory_limit_bytes{instance="a",source="cgroup2"}', values: 1000x10 }
+      - { series: 'keepwire_memory_headroom_bytes{instance="b",source="host"}', values: 110x10 }
+      - { series: 'keepwire_memory_limit_bytes{instance="b",source="host"}', values: 1000x10 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: KeepwireMemoryLow
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, source: cgroup2 }
+            exp_annotations: { summary: a has under 10% of its memory left }
+
+  - name: steady refusals fire, and a trickle does not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_worker_refusals_total{instance="a",worker="worker-0",cause="overload"}', values: 0+120x20 }
+      - { series: 'keepwire_worker_refusals_total{instance="a",worker="worker-0",cause="unknown_app"}', values: 0+5x20 }
+      - { series: 'keepwire_refusals_total{instance="a",app_id="7",cause="message_quota"}', values: 0+120x20 }
+      - { series: 'keepwire_refusals_total{instance="a",app_id="8",cause="message_quota"}', values: 0+5x20 }
+    alert_rule_test:
+      - eval_time: 18m
+        alertname: KeepwireRefusing
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, cause: overload }
+            exp_annotations: { summary: "a refuses more than one request a second: overload" }
+      - eval_time: 18m
+        alertname: KeepwireAppRefused
+        exp_alerts:
+          - exp_labels: { severity: warning, app_id: "7", cause: message_quota }
+            exp_annotations: { summary: "App 7 is refused more than once a second: message_quota" }

@@ -1,0 +1,51 @@
+# Alert rules for keepwire. docs/monitoring.md says what to do about each.
+groups:
+  - name: keepwire
+    rules:
+      - alert: KeepwireWorkerDown
+        expr: keepwire_worker_up == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.worker }} on {{ $labels.instance }} does not answer"
+
+      - alert: KeepwireOutboxesFilling
+        expr: |
+          histogram_quantile(0.99, sum by (instance, worker, le) (rate(keepwire_outbox_fill_ratio_bucket[5m]))) > 0.7
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "p99 outbox fill of {{ $labels.worker }} on {{ $labels.instance }} is above 70%"
+
+      - alert: KeepwireRestarted
+        expr: increase(keepwire_restarts_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.process }} on {{ $labels.instance }} was restarted after a crash or a hang"
+
+      - alert: KeepwireMemoryLow
+        expr: keepwire_memory_headroom_bytes / keepwire_memory_limit_bytes < 0.1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has under 10% of its memory left"
+
+      - alert: KeepwireRefusing
+        expr: sum by (instance, cause) (rate(keepwire_worker_refusals_total[5m])) > 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} refuses more than one request a second: {{ $labels.cause }}"
+
+      - alert: KeepwireAppRefused
+        expr: sum by (app_id, cause) (rate(keepwire_refusals_total[5m])) > 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "App {{ $labels.app_id }} is refused more than once a second: {{ $labels.cause }}"

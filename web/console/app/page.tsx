@@ -1,0 +1,55 @@
+import type { FunctionComponent } from "preact";
+import { isOperator, path, useResource } from "../api";
+import { StandingNotice } from "../pages/usage";
+import type { App } from "../types";
+import { Badge, Heading, Loaded } from "../ui";
+import { Channels } from "./channels";
+import { Debug } from "./debug";
+import { Keys } from "./keys";
+import { Settings } from "./settings";
+import { Summary } from "./summary";
+import { Webhooks } from "./webhooks";
+
+/** `url` is the app's place in the API, and after "#/" on this page. */
+export type TabProps = { app: App; url: string };
+
+const TABS: [name: string, label: string, view: FunctionComponent<TabProps>][] = [
+  ["", "Summary", Summary],
+  ["channels", "Channels", Channels],
+  ["debug", "Debug console", Debug],
+  ["webhooks", "Webhooks", Webhooks],
+  ["keys", "Keys", Keys],
+  ["settings", "Settings", Settings],
+];
+
+export function AppPage({ id, tab }: { id: string; tab: string }) {
+  const url = path`apps/${id}`;
+  const found = useResource<App>(url);
+  const [current, , View] = TABS.find(([name]) => name === tab) ?? TABS[0];
+  return (
+    <Loaded from={found}>
+      {(app) => (
+        <>
+          <Heading
+            title={app.name ?? app.id}
+            note={
+              <>
+                {!app.enabled && <Badge tone="bad">Disabled</Badge>}
+                {isOperator() && app.account && <a href={path`#/accounts/${app.account}`}>{app.account}</a>}
+              </>
+            }
+          />
+          <nav class="tabs" aria-label="This app">
+            {TABS.map(([name, label]) => (
+              <a href={`#/${url}/${name}`} aria-current={name === current ? "page" : undefined}>
+                {label}
+              </a>
+            ))}
+          </nav>
+          {app.account && <StandingNotice name={app.account} />}
+          <View app={app} url={url} />
+        </>
+      )}
+    </Loaded>
+  );
+}

@@ -1,0 +1,80 @@
+import { change, path, useResource } from "../api";
+import { type Field, Form } from "../form";
+import { count } from "../format";
+import type { Plan } from "../types";
+import { Badge, Card, Confirm, Dialog, Heading, Loaded, Table } from "../ui";
+
+const LIMITS: Field[] = [
+  { name: "max_apps", label: "Apps" },
+  { name: "max_connections", label: "Connections" },
+  { name: "messages_per_day", label: "Messages a day", hint: "An event, and each delivery of it." },
+  { name: "publish_rate", label: "Publish rate", hint: "Such as 50/s or 1000/min." },
+  { name: "read_rate", label: "Read rate" },
+  { name: "connect_rate", label: "Connect rate" },
+  { name: "max_history", label: "History a channel", hint: "In events." },
+  { name: "max_history_size", label: "History an app", kind: "size", hint: "Such as 64MB." },
+  { name: "max_series", label: "Telemetry series an app" },
+];
+
+const limit = (value: number | null) => (value === null ? "No limit" : count(value));
+
+export function Plans() {
+  const plans = useResource<Plan[]>("plans");
+  return (
+    <>
+      <Heading title="Plans">
+        <Dialog label="New plan" kind="primary">
+          {(close) => (
+            <Form
+              fields={[{ name: "name", label: "Name", required: true, hint: "An empty limit does not apply." }, ...LIMITS]}
+              submit="Create plan"
+              onSubmit={(given) => change("POST", "plans", given).then(close)}
+              onCancel={close}
+            />
+          )}
+        </Dialog>
+      </Heading>
+      <Card title="All plans">
+        <Loaded from={plans}>
+          {(all) => (
+            <Table
+              rows={all}
+              id={(plan) => plan.name}
+              empty="No plans yet. A plan limits what an account's apps use together."
+              columns={[
+                ["Plan", (plan) => <b>{plan.name}</b>],
+                ["Apps", (plan) => limit(plan.max_apps), "number wide"],
+                ["Connections", (plan) => limit(plan.max_connections), "number"],
+                ["Messages a day", (plan) => limit(plan.messages_per_day), "number wide"],
+                ["Publish rate", (plan) => plan.publish_rate ?? "No limit", "number wide"],
+                ["", (plan) => (plan.read_only ? <Badge>From the file</Badge> : <Controls plan={plan} />), "controls"],
+              ]}
+            />
+          )}
+        </Loaded>
+      </Card>
+    </>
+  );
+}
+
+function Controls({ plan }: { plan: Plan }) {
+  const url = path`plans/${plan.name}`;
+  return (
+    <>
+      <Dialog label="Edit" title={`Edit ${plan.name}`}>
+        {(close) => (
+          <Form
+            fields={LIMITS}
+            values={plan}
+            submit="Save"
+            onSubmit={(edits) => change("PATCH", url, edits).then(close)}
+            onCancel={close}
+          />
+        )}
+      </Dialog>
+      <Confirm label="Delete" action={() => change("DELETE", url)}>
+        This deletes the plan {plan.name}, if no account has it.
+      </Confirm>
+    </>
+  );
+}

@@ -1,0 +1,202 @@
+// The small parts that every page is made of.
+import type { ComponentChildren as Children } from "preact";
+import { useEffect, useId, useRef, useState } from "preact/hooks";
+import { type Polled, useAction } from "./api";
+import { count, sentence } from "./format";
+
+export type Tone = "good" | "warn" | "bad" | "plain";
+
+export function Heading({ title, note, children }: { title: string; note?: Children; children?: Children }) {
+  useEffect(() => void (document.title = `${title} · keepwire`), [title]);
+  return (
+    <header class="heading">
+      <h1>{title}</h1>
+      {note}
+      <div class="actions">{children}</div>
+    </header>
+  );
+}
+
+export function Card({ title, actions, children }: { title: string; actions?: Children; children: Children }) {
+  const id = useId();
+  return (
+    <section class="card" aria-labelledby={id}>
+      <header>
+        <h2 id={id}>{title}</h2>
+        <div class="actions">{actions}</div>
+      </header>
+      {children}
+    </section>
+  );
+}
+
+export const Badge = ({ tone = "plain", children }: { tone?: Tone; children: Children }) => (
+  <span class={`badge ${tone}`}>{children}</span>
+);
+
+export const Notice = ({ tone = "plain", children }: { tone?: Tone; children: Children }) => (
+  <p class={`notice ${tone}`} role={tone === "bad" ? "alert" : "status"}>
+    {children}
+  </p>
+);
+
+export const Failure = ({ error }: { error?: Error }) =>
+  error ? <Notice tone="bad">{sentence(error.message)}</Notice> : null;
+
+export const ReadOnly = ({ noun }: { noun: string }) => (
+  <Notice>This {noun} comes from the settings file or variables, and can only be changed there.</Notice>
+);
+
+export function Loaded<T>({ from, children }: { from: Polled<T>; children: (data: T) => Children }) {
+  if (from.data !== undefined) return <>{children(from.data)}</>;
+  return <p class="empty">{from.error ? `Not available: ${from.error.message}.` : "Loading…"}</p>;
+}
+
+/** `kind` is a class: "number" aligns right, and "wide" is left out on a phone. */
+export type Column<T> = [heading: string, cell: (row: T) => Children, kind?: string];
+
+const PAGE = 50;
+
+export function Table<T>(props: { rows: T[]; columns: Column<T>[]; empty: string; id?: (row: T) => unknown }) {
+  const { rows, columns, empty, id } = props;
+  const [shown, setShown] = useState(PAGE);
+  if (!rows.length) return <p class="empty">{empty}</p>;
+  return (
+    <div class="table">
+      <table>
+        <thead>
+          <tr>
+            {columns.map(([heading, , kind]) => (
+              <th scope="col" class={kind}>
+                {heading}
+              </th>
+            ))}
+          </tr>
+        </thead>
+        <tbody>
+          {rows.slice(0, shown).map((row, index) => (
+            <tr key={id ? id(row) : index}>
+              {columns.map(([, cell, kind]) => (
+                <td class={kind}>{cell(row)}</td>
+              ))}
+            </tr>
+          ))}
+        </tbody>
+      </table>
+      {rows.length > shown && (
+        <button class="more" onClick={() => setShown(shown + 4 * PAGE)}>
+          Show more ({count(rows.length - shown)} left)
+        </button>
+      )}
+    </div>
+  );
+}
+
+export function Search({ label, value, onInput }: { label: string; value: string; onInput(text: string): void }) {
+  return (
+    <input
+      type="search"
+      aria-label={label}
+      placeholder={label}
+      value={value}
+      onInput={(event) => onInput(event.currentTarget.value)}
+    />
+  );
+}
+
+export const contains = (wanted: string, ...texts: (string | null | undefined)[]) =>
+  texts.some((text) => text?.toLowerCase().includes(wanted.trim().toLowerCase()));
+
+export function Choice<T extends string>(props: { label: string; options: T[]; value: T; onPick(to: T): void }) {
+  return (
+    <div class="choice" role="group" aria-label={props.label}>
+      {props.options.map((option) => (
+        <button aria-pressed={option === props.value} onClick={() => props.onPick(option)}>
+          {option}
+        </button>
+      ))}
+    </div>
+  );
+}
+
+export function Meter({ label, used, limit }: { label: string; used?: number; limit?: number | null }) {
+  const share = used === undefined || limit == null ? 0 : limit ? used / limit : 1;
+  return (
+    <div class="meter">
+      <span>{label}</span>
+      <span>
+        <b>{count(used)}</b> {limit == null ? "· no limit" : `of ${count(limit)}`}
+      </span>
+      {limit != null && (
+        <div class={`bar ${share >= 1 ? "bad" : share >= 0.8 ? "warn" : "good"}`}>
+          <i style={{ width: `${Math.min(share, 1) * 100}%` }} />
+        </div>
+      )}
+    </div>
+  );
+}
+
+export function Copy({ text, what }: { text: string; what: string }) {
+  const [label, setLabel] = useState("Copy");
+  const copy = async () => {
+    try {
+      await navigator.clipboard.writeText(text);
+      setLabel("Copied");
+      setTimeout(() => setLabel("Copy"), 1500);
+    } catch {
+      prompt(`Copy the ${what} from here`, text); // Browsers offer no clipboard to a page on plain HTTP.
+    }
+  };
+  return (
+    <button type="button" aria-label={`Copy the ${what}`} onClick={copy}>
+      {label}
+    </button>
+  );
+}
+
+/** A button that opens a modal dialog. The browser traps the focus, and closes it on Escape. */
+export function Dialog(props: {
+  label: string;
+  title?: string;
+  kind?: string;
+  children: (close: () => void) => Children;
+}) {
+  const [open, setOpen] = useState(false);
+  const dialog = useRef<HTMLDialogElement>(null);
+  const id = useId();
+  const close = () => dialog.current?.close();
+  useEffect(() => void (open && dialog.current?.showModal()), [open]);
+  return (
+    <>
+      <button class={props.kind} onClick={() => setOpen(true)}>
+        {props.label}
+      </button>
+      {open && (
+        <dialog ref={dialog} aria-labelledby={id} onClose={() => setOpen(false)}>
+          <h2 id={id}>{props.title ?? props.label}</h2>
+          {props.children(close)}
+        </dialog>
+      )}
+    </>
+  );
+}
+
+export function Confirm(props: { label: string; action(): Promise<unknown>; children: Children }) {
+  const { busy, error, run } = useAction();
+  return (
+    <Dialog label={props.label} kind="danger">
+      {(close) => (
+        <>
+          <p>{props.children}</p>
+          <Failure error={error} />
+          <div class="buttons">
+            <button onClick={close}>Cancel</button>
+            <button class="danger" disabled={busy} onClick={() => run(() => props.action().then(close))}>
+              {props.label}
+            </button>
+          </div>
+        </>
+      )}
+    </Dialog>
+  );
+}

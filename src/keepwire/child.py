@@ -53,17 +53,17 @@ class Child:
         # A terminal sends these to the whole group, and they are the keeper's to act on.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        _keep_last_words(given["last_words"])
+        _keep_last_words(given["stderr"])
         child = cls(given)
         log.configure(child.name, child.settings.log_format)
         return child
 
-    async def serve(self, on_order: Order | None = None, **facts: Any) -> None:
+    async def serve(self, on_order: Order | None = None) -> None:
         """Reports ready, and returns when the program must drain and exit."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         loop.add_reader(self._link, self._read_order, on_order)
-        self.tell("ready", **facts)
+        self.tell("ready")
         self._beat()
         await self._stop.wait()
 
@@ -91,9 +91,14 @@ class Child:
                 on_order(json.loads(line), fds)
 
 
-def _keep_last_words(fd: int) -> None:
-    """Sends a fatal error, or the stacks that SIGUSR1 asks for, to a file that the keeper will log."""
-    file = os.fdopen(fd, "w", buffering=1)
+def _keep_last_words(real_stderr: int) -> None:
+    """Standard error starts as a file that the keeper reads when we die, so that it can report a failed import.
+
+    From here on only a fatal error goes there, or the stacks that SIGUSR1 asks for.
+    """
+    file = os.fdopen(os.dup(2), "w", buffering=1)
+    os.dup2(real_stderr, 2)
+    os.close(real_stderr)
     faulthandler.enable(file)
     faulthandler.register(signal.SIGUSR1, file)
     sys.excepthook = partial(traceback.print_exception, file=file)

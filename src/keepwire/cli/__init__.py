@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from keepwire import __version__
-from keepwire.cli import accounts, apps, backup, importing, login, plans
+from keepwire.cli import accounts, apps, backup, control, importing, login, plans, serve, talk
 
 app = typer.Typer(
     help="A Pusher-compatible realtime server that keeps its connections.",
@@ -14,6 +14,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(serve.serve)
+app.command()(serve.check)
+app.command()(control.upgrade)
+app.command()(control.status)
+app.command()(control.stop)
+app.command()(talk.publish)
+app.command()(talk.listen)
 app.add_typer(apps.apps, name="apps")
 app.add_typer(accounts.accounts, name="accounts")
 app.add_typer(plans.plans, name="plans")

@@ -42,3 +42,22 @@ def load_settings(config: Path | None, **flags: Any) -> "Settings":
     if config or os.environ.get("KEEPWIRE_CONFIG"):
         return settings
     return last_served(settings)
+
+
+def reachable(address: str) -> str:
+    """Where to find, from this machine, a listener that is bound to all addresses."""
+    return address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+
+
+def ask_keeper(data_dir: Path, command: str, timeout: float = 10) -> dict[str, Any]:
+    from keepwire.upgrade._control import ask
+
+    try:
+        answer = ask(data_dir / "run" / "control.sock", {"command": command}, timeout)
+    except (FileNotFoundError, ConnectionRefusedError):
+        fail(f"no server is running on the data folder {data_dir}; see --data-dir")
+    except OSError as error:
+        fail(f"cannot ask the server on {data_dir}: {error.strerror or error}")
+    if "error" in answer:
+        fail(f"{command} failed: {answer['error']}")
+    return answer

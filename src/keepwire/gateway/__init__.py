@@ -1,0 +1,1 @@
+"""Pusher on the wire: the handshake, a socket's session, and the HTTP API."""

@@ -1,0 +1,1 @@
+"""The connection layer: descriptors, WebSocket and HTTP framing, outboxes and fan-out."""

@@ -111,7 +111,9 @@ class Settings(Section):
                 raise ValueError(f'app "{app.id}" names account "{app.account}", which no [[accounts]] has')
         for account in self.accounts:
             if account.plan and account.plan not in {plan.name for plan in self.plans}:
-                raise ValueError(f'account "{account.name}" names plan "{account.plan}", which no [[plans]] has')
+                raise ValueError(
+                    f'account "{account.name}" names plan "{account.plan}", which no [[plans]] has'
+                )
         if self.port and self.port == self.console_port:
             raise ValueError(f"port and console_port are both {self.port}; each needs its own")
         if self.workers > 1 and not self.redis:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from keepwire.settings.errors import SettingsError, explain, nearest
-from keepwire.settings.server import Settings
+from keepwire.settings.server import Settings, default_data_dir
 from keepwire.settings.tenancy import App
 
 _TABLES = {"apps", "accounts", "plans", "channels", "webhooks", "intake"}
@@ -35,7 +35,9 @@ def read_text(path: Path) -> str:
 
 
 def load(
-    config: Path | None = None, flags: Mapping[str, Any] | None = None, environ: Mapping[str, str] = os.environ
+    config: Path | None = None,
+    flags: Mapping[str, Any] | None = None,
+    environ: Mapping[str, str] = os.environ,
 ) -> Settings:
     """Raises SettingsError with every problem found. A flag that is None was not given."""
     if config is None and environ.get("KEEPWIRE_CONFIG"):
@@ -54,6 +56,14 @@ def load(
             lines.append(f"{where}: {text}" if where else text)
         raise SettingsError("\n".join(lines)) from None
     return settings.model_copy(update={"data_dir": settings.data_dir.expanduser().absolute()})
+
+
+def find_data_dir(config: Path | None) -> Path:
+    if folder := os.environ.get("KEEPWIRE_DATA_DIR", "").strip():
+        return Path(folder).expanduser()
+    name = config or os.environ.get("KEEPWIRE_CONFIG")
+    folder = _read_file(Path(name)).get("data_dir", "") if name else ""
+    return folder if isinstance(folder, Path) else default_data_dir()
 
 
 def _read_file(config: Path) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class App(Section):
     max_presence_members: Count = 10_000
     max_member_size: Size = 10 * KB
     max_event_size: Size = 100 * KB
-    max_batch: Count = 10
+    max_batch: Count = Field(10, le=1000)
     max_history_size: Size = 64 * MB
 
     frame_rate: RateLimit = Field("20/s", validate_default=True)  # type: ignore[assignment]

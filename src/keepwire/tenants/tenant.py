@@ -61,7 +61,7 @@ class Standing:
 class Tenant:
     """An app and its account. The object outlives changes to either, so connections may keep it."""
 
-    __slots__ = ("app", "connections", "messages", "rates", "standing", "stored")
+    __slots__ = ("app", "blocks", "connections", "messages", "rates", "standing", "stored")
 
     def __init__(self, app: App, standing: Standing, stored: bool) -> None:
         self.connections = 0  # In the whole cluster.
@@ -74,6 +74,7 @@ class Tenant:
         standing.connections += self.connections
         self.app, self.standing, self.stored = app, standing, stored
         plan, account = standing.plan, standing.account.name if standing.account else ""
+        self.blocks = "block" in (app.when_slow, *(rule.when_slow for rule in app.channels))
         self.rates: dict[str, tuple[Check, ...]] = {}
         for action in ("connect", "publish", "read"):
             owners = ((f"app:{app.id}", app), (f"account:{account}", plan))
@@ -130,4 +131,6 @@ class Tenant:
 
     @property
     def history_size(self) -> int:
-        return min(self.app.max_history_size, self.standing.plan.max_history_size or self.app.max_history_size)
+        return min(
+            self.app.max_history_size, self.standing.plan.max_history_size or self.app.max_history_size
+        )

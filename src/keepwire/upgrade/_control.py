@@ -60,8 +60,12 @@ async def serve_control(listener: socket.socket, handle: Handler) -> None:
             await asyncio.sleep(0)
     finally:
         loop.remove_reader(fd)
-        for task in clients:
-            task.cancel()
+        try:
+            if clients:  # Whoever has been accepted cannot be passed on, so let a quick answer finish.
+                await asyncio.wait(clients, timeout=0.2)
+        finally:
+            for task in clients:
+                task.cancel()
 
 
 def _peer_uid(client: socket.socket) -> int:

@@ -83,13 +83,21 @@ def _launches_itself(script: Path, launcher: Sequence[str]) -> bool:
     return named and head.startswith("#!") and os.access(script, os.X_OK)
 
 
-def spawn(command: Sequence[str], pass_fds: Iterable[int], env: Mapping[str, str] | None = None) -> int:
-    """Start `command` and return its PID. It gets the standard streams and `pass_fds`, nothing else."""
+def spawn(
+    command: Sequence[str],
+    pass_fds: Iterable[int],
+    env: Mapping[str, str] | None = None,
+    streams: Mapping[int, int] = {},
+) -> int:
+    """Start `command` and return its PID. It gets the standard streams and `pass_fds`, nothing else.
+
+    `streams` maps a standard stream's number to a descriptor to put in its place.
+    """
     passed = set(pass_fds)
     try:
         with Path(os.devnull).open("rb") as placeholder:
             spare = placeholder.fileno()
-            actions: list[tuple[int, ...]] = []
+            actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in streams.items()]
             for fd in passed:  # There and back clears close-on-exec, in the child alone, with any libc.
                 actions += [(os.POSIX_SPAWN_DUP2, fd, spare), (os.POSIX_SPAWN_DUP2, spare, fd)]
             actions += [(os.POSIX_SPAWN_CLOSE, fd) for fd in {spare, *_inheritable_fds()} - passed]

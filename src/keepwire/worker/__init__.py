@@ -1,0 +1,1 @@
+"""The process that holds the connections: wiring, snapshot and restore."""

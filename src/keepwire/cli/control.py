@@ -1,0 +1,76 @@
+"""`keepwire upgrade`, `status` and `stop`: the commands of the keeper's control socket."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import typer
+
+from keepwire.cli.common import ConfigOption, DataDirOption, JsonOption, ask_keeper, fail
+
+_UPGRADE_PATIENCE = 3600  # The keeper has its own timeouts, and always answers.
+
+
+def upgrade(config: ConfigOption = None, data_dir: DataDirOption = None, as_json: JsonOption = False) -> None:
+    """Move the running server to the code now installed and the configuration now on disk."""
+    if sys.platform != "linux":
+        fail("an upgrade needs Linux; restart the server instead")
+    folder = _folder(config, data_dir)
+    report = ask_keeper(folder, "upgrade", _UPGRADE_PATIENCE)
+    ask_keeper(folder, "status")  # The old keeper has stopped listening, so this waits for the new one.
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print(f"Upgraded from {report['from_version']} to {report['to_version']} ({report['python']}).")
+        print(f"Moved {report['connections']} connections, with a pause of {report['pause_ms']:.0f} ms.")
+
+
+def status(config: ConfigOption = None, data_dir: DataDirOption = None, as_json: JsonOption = False) -> None:
+    """Show the running server's processes. Exits 1 unless it is ready."""
+    answer = ask_keeper(_folder(config, data_dir), "status")
+    if as_json:
+        print(json.dumps(answer))
+    else:
+        state = "ready" if answer["ready"] else "stopping" if answer["stopping"] else "not ready"
+        print(
+            f"keepwire {answer['version']}, pid {answer['pid']}: {state}, since {_when(answer['started_at'])}"
+        )
+        for name, addresses in answer["addresses"].items():
+            print(f"  {name:<9} on {', '.join(addresses)}")
+        for child in answer["children"]:
+            note = "" if child["ready"] else ", not ready"
+            print(f"  {child['name']:<9} pid {child['pid']}, {child['restarts']} restarts{note}")
+        if last := answer["last_upgrade"]:
+            outcome = f"to {last['to_version']}" if last["ok"] else f"failed: {last['error']}"
+            print(f"Last upgrade, {_when(last['time'])}: {outcome}")
+    if not answer["ready"]:
+        raise typer.Exit(1)
+
+
+def stop(config: ConfigOption = None, data_dir: DataDirOption = None) -> None:
+    """Drain the running server, and wait until it has stopped."""
+    from keepwire.keeper.opening import is_served
+
+    folder = _folder(config, data_dir)
+    deadline = time.monotonic() + ask_keeper(folder, "stop")["stop_grace"] + 5
+    while is_served(folder):
+        if time.monotonic() > deadline:
+            fail("the server has not stopped within its stop_grace")
+        time.sleep(0.05)
+    print("Stopped.")
+
+
+def _folder(config: Path | None, data_dir: Path | None) -> Path:
+    """Only that one setting is read, so that a mistake in another cannot keep us from the server."""
+    from keepwire.settings.errors import SettingsError
+    from keepwire.settings.sources import find_data_dir
+
+    try:
+        return data_dir or find_data_dir(config)
+    except SettingsError as error:
+        fail(str(error), 2)
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

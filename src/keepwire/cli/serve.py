@@ -1,0 +1,175 @@
+"""`keepwire serve` and `keepwire check`."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from keepwire import __version__
+from keepwire.cli.common import ConfigOption, DataDirOption, fail, reachable, read_settings
+
+if TYPE_CHECKING:
+    from keepwire.keeper.estate import Plan
+    from keepwire.settings.server import Settings
+    from keepwire.settings.tenancy import App
+
+_FIXED = {
+    "host",
+    "port",
+    "listen",
+    "console_host",
+    "console_port",
+    "data_dir",
+    "workers",
+    "redis",
+    "database",
+}
+_FIRST_APP = """
+Made a first app, and kept it in {data_dir}. `keepwire apps show {app.id}` prints it again.
+
+pusher-js:
+  const pusher = new Pusher("{app.key}", {{
+    wsHost: "{host}", wsPort: {port}, forceTLS: false, cluster: "keepwire",{path}
+    enabledTransports: ["ws"],  // or it falls back to Pusher's cloud
+  }});
+
+Laravel's .env:
+  BROADCAST_CONNECTION=pusher
+  PUSHER_APP_ID={app.id}
+  PUSHER_APP_KEY={app.key}
+  PUSHER_APP_SECRET={app.secret}
+  PUSHER_HOST={host}
+  PUSHER_PORT={port}
+  PUSHER_SCHEME=http
+  PUSHER_APP_CLUSTER=keepwire
+
+Python:
+  client = pusher.Pusher(app_id="{app.id}", key="{app.key}", secret="{app.secret}",
+                         host="{host}", port={port}, ssl=False)
+
+To see an event arrive, run each of these in another terminal:
+  keepwire listen news{where}
+  keepwire publish news hello '{{"text": "it works"}}'{where}
+"""
+
+
+def serve(
+    config: ConfigOption = None,
+    host: Annotated[str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1")] = None,
+    port: Annotated[int | None, typer.Option(help="For clients and the HTTP API. Default: 6001")] = None,
+    console_port: Annotated[
+        int | None, typer.Option(help="For the console and metrics. Default: 6002")
+    ] = None,
+    data_dir: DataDirOption = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Worker processes. More than one needs --redis.")
+    ] = None,
+    redis: Annotated[str | None, typer.Option(metavar="URL", help="Join a cluster through Redis.")] = None,
+    database: Annotated[str | None, typer.Option(metavar="URL", help="Keep tenants in PostgreSQL.")] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Log each connect, subscribe and event.")
+    ] = False,
+    print_plan: Annotated[bool, typer.Option("--print-plan", hidden=True)] = False,
+) -> None:
+    """Run the server."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # It means "upgrade", once there is a keeper.
+    from keepwire.keeper.opening import address_of, open_estate
+    from keepwire.upgrade._sockets import raise_descriptor_limit
+
+    flags: dict[str, Any] = {"host": host, "port": port, "console_port": console_port, "data_dir": data_dir}
+    flags |= {"workers": workers, "redis": redis, "database": database, "verbose": verbose or None}
+    settings = _checked(config, flags)
+    plan = _plan(settings, config, flags)
+    if print_plan:  # A running keeper asks what this release makes of the configuration.
+        _prepare_store(settings)
+        print(json.dumps(plan))
+        return
+    raise_descriptor_limit()
+    try:
+        estate = open_estate(plan)
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+    first_app = _prepare_store(settings)
+    addresses = {name: [address_of(fd) for fd in estate.listeners[name]] for name in plan["listeners"]}
+    listing = "; ".join(f"{name} on {', '.join(each)}" for name, each in addresses.items())
+    print(f"keepwire {__version__}: {listing}")
+    if first_app:
+        print(_snippets(settings, first_app, reachable(addresses["public"][0]), data_dir is not None))
+    sys.stdout.flush()
+    estate.become_keeper()
+
+
+def check(config: ConfigOption = None) -> None:
+    """Check a configuration, with the KEEPWIRE_ variables, without starting anything."""
+    settings = _checked(config, {})
+    apps = f"{len(settings.apps)} app{'' if len(settings.apps) == 1 else 's'}"
+    print(
+        f"The configuration is valid: {apps}, on {settings.host}:{settings.port}, data in {settings.data_dir}"
+    )
+
+
+def _checked(config: Path | None, flags: dict[str, Any]) -> "Settings":
+    from importlib.util import find_spec
+
+    settings = read_settings(config, **flags)
+    if settings.redis and not find_spec("redis"):
+        fail('redis needs the extra of that name: pip install ".[redis]" in a checkout', 2)
+    return settings
+
+
+def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "Plan":
+    from keepwire.settings.addresses import parse_listener
+    from keepwire.upgrade._launch import launch_command, working_directory
+
+    here = working_directory()
+    if flags["data_dir"] or os.environ.get("KEEPWIRE_DATA_DIR"):
+        flags = flags | {"data_dir": settings.data_dir}
+    if config := config or (Path(name) if (name := os.environ.get("KEEPWIRE_CONFIG")) else None):
+        flags = flags | {"config": here / config}
+    options = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in flags.items()
+        if value is not None
+    ]
+    values, python = settings.model_dump(mode="json"), Path(sys.executable)
+    return {
+        "version": __version__,
+        # This very release, even once a `current` link has moved on. The file itself is a link out of the venv.
+        "python": str(python.parent.resolve() / python.name),
+        "launch": [*launch_command(), "serve", *options],
+        "directory": str(here),
+        "programs": ["console"],
+        "listeners": {
+            "public": [(settings.host, settings.port), *map(parse_listener, settings.listen)],
+            "console": [(settings.console_host, settings.console_port)],
+        },
+        "fixed": {name: values[name] for name in sorted(_FIXED)},
+        "settings": values,
+    }
+
+
+def _prepare_store(settings: "Settings") -> "App | None":
+    from keepwire.logs import log
+    from keepwire.tenants.errors import StoreError
+    from keepwire.tenants.sync import prepare
+
+    log.configure("keeper", settings.log_format, background=False)
+    try:
+        return prepare(settings)
+    except StoreError as error:
+        fail(str(error))
+
+
+def _snippets(settings: "Settings", app: "App", address: str, name_folder: bool) -> str:
+    from shlex import quote
+
+    host, _, port = address.rpartition(":")
+    path = f' wsPath: "{settings.path_prefix}",' if settings.path_prefix else ""
+    where = f" --data-dir {quote(str(settings.data_dir))}" if name_folder else ""
+    return _FIRST_APP.format(
+        app=app, data_dir=settings.data_dir, host=host, port=port, path=path, where=where
+    )

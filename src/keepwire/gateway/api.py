@@ -1,0 +1,140 @@
+"""One request to Pusher's HTTP API: who signed it, whether they may, and which handler answers."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import unquote
+
+from msgspec.json import encode
+
+from keepwire.gateway import publishing, queries
+from keepwire.gateway.gateway import rate_checks, rate_error, refusal_error
+from keepwire.hub.broker import Done
+from keepwire.limits.overload import Shed
+from keepwire.limits.rate import Verdict
+from keepwire.net.http import Head, HttpError, response
+from keepwire.protocol.names import Invalid
+from keepwire.protocol.signing import SignatureError, check_request, parse_query
+from keepwire.tenants.tenant import Action, Refusal
+
+if TYPE_CHECKING:
+    from keepwire.gateway.visitor import Visitor
+
+T = TypeVar("T")
+_EMPTY = response(b"{}")
+_READ, _PUBLISH = (Action.READ, "read", Shed.READS), (Action.PUBLISH, "publish", Shed.PUBLISHES)
+# By method and the path under /apps/{id}, in which a star stands for the subject: a channel or a user.
+_ROUTES: dict[tuple[str, str], tuple[Callable[["Call"], None], tuple[Action, str, Shed]]] = {
+    ("POST", "events"): (publishing.events, _PUBLISH),
+    ("POST", "batch_events"): (publishing.batch_events, _PUBLISH),
+    ("POST", "channels/*/events"): (publishing.channel_event, _PUBLISH),
+    ("POST", "users/*/terminate_connections"): (
+        publishing.terminate,
+        (Action.READ, "publish", Shed.PUBLISHES),
+    ),
+    ("GET", "channels"): (queries.channels, _READ),
+    ("GET", "channels/*"): (queries.channel, _READ),
+    ("GET", "channels/*/stats"): (queries.channel, _READ),
+    ("GET", "channels/*/users"): (queries.users, _READ),
+    ("GET", "channels/*/history"): (queries.history, _READ),
+    ("GET", "connections"): (queries.connections, _READ),
+    ("GET", "stats"): (queries.stats, _READ),
+}
+
+
+class Call:
+    __slots__ = (
+        "_handler",
+        "_now",
+        "_route",
+        "body",
+        "gateway",
+        "head",
+        "params",
+        "space",
+        "subject",
+        "visitor",
+    )
+
+    def __init__(self, visitor: "Visitor", head: Head, path: str, query: str, body: bytes | None) -> None:
+        """Raises HttpError unless the request is signed. `body` is None while it is still on its way."""
+        self.visitor, self.head, self.body = visitor, head, body or b""
+        self.gateway = gateway = visitor.gateway
+        if path.startswith("/apps/"):
+            app_id, _, self._route = path[len("/apps/") :].partition("/")
+            tenant = gateway.directory.by_id.get(unquote(app_id) if "%" in app_id else app_id)
+        else:  # The Python SDK leaves the app out when it terminates a user.
+            self._route = path[1:]
+            tenant = gateway.directory.by_key.get(dict(parse_query(query)).get("auth_key", ""))
+        if tenant is None:
+            raise HttpError(404, "unknown_app", "there is no such app")
+        self.space = visitor.space = gateway.hub.space(tenant)
+        self._now = now = time.time()
+        try:
+            signed_path = unquote(path) if "%" in path else path
+            self.params = check_request(
+                head.method, signed_path, query, body, tenant.app.key, tenant.secrets(now), now
+            )
+        except SignatureError as error:
+            raise HttpError(401, error.cause, str(error)) from None
+
+    def start(self) -> None:
+        space, route = self.space, self._route
+        self.subject = ""
+        if "/" in route:
+            parts = route.rstrip("/").split("/")
+            if len(parts) > 1:
+                self.subject, parts[1] = unquote(parts[1]), "*"
+            route = "/".join(parts)
+        if (found := _ROUTES.get((self.head.method, route))) is None:
+            raise _no_route(self.head.method, route)
+        self._handler, (action, rate, work) = found
+        space.counters.api_requests += 1
+        if refusal := space.tenant.refusal(action, self._now):
+            raise refusal_error(refusal)
+        self.gateway.check_load(work)
+        if checks := rate_checks(space, rate, self.visitor.client_address):
+            self.gateway.unanswered += 1
+            self.gateway.limiter.take(checks, self._limited)
+        else:
+            self._handle()
+
+    def param(self, name: str) -> str:
+        return next((value for given, value in self.params if given == name), "")
+
+    def answer(self, result: Any = None, status: int = 200) -> None:
+        self.visitor.answer(_EMPTY if result is None else response(encode(result), status))
+
+    def then(self, proceed: Callable[[T], None]) -> Done[T]:
+        """A callback for the broker, which answers a refusal itself."""
+        self.gateway.unanswered += 1
+
+        def done(result: T | Refusal) -> None:
+            self.gateway.unanswered -= 1
+            if isinstance(result, Refusal):
+                self.visitor.refuse(refusal_error(result))
+            else:
+                proceed(result)
+
+        return done
+
+    def _handle(self) -> None:
+        try:
+            self._handler(self)
+        except Invalid as error:
+            self.visitor.refuse(HttpError(400, "bad_request", str(error)))
+        except HttpError as error:
+            self.visitor.refuse(error)
+
+    def _limited(self, verdict: Verdict) -> None:
+        self.gateway.unanswered -= 1
+        if verdict.allowed:
+            self._handle()
+        else:
+            self.visitor.refuse(rate_error(verdict))
+
+
+def _no_route(method: str, route: str) -> HttpError:
+    if allowed := [other for other, path in _ROUTES if path == route]:
+        return HttpError(405, "wrong_method", f"expected {allowed[0]}", None, {"Allow": allowed[0]})
+    return HttpError(404, "not_found", f"an app has no {method} /{route[:200]}")

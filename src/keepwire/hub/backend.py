@@ -1,0 +1,55 @@
+"""A broker as the worker sees it: something to open, tick, hand over and close."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from keepwire.hub.broker import Broker
+from keepwire.limits.rate import Limiter
+
+
+class Backend(Broker, Protocol):
+    @property
+    def limiter(self) -> Limiter: ...
+
+    @property
+    def idle(self) -> bool: ...
+
+    async def open(self) -> None:
+        """At a start, or after a crash."""
+
+    async def close(self) -> None: ...
+
+    def tick(self, now: float) -> None:
+        """Ten times a second."""
+
+    def sweep(self) -> None:
+        """Once a second."""
+
+    def history_size(self, app: str) -> int: ...
+
+    def counters(self) -> dict[str, int]: ...
+
+    # The old worker in an upgrade.
+
+    def begin_handover(self) -> None: ...
+
+    async def freeze(self) -> None:
+        """Called once the reactor is paused. Afterwards nothing new reaches the hub."""
+
+    def capture(self) -> Iterator[tuple[Hashable, Struct]]: ...
+
+    def cancel_handover(self) -> None: ...
+
+    # The new worker. Until `take_over` it changes nothing outside itself.
+
+    def prepare(self) -> None: ...
+
+    def restore(self, record: Any) -> None:
+        """One of `capture`'s records. It may come again, changed."""
+
+    def catch_up(self) -> None:
+        """After each batch of records. May raise, to refuse the upgrade."""
+
+    def take_over(self) -> None: ...

@@ -1,0 +1,291 @@
+"""The history of a node on its own: numbers events, commits them in groups, and reads them back.
+
+One job is on the disk's thread at a time. Numbers are given out as a group is formed and shown to
+nobody until it is committed, so a failed commit leaves no trace.
+"""
+
+import sqlite3
+import time
+from asyncio import Future
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from keepwire.hub import history_file
+from keepwire.hub.broker import Done, Event, Page, Stored
+from keepwire.hub.disk import Disk
+from keepwire.hub.hub import Hub
+from keepwire.hub.idempotency import KEEP_SECONDS, Keys
+from keepwire.hub.retention import Retention
+from keepwire.hub.streams import Shelf
+from keepwire.logs import log
+from keepwire.net.frames import encode
+from keepwire.net.outbox import WRITE_SIZE
+from keepwire.protocol import outbound
+from keepwire.protocol.inbound import Resume
+from keepwire.protocol.outbound import Position
+from keepwire.tenants.directory import Directory
+from keepwire.tenants.tenant import Refusal, Tenant
+
+_TAIL_SIZE = 8 * 1024 * 1024  # Each of two generations.
+_PAGES_A_LOAD = 16  # Far less than the tail holds, so that they are still there when their readers look.
+_QUEUE_SIZE = 64 * 1024 * 1024
+_UNAVAILABLE = Refusal(
+    "history_unavailable", "history cannot be stored or read; see the server's log", 503, 5
+)
+_BEHIND = Refusal("history_behind", "the disk is not keeping up with history", 503, 1)
+
+
+class Numbered(NamedTuple):
+    event: Event
+    position: Position
+    frame: bytes
+
+
+class _Append(NamedTuple):
+    tenant: Tenant
+    events: list[Event]
+    key: bytes | None
+    done: Done[list[Numbered]]
+    size: int
+
+
+class History:
+    def __init__(self, hub: Hub, directory: Directory, path: Path) -> None:
+        self._reactor = hub.reactor
+        self._path = path
+        self._disk: Disk | None = None
+        self._epoch = ""
+        self.shelves: dict[str, Shelf] = {}
+        self.keys = Keys()
+        self.retention = Retention(hub, directory, self.shelves)
+        self._last_row = 0
+        self._appends: deque[_Append] = deque()
+        self._queued_size = 0
+        self._wanted_rows: set[int] = set()
+        self._wanted_pages = 0
+        self._readers: list[tuple[Callable[[], None], Done[Page]]] = []
+        self._tail: dict[int, Stored] = {}
+        self._older_tail: dict[int, Stored] = {}
+        self._tail_size = 0
+        self._loaded_last = False
+        self.busy = False
+
+    def open(self, *, taking_over: bool = False) -> None:
+        """Blocks. A worker that is taking over only reads, and calls `catch_up` once the old one has stopped."""
+        try:
+            disk = Disk(self._path, history_file.MIGRATIONS)
+            self._epoch = (history_file.epoch if taking_over else history_file.begin)(disk.db)
+        except (sqlite3.Error, OSError) as error:
+            self._count_failure(error)
+            return
+        if not self._epoch:  # The old worker could not use the file either.
+            return
+        self._disk = disk
+        for app, generation in disk.db.execute("SELECT app, generation FROM generations"):
+            self._shelf(app).generation = generation
+        for app, channel, generation, seq, at in disk.db.execute("SELECT * FROM heads"):
+            stream = self._shelf(app).stream(channel, generation)
+            stream.head, stream.written_at = seq, at
+        for key, at in disk.db.execute(
+            "SELECT key, at FROM keys WHERE at > ?", (time.time() - KEEP_SECONDS,)
+        ):
+            self.keys.add(key, at)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        if self._disk:
+            query = "SELECT id, app, channel, generation, seq, at, size FROM events WHERE id > ? ORDER BY id"
+            for row, app, channel, generation, seq, at, size in self._disk.db.execute(
+                query, (self._last_row,)
+            ):
+                shelf, self._last_row = self._shelf(app), row
+                shelf.append(shelf.stream(channel, generation), row, seq, at, size)
+
+    async def close(self) -> None:
+        if disk := self._disk:
+            self._disk = None
+            try:
+                await disk.run(history_file.end)
+            except sqlite3.Error as error:
+                self._count_failure(error)
+            disk.close()
+
+    def position(self, app: str, channel: str) -> Position | None:
+        if self._disk is None:
+            return None
+        shelf = self._shelf(app)
+        stream = shelf.streams.get(channel)
+        if stream is None:
+            return Position(f"{self._epoch}{shelf.generation}", 0)
+        return Position(f"{self._epoch}{stream.generation}", stream.head)
+
+    def can_resume(self, tenant: Tenant, channel: str, resume: Resume) -> bool:
+        position = self.position(tenant.app.id, channel)
+        if position is None or position.epoch != resume.epoch or not tenant.rule(channel).history:
+            return False
+        return self._first(tenant, channel) - 1 <= resume.seq <= position.seq
+
+    def append(
+        self, tenant: Tenant, events: list[Event], key: bytes | None, done: Done[list[Numbered]]
+    ) -> None:
+        """Answers with no events if `key` has been seen."""
+        size = sum([len(event.data) for event in events])
+        if self._disk is None:
+            done(_UNAVAILABLE)
+        elif self._queued_size > _QUEUE_SIZE:
+            done(_BEHIND)
+        else:
+            self._queued_size += size
+            self._appends.append(_Append(tenant, events, key, done, size))
+            self._wake()
+
+    def read(self, tenant: Tenant, channel: str, after: int, limit: int, done: Done[Page]) -> None:
+        position = self.position(tenant.app.id, channel)
+        if position is None:
+            done(_UNAVAILABLE)
+            return
+        stream = self._shelf(tenant.app.id).streams.get(channel)
+        rows = stream.rows_after(after, limit, WRITE_SIZE) if stream else ()
+        events = [self._tail.get(row) or self._older_tail.get(row) for row in rows]
+        if all(events):
+            done(Page(position.epoch, self._first(tenant, channel), position.seq, events))  # type: ignore[arg-type]
+            return
+        if self._wanted_pages < _PAGES_A_LOAD and not self._wanted_rows.issuperset(rows):
+            self._wanted_rows.update(rows)
+            self._wanted_pages += 1
+        self._readers.append((partial(self.read, tenant, channel, after, limit, done), done))
+        self._wake()
+
+    def tick(self) -> None:
+        if self._disk and self.retention.sweep():
+            self._wake()
+
+    def reopen_if_broken(self) -> None:
+        if self._disk is None:
+            self.open()
+
+    def _shelf(self, app: str) -> Shelf:
+        return self.shelves.get(app) or self.shelves.setdefault(app, Shelf(app))
+
+    def _first(self, tenant: Tenant, channel: str) -> int:
+        stream, rule = self._shelf(tenant.app.id).streams.get(channel), tenant.rule(channel)
+        return 1 if stream is None else stream.first(rule.history, time.time() - rule.history_age)
+
+    def _wake(self) -> None:
+        if not self.busy:
+            self.busy = True
+            self._reactor.loop.call_soon(self._next_job)  # By then the turn's other publishes are here.
+
+    def _next_job(self) -> None:
+        if self._disk is None:
+            self.busy = False
+        elif cleanup := self.retention.plan():
+            self._run(partial(history_file.clean, cleanup), partial(self._cleaned, cleanup))
+        elif self._wanted_rows and not (self._appends and self._loaded_last):  # Neither may starve.
+            self._loaded_last = True
+            self._load()
+        elif self._appends:
+            self._loaded_last = False
+            self._commit()
+        else:
+            self.busy = False
+
+    def _run(self, job: Callable[[sqlite3.Connection], Any], then: Callable[[bool, Any], None]) -> None:
+        def finished(future: Future[Any]) -> None:
+            if error := future.exception():
+                self._count_failure(error)
+            try:
+                then(error is None, None if error else future.result())
+            finally:
+                self._reactor.soon(self._next_job)  # After the answers, which bring the next publishes.
+
+        assert self._disk
+        self._disk.run(job).add_done_callback(finished)
+
+    def _cleaned(self, cleanup: history_file.Cleanup, succeeded: bool, _: None) -> None:
+        self.retention.finish(cleanup, succeeded)
+
+    def _commit(self) -> None:
+        group: list[tuple[_Append, list[Numbered]]] = []
+        values: list[Any] = []
+        heads: dict[tuple[str, str], Position] = {}
+        keys: set[bytes] = set()
+        now, row = time.time(), self._last_row
+        while self._appends and row - self._last_row + len(self._appends[0].events) <= history_file.MAX_ROWS:
+            append, numbered = self._appends.popleft(), []
+            group.append((append, numbered))
+            self._queued_size -= append.size
+            app, key = append.tenant.app.id, append.key
+            if key and (key in keys or key in self.keys):
+                continue
+            if key:
+                keys.add(key)
+            shelf = self._shelf(app)
+            for event in append.events:
+                name = event.channel
+                stream = shelf.streams.get(name)
+                generation = shelf.generation if stream is None else stream.generation
+                last = heads.get((app, name))
+                seq = 1 + (last.seq if last else 0 if stream is None else stream.head)
+                position = heads[app, name] = Position(f"{self._epoch}{generation}", seq)
+                frame = encode(outbound.event(event.name, name, event.data, *position))
+                numbered.append(Numbered(event, position, frame))
+                row += 1
+                values += (
+                    row,
+                    app,
+                    name,
+                    generation,
+                    seq,
+                    now,
+                    len(frame),
+                    key,
+                    event.sender,
+                    event.name,
+                    event.data,
+                )
+                key = None
+        self._run(partial(history_file.append, values), partial(self._committed, group, now))
+
+    def _committed(
+        self, group: list[tuple[_Append, list[Numbered]]], at: float, succeeded: bool, _: None
+    ) -> None:
+        for append, numbered in group:
+            if not succeeded:
+                append.done(_UNAVAILABLE)
+                continue
+            shelf = self._shelf(append.tenant.app.id)
+            for event, position, frame in numbered:
+                self._last_row += 1
+                stream = shelf.stream(event.channel, shelf.generation)
+                shelf.append(stream, self._last_row, position.seq, at, len(frame))
+                self._remember(self._last_row, Stored(position.seq, at, event.sender, frame))
+                self.retention.appended(append.tenant, shelf, stream)
+            if append.key and numbered:
+                self.keys.add(append.key, at)
+            append.done(numbered)
+
+    def _load(self) -> None:
+        rows, self._wanted_rows, self._wanted_pages = sorted(self._wanted_rows), set(), 0
+        self._run(partial(history_file.read, rows), partial(self._loaded, len(rows)))
+
+    def _loaded(self, wanted: int, succeeded: bool, found: list[list[Any]] | None) -> None:
+        for row, channel, generation, seq, at, sender, name, data in found or ():
+            frame = encode(outbound.event(name, channel, data, f"{self._epoch}{generation}", seq))
+            self._remember(row, Stored(seq, at, sender, frame))
+        readers, self._readers = self._readers, []
+        for again, done in readers:
+            self._reactor.soon(again if len(found or ()) == wanted else partial(done, _UNAVAILABLE))
+
+    def _remember(self, row: int, event: Stored) -> None:
+        if self._tail_size > _TAIL_SIZE:
+            self._older_tail, self._tail, self._tail_size = self._tail, {}, 0
+        self._tail[row] = event
+        self._tail_size += len(event.frame) + 200
+
+    def _count_failure(self, error: BaseException) -> None:
+        self._reactor.counters["history_failures"] += 1
+        log.occasionally("history cannot use its file", file=str(self._path), error=str(error))

@@ -1,0 +1,108 @@
+"""Keeps history within its bounds: by count and age for a channel, and by size for an app."""
+
+import time
+from collections.abc import Iterator
+from itertools import islice
+
+from keepwire.hub.history_file import Cleanup
+from keepwire.hub.hub import Hub
+from keepwire.hub.idempotency import KEEP_SECONDS
+from keepwire.hub.streams import STREAM_OVERHEAD, Shelf, Stream
+from keepwire.tenants.directory import Directory
+from keepwire.tenants.tenant import Tenant
+
+_HEAD_SECONDS = 7 * 86400  # For how long an idle channel keeps its epoch and its last number.
+_STREAMS_A_SWEEP = 100
+_CLEAN_SECONDS = 1.0
+
+
+class Retention:
+    def __init__(self, hub: Hub, directory: Directory, shelves: dict[str, Shelf]) -> None:
+        self._hub = hub
+        self._directory = directory
+        self._shelves = shelves
+        self._round: Iterator[tuple[Shelf, Stream]] = iter(())
+        self._untidy: set[Shelf] = set()
+        self._idle: dict[Shelf, set[str]] = {}
+        self._clean_at = 0.0
+        self.suspended = False  # While the next worker reads the file, nothing may leave it.
+
+    def appended(self, tenant: Tenant, shelf: Shelf, stream: Stream) -> None:
+        if stream.head % 16 == 0:
+            self._trim(tenant, shelf, stream)
+        if shelf.size > tenant.history_size:
+            shelf.trim_to_size(tenant.history_size)
+            self._untidy.add(shelf)
+
+    def sweep(self) -> bool:
+        """Visits the next few streams. Returns whether `plan` has something."""
+        visited = 0
+        for shelf, stream in islice(self._round, _STREAMS_A_SWEEP):
+            visited += 1
+            if shelf.streams.get(stream.channel) is stream:
+                self._visit(shelf, stream)
+        if not visited:
+            shelves = tuple(self._shelves.values())
+            self._round = ((shelf, stream) for shelf in shelves for stream in tuple(shelf.streams.values()))
+        return self._due
+
+    def plan(self) -> Cleanup | None:
+        if not self._due:
+            return None
+        self._clean_at = time.monotonic() + _CLEAN_SECONDS
+        cleanup = Cleanup([], [], [], [], time.time() - KEEP_SECONDS)
+        for shelf in self._untidy:
+            cleanup.rows.extend(shelf.trimmed_rows)
+            cleanup.heads.extend(
+                (shelf.app, s.channel, s.generation, s.head, s.written_at) for s in shelf.emptied.values()
+            )
+            if idle := [name for name in self._idle.pop(shelf, ()) if not shelf.streams[name]]:
+                cleanup.forgotten.extend((shelf.app, name) for name in idle)
+                cleanup.generations.append((shelf.app, shelf.generation + 1))
+            shelf.trimmed_rows, shelf.emptied = [], {}
+        self._untidy.clear()
+        return cleanup
+
+    def finish(self, cleanup: Cleanup, succeeded: bool) -> None:
+        if succeeded:
+            for app, _ in cleanup.generations:
+                self._shelves[app].forget([channel for owner, channel in cleanup.forgotten if owner == app])
+            return
+        for app, channel, *_ in cleanup.heads:
+            self._shelves[app].emptied[channel] = self._shelves[app].streams[channel]
+            self._untidy.add(self._shelves[app])
+        shelf = next(iter(self._shelves.values()))  # Any shelf can carry rows to the next attempt.
+        shelf.trimmed_rows += cleanup.rows
+        self._untidy.add(shelf)
+
+    @property
+    def _due(self) -> bool:
+        return bool(self._untidy) and not self.suspended and time.monotonic() >= self._clean_at
+
+    def _visit(self, shelf: Shelf, stream: Stream) -> None:
+        tenant = self._directory.by_id.get(shelf.app)
+        if tenant is None:
+            # Perhaps only the tenant store is down, so an unknown app's history ages out slowly.
+            unwanted = stream.written_at < time.time() - _HEAD_SECONDS
+        else:
+            self._trim(tenant, shelf, stream)
+            # Events that passed without a number must not look like no events at all.
+            unwanted = not tenant.rule(stream.channel).history
+            if not stream and not self._hub.channel(shelf.app, stream.channel):
+                crowded = len(shelf.streams) * STREAM_OVERHEAD > tenant.history_size // 2
+                # Whole days, so that an app's generation changes at most once a day.
+                unwanted |= crowded or stream.written_at < time.time() // 86400 * 86400 - _HEAD_SECONDS
+        if unwanted:
+            shelf.trim(stream, 0)
+            self._idle.setdefault(shelf, set()).add(stream.channel)
+            self._untidy.add(shelf)
+
+    def _trim(self, tenant: Tenant, shelf: Shelf, stream: Stream) -> None:
+        rule, channel = tenant.rule(stream.channel), self._hub.channel(shelf.app, stream.channel)
+        if channel and channel.replaying:  # They were promised everything, so give them time to read it.
+            keep = 2 * rule.history + 16
+        else:
+            keep = stream.head + 1 - stream.first(rule.history, time.time() - rule.history_age)
+        if len(stream) > keep:
+            shelf.trim(stream, keep)
+            self._untidy.add(shelf)

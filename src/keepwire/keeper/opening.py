@@ -1,0 +1,75 @@
+"""Takes the data folder and the ports, once, before the first keeper."""
+
+import fcntl
+import json
+import os
+import socket
+import time
+from pathlib import Path
+
+from keepwire.keeper.estate import Address, Estate, Plan
+from keepwire.upgrade._sockets import bind_tcp, bind_unix
+from keepwire.upgrade._systemd import activated_sockets
+
+
+def open_estate(plan: Plan) -> Estate:
+    """Raises OSError."""
+    activated = activated_sockets()  # First, before anything else can take their numbers.
+    run_dir = Path(plan["settings"]["data_dir"]) / "run"
+    run_dir.parent.mkdir(0o700, parents=True, exist_ok=True)
+    run_dir.mkdir(0o700, exist_ok=True)
+    estate = Estate(plan, _lock(run_dir), {}, [], started_at=time.time())
+    for name, sock in activated:
+        estate.listeners.setdefault(name if name in plan["listeners"] else "public", []).append(sock.detach())
+    for name, addresses in plan["listeners"].items():
+        if name not in estate.listeners:
+            estate.listeners[name] = [_bind(estate, address, 0o660) for address in addresses]
+    for name in ("control", *(f"worker-{index}" for index in range(plan["settings"]["workers"]))):
+        estate.listeners[name] = [_bind(estate, str(run_dir / f"{name}.sock"), 0o600)]
+    return estate
+
+
+def publish_settings(estate: Estate) -> None:
+    """For other commands, which then need only the data folder."""
+    draft = estate.run_dir / "settings.draft"
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        json.dump(estate.plan["settings"], file)
+    draft.replace(estate.run_dir / "settings.json")
+
+
+def is_served(data_dir: Path) -> bool:
+    try:
+        with (data_dir / "run" / "lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def address_of(fd: int) -> str:
+    with socket.socket(fileno=os.dup(fd)) as sock:
+        name = sock.getsockname()
+        if sock.family == socket.AF_UNIX:
+            return f"unix:{name}"
+        return f"[{name[0]}]:{name[1]}" if sock.family == socket.AF_INET6 else f"{name[0]}:{name[1]}"
+
+
+def _lock(run_dir: Path) -> int:
+    fd = os.open(run_dir / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        holder = os.read(fd, 20).decode(errors="replace").strip()
+        message = f"another keepwire (pid {holder}) is using the data folder {run_dir.parent}; see --data-dir"
+        raise OSError(0, message) from None
+    os.pwrite(fd, f"{os.getpid():<19}\n".encode(), 0)
+    return fd
+
+
+def _bind(estate: Estate, address: Address, mode: int) -> int:
+    if not isinstance(address, str):
+        return bind_tcp(*address).detach()
+    estate.socket_files.append(str(Path(address).absolute()))
+    return bind_unix(address, mode).detach()

@@ -1,0 +1,160 @@
+/* One buffer to many connections. sending.py holds the Python twin, and says what both promise. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <errno.h>
+#include <sys/socket.h>
+
+#ifndef MSG_NOSIGNAL
+#define MSG_NOSIGNAL 0 /* macOS; Python ignores SIGPIPE anyway. */
+#endif
+#if defined(__linux__) && __has_include(<linux/io_uring.h>)
+#include <linux/io_uring.h>
+#endif
+
+enum { BATCH = 256, SEND_FLAGS = MSG_DONTWAIT | MSG_NOSIGNAL };
+
+/* Fills sent[i] for every fds[i] that is not negative. Runs without the GIL. */
+typedef void (*Sender)(const int *fds, ssize_t *sent, int count, const char *data, size_t size);
+
+static void send_by_loop(const int *fds, ssize_t *sent, int count, const char *data, size_t size) {
+    for (int i = 0; i < count; i++)
+        if (fds[i] >= 0) sent[i] = send(fds[i], data, size, SEND_FLAGS);
+}
+
+#ifdef IORING_SETUP_DEFER_TASKRUN
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static struct {
+    int fd;
+    unsigned *sq_head, *sq_tail, *cq_head, *cq_tail, sq_mask, cq_mask;
+    struct io_uring_sqe *sqes;
+    struct io_uring_cqe *cqes;
+} ring = {.fd = -1};
+
+static int ring_open(void) {
+    struct io_uring_params p = {
+        .flags = IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN | IORING_SETUP_SUBMIT_ALL};
+    int fd = syscall(__NR_io_uring_setup, BATCH, &p);
+    if (fd < 0) return -1;
+    /* Every kernel that knows those flags maps both queues at once. */
+    size_t size = Py_MAX(p.sq_off.array + p.sq_entries * sizeof(unsigned),
+                         p.cq_off.cqes + p.cq_entries * sizeof(struct io_uring_cqe));
+    size_t sqes_size = p.sq_entries * sizeof(struct io_uring_sqe);
+    char *queues = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, IORING_OFF_SQ_RING);
+    void *sqes = mmap(NULL, sqes_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, IORING_OFF_SQES);
+    if (queues == MAP_FAILED || sqes == MAP_FAILED) {
+        int cause = errno;
+        if (queues != MAP_FAILED) munmap(queues, size);
+        if (sqes != MAP_FAILED) munmap(sqes, sqes_size);
+        close(fd);
+        errno = cause;
+        return -1;
+    }
+    for (unsigned i = 0; i < p.sq_entries; i++) ((unsigned *)(queues + p.sq_off.array))[i] = i;
+    ring.sq_head = (unsigned *)(queues + p.sq_off.head);
+    ring.sq_tail = (unsigned *)(queues + p.sq_off.tail);
+    ring.cq_head = (unsigned *)(queues + p.cq_off.head);
+    ring.cq_tail = (unsigned *)(queues + p.cq_off.tail);
+    ring.sq_mask = p.sq_entries - 1;
+    ring.cq_mask = p.cq_entries - 1;
+    ring.cqes = (struct io_uring_cqe *)(queues + p.cq_off.cqes);
+    ring.sqes = sqes;
+    ring.fd = fd;
+    return 0;
+}
+
+/* MSG_DONTWAIT makes each send finish inside the call that submits it, so none outlives `data`. */
+static void send_by_ring(const int *fds, ssize_t *sent, int count, const char *data, size_t size) {
+    unsigned start = *ring.sq_tail, tail = start, reaped = 0;
+    for (int i = 0; i < count; i++)
+        if (fds[i] >= 0)
+            ring.sqes[tail++ & ring.sq_mask] = (struct io_uring_sqe){
+                .opcode = IORING_OP_SEND, .fd = fds[i], .addr = (uintptr_t)data,
+                .len = size, .msg_flags = SEND_FLAGS, .user_data = i};
+    __atomic_store_n(ring.sq_tail, tail, __ATOMIC_RELEASE);
+    while (reaped < tail - start) {
+        unsigned unsubmitted = tail - __atomic_load_n(ring.sq_head, __ATOMIC_ACQUIRE);
+        long result = syscall(__NR_io_uring_enter, ring.fd, unsubmitted, tail - start - reaped,
+                              IORING_ENTER_GETEVENTS, NULL, 0);
+        if (result < 0 && errno != EINTR) {
+            /* Take back what the kernel did not accept. It reads as unsent, and goes to outboxes. */
+            tail = __atomic_load_n(ring.sq_head, __ATOMIC_ACQUIRE);
+            __atomic_store_n(ring.sq_tail, tail, __ATOMIC_RELEASE);
+        }
+        unsigned head = *ring.cq_head, end = __atomic_load_n(ring.cq_tail, __ATOMIC_ACQUIRE);
+        for (; head != end; head++, reaped++)
+            sent[ring.cqes[head & ring.cq_mask].user_data] = ring.cqes[head & ring.cq_mask].res;
+        __atomic_store_n(ring.cq_head, head, __ATOMIC_RELEASE);
+    }
+}
+#endif
+
+static PyObject *direct_name;
+
+static int read_descriptors(PyObject *connections, Py_ssize_t at, int count, int *fds) {
+    for (int i = 0; i < count; i++) {
+        PyObject *direct = PyObject_GetAttr(PyTuple_GET_ITEM(connections, at + i), direct_name);
+        if (!direct) return -1;
+        long fd = PyLong_AsLong(direct);
+        Py_DECREF(direct);
+        if (fd == -1 && PyErr_Occurred()) return -1;
+        fds[i] = fd < 0 || fd > INT_MAX ? -1 : (int)fd;
+    }
+    return 0;
+}
+
+static PyObject *send_with(Sender sender, PyObject *args) {
+    PyObject *connections, *buffer;
+    if (!PyArg_ParseTuple(args, "O!S", &PyTuple_Type, &connections, &buffer)) return NULL;
+    const char *data = PyBytes_AS_STRING(buffer);
+    Py_ssize_t size = PyBytes_GET_SIZE(buffer), total = PyTuple_GET_SIZE(connections);
+    PyObject *shorts = PyList_New(0);
+    if (!shorts) return NULL;
+
+    for (Py_ssize_t at = 0; at < total; at += BATCH) {
+        int fds[BATCH], count = (int)Py_MIN(total - at, BATCH);
+        ssize_t sent[BATCH];
+        memset(sent, 0, count * sizeof *sent);
+        if (read_descriptors(connections, at, count, fds) < 0) goto failed;
+        Py_BEGIN_ALLOW_THREADS
+        sender(fds, sent, count, data, size);
+        Py_END_ALLOW_THREADS
+        for (int i = 0; i < count; i++) {
+            if (sent[i] == size) continue;
+            PyObject *pair =
+                Py_BuildValue("On", PyTuple_GET_ITEM(connections, at + i), (Py_ssize_t)Py_MAX(sent[i], 0));
+            int status = pair ? PyList_Append(shorts, pair) : -1;
+            Py_XDECREF(pair);
+            if (status < 0) goto failed;
+        }
+    }
+    return shorts;
+failed:
+    Py_DECREF(shorts);
+    return NULL;
+}
+
+static PyObject *by_loop(PyObject *module, PyObject *args) { return send_with(send_by_loop, args); }
+
+static PyObject *by_ring(PyObject *module, PyObject *args) {
+#ifdef IORING_SETUP_DEFER_TASKRUN
+    if (ring.fd >= 0 || ring_open() == 0) return send_with(send_by_ring, args);
+#else
+    errno = ENOSYS;
+#endif
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyMethodDef methods[] = {
+    {"by_loop", by_loop, METH_VARARGS, "One send() for each connection."},
+    {"by_ring", by_ring, METH_VARARGS, "Through io_uring, from one thread. Raises OSError where it is refused."},
+    {NULL, NULL, 0, NULL},
+};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_send", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__send(void) {
+    direct_name = PyUnicode_InternFromString("direct");
+    return direct_name ? PyModule_Create(&definition) : NULL;
+}

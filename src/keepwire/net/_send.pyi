@@ -1,0 +1,6 @@
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+def by_loop(connections: tuple[_T, ...], data: bytes, /) -> list[tuple[_T, int]]: ...
+def by_ring(connections: tuple[_T, ...], data: bytes, /) -> list[tuple[_T, int]]: ...

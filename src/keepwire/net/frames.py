@@ -1,0 +1,85 @@
+"""WebSocket frames (RFC 6455), as pure functions."""
+
+from base64 import b64encode
+from hashlib import sha1
+
+CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
+_OPCODES = {CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG}
+_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+
+
+class FrameError(Exception):
+    def __init__(self, message: str, code: int = 1002) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def accept_key(key: bytes) -> bytes:
+    return b64encode(sha1(key + _GUID, usedforsecurity=False).digest())
+
+
+def encode(payload: bytes, opcode: int = TEXT) -> bytes:
+    size = len(payload)
+    if size < 126:
+        return b"%c%c%b" % (0x80 | opcode, size, payload)
+    if size < 65536:
+        return b"%c\x7e%c%c%b" % (0x80 | opcode, size >> 8, size & 255, payload)
+    return b"%c\x7f%b%b" % (0x80 | opcode, size.to_bytes(8), payload)
+
+
+def payload_of(frame: bytes) -> bytes:
+    """Undoes `encode`."""
+    return frame[{126: 4, 127: 10}.get(frame[1], 2) :]
+
+
+def encode_close(code: int, reason: str) -> bytes:
+    return encode(code.to_bytes(2) + reason.encode()[:123].decode(errors="ignore").encode(), CLOSE)
+
+
+def parse(buffer: bytes | bytearray, at: int, room: int) -> tuple[bool, int, bytes, int] | None:
+    """The client's frame at `at` as (final, opcode, payload, where it ends), or None if it is incomplete.
+
+    A data frame longer than `room` is refused as soon as it declares its length.
+    """
+    if len(buffer) - at < 2:
+        return None
+    first, second = buffer[at], buffer[at + 1]
+    final, opcode, size = first >= 0x80, first & 0x0F, second & 0x7F
+    if first & 0x70:
+        raise FrameError("reserved bits are set, but no extension was agreed")
+    if opcode not in _OPCODES:
+        raise FrameError(f"opcode {opcode} is reserved")
+    if second < 0x80:
+        raise FrameError("a client must mask its frames")
+    if opcode >= CLOSE and (size > 125 or not final):
+        raise FrameError("a control frame must be whole, and at most 125 bytes")
+    mask_at = at + (2 if size < 126 else 4 if size == 126 else 10)
+    if len(buffer) < mask_at:
+        return None
+    if size >= 126:
+        size = int.from_bytes(buffer[at + 2 : mask_at])
+    if opcode < CLOSE and size > room:
+        raise FrameError("the message is larger than max_message_size", 1009)
+    start = mask_at + 4
+    if len(buffer) < start + size:
+        return None
+    mask = int.from_bytes((buffer[mask_at:start] * (size // 4 + 1))[:size])
+    return final, opcode, (int.from_bytes(buffer[start : start + size]) ^ mask).to_bytes(size), start + size
+
+
+def parse_close(payload: bytes) -> int:
+    """The code to answer a close frame with (section 7.4)."""
+    if not payload:
+        return 1000
+    code = int.from_bytes(payload[:2])
+    if len(payload) < 2 or not (1000 <= code <= 1003 or 1007 <= code <= 1014 or 3000 <= code <= 4999):
+        raise FrameError("the close code is not valid")
+    check_utf8(payload[2:])
+    return code
+
+
+def check_utf8(payload: bytes) -> None:
+    try:
+        payload.decode()
+    except UnicodeDecodeError:
+        raise FrameError("the text is not UTF-8", 1007) from None

@@ -1,0 +1,78 @@
+"""Accepts connections, and refuses them cheaply once descriptors run short."""
+
+import resource
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from keepwire.logs import log
+from keepwire.net.connection import Connection
+from keepwire.net.http import HttpError
+from keepwire.net.poller import READ
+from keepwire.net.reactor import Reactor
+
+_ACCEPTS_A_TURN = 64
+_TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25
+_KERNEL_QUEUE = 16 * 1024  # Without this a client that stops reading holds megabytes in the kernel.
+_FULL = HttpError(503, "descriptor_limit", "this server has no descriptor left", 15).response(closing=True)
+
+
+class Listener:
+    def __init__(
+        self, reactor: Reactor, sock: socket.socket, welcome: Callable[[int, int, str], Connection]
+    ) -> None:
+        self._reactor = reactor
+        self._socket = sock
+        self._welcome = welcome
+        self._is_tcp = sock.family != socket.AF_UNIX
+        # Some are kept back for the disk, webhooks, the console's questions and an upgrade.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.capacity = limit - min(256, max(48, limit // 8))
+        self.defer: Callable[[], bool] | None = None
+        reactor.acceptors[sock.fileno()] = self._accept
+        reactor.poller.register(sock.fileno(), READ)
+
+    @property
+    def full(self) -> bool:
+        return len(self._reactor.connections) >= self.capacity
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_A_TURN):
+            if self.defer and self.defer():
+                self._rest(0.002)
+                return
+            try:
+                sock, peer = self._socket.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:  # The listener stays readable, so trying again at once would spin.
+                log.occasionally("cannot accept connections", error=error.strerror)
+                self._reactor.counters["accept_errors"] += 1
+                self._rest(0.1)
+                return
+            with suppress(OSError), sock:
+                sock.setblocking(False)
+                if self.full:
+                    self._refuse(sock)
+                else:
+                    self._admit(sock, peer[0].removeprefix("::ffff:") if self._is_tcp else "unix")
+
+    def _admit(self, sock: socket.socket, address: str) -> None:
+        if self._is_tcp:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _KERNEL_QUEUE)
+        reactor = self._reactor
+        reactor.last_id += 1
+        reactor.add(self._welcome(reactor.last_id, sock.detach(), sys.intern(address)))
+
+    def _refuse(self, sock: socket.socket) -> None:
+        self._reactor.counters["descriptor_refusals"] += 1
+        log.occasionally("refusing connections at the descriptor limit", connections=self.capacity)
+        sock.send(_FULL)
+        sock.recv(65536)
+
+    def _rest(self, seconds: float) -> None:
+        poller, fd = self._reactor.poller, self._socket.fileno()
+        poller.modify(fd, 0)
+        self._reactor.loop.call_later(seconds, poller.modify, fd, READ)

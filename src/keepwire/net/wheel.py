@@ -1,0 +1,50 @@
+"""One timer wheel for all connections. Each has at most one deadline, kept in its `due` slot."""
+
+from typing import Generic, Protocol, TypeVar
+
+_SLOTS_A_SECOND = 10
+
+
+class Timed(Protocol):
+    due: int  # The wheel's slot, or 0.
+
+
+T = TypeVar("T", bound=Timed)
+
+
+class Wheel(Generic[T]):
+    def __init__(self, now: float) -> None:
+        self._slots: dict[int, set[T]] = {}
+        self._next = int(now * _SLOTS_A_SECOND)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._slots.values()))
+
+    def set(self, timed: T, deadline: float) -> None:
+        self.cancel(timed)
+        self.place(timed, int(deadline * _SLOTS_A_SECOND) + 1)
+
+    def place(self, timed: T, slot: int) -> None:
+        """Slots count from the machine's monotonic clock, so they mean the same in another process."""
+        timed.due = slot = max(slot, self._next)
+        if slot in self._slots:
+            self._slots[slot].add(timed)
+        else:
+            self._slots[slot] = {timed}
+
+    def cancel(self, timed: T) -> None:
+        if waiting := self._slots.get(timed.due):
+            waiting.discard(timed)
+            if not waiting:
+                del self._slots[timed.due]
+        timed.due = 0
+
+    def pop_due(self, now: float) -> T | None:
+        while self._next <= now * _SLOTS_A_SECOND:
+            if waiting := self._slots.get(self._next):
+                timed = waiting.pop()
+                timed.due = 0
+                return timed
+            self._slots.pop(self._next, None)
+            self._next += 1
+        return None

@@ -1,0 +1,145 @@
+"""The JSON that clients and back ends send. Every mistake in it raises `Invalid`."""
+
+import re
+from itertools import accumulate
+from typing import Annotated, NamedTuple, TypeVar
+
+from msgspec import DecodeError, Meta, Raw, Struct
+from msgspec.json import Decoder, encode
+
+from keepwire.protocol.names import Invalid
+
+T = TypeVar("T")
+MAX_DEPTH = 64
+MAX_USER_ID = 128
+MAX_WATCHLIST = 100
+NULL = Raw(b"null")
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+class Message(Struct, gc=False):
+    event: str
+    channel: str | None = None
+    data: Raw = Raw(b"{}")
+
+
+class Resume(Struct, frozen=True, gc=False):
+    epoch: str
+    seq: Annotated[int, Meta(ge=0, lt=2**53)]
+    socket_ids: Annotated[tuple[Annotated[str, Meta(max_length=64)], ...], Meta(max_length=16)] = ()
+
+
+class Subscribe(Struct, gc=False):
+    channel: str
+    auth: str | None = None
+    channel_data: str | None = None
+    resume: Resume | None = None
+
+
+class SignIn(Struct, gc=False):
+    auth: str
+    user_data: str
+
+
+class Publish(Struct, gc=False):
+    name: str
+    data: str = ""
+    channel: str | None = None
+    channels: list[str] | None = None
+    socket_id: str | None = None
+    info: str | None = None
+
+
+class Batch(Struct, gc=False):
+    batch: list[Publish]
+
+
+class _MemberData(Struct):
+    user_id: str | int
+    user_info: Raw = NULL
+
+
+class _UserData(Struct):
+    id: str | int
+    user_info: Raw = NULL
+    watchlist: list[str | int] | None = None
+
+
+class Member(NamedTuple):
+    id: str
+    info: bytes  # JSON.
+
+
+class User(NamedTuple):
+    member: Member
+    watchlist: list[str]
+    data: str  # As the client should get it back.
+
+
+MESSAGE, SUBSCRIBE, SIGN_IN = Decoder(Message), Decoder(Subscribe), Decoder(SignIn)
+PUBLISH, BATCH = Decoder(Publish), Decoder(Batch)
+_MEMBER, _USER, _TEXT, _OBJECT = (
+    Decoder(_MemberData),
+    Decoder(_UserData),
+    Decoder(str),
+    Decoder(dict[str, Raw]),
+)
+
+
+def decode(decoder: "Decoder[T]", text: bytes | str | Raw, what: str) -> T:
+    try:
+        return decoder.decode(text)
+    except (DecodeError, UnicodeError) as error:
+        raise Invalid(f"{what} is not valid: {error}") from None
+    except RecursionError:
+        raise _too_deep(what) from None
+
+
+def message(payload: bytes) -> Message:
+    return _decode_shallow(MESSAGE, payload, "the message")
+
+
+def data_of(message: Message, decoder: "Decoder[T]") -> T:
+    """Some clients send the object as a string of JSON."""
+    return decode(decoder, data_as_text(message), f"the data of {message.event}")
+
+
+def data_as_text(message: Message) -> str:
+    raw = bytes(message.data)
+    return decode(_TEXT, raw, "the data") if raw.startswith(b'"') else raw.decode()
+
+
+def member(channel_data: str) -> Member:
+    data = _decode_shallow(_MEMBER, channel_data.encode(), "channel_data")
+    return Member(_user_id(data.user_id), bytes(data.user_info))
+
+
+def user(user_data: str) -> User:
+    data = _decode_shallow(_USER, user_data.encode(), "user_data")
+    user_id = _user_id(data.id)
+    if isinstance(data.id, int):  # Clients refuse a sign-in whose id is not a string.
+        user_data = encode({**_OBJECT.decode(user_data), "id": user_id}).decode()
+    watchlist = list(dict.fromkeys(map(_user_id, data.watchlist or ())))
+    return User(Member(user_id, bytes(data.user_info)), watchlist, user_data)
+
+
+def _user_id(given: str | int) -> str:
+    user_id = str(given)
+    if not 0 < len(user_id) <= MAX_USER_ID or min(user_id) < " ":
+        raise Invalid(f"a user id must have 1 to {MAX_USER_ID} characters, none of them a control character")
+    return user_id
+
+
+def _decode_shallow(decoder: "Decoder[T]", text: bytes, what: str) -> T:
+    """What clients send is passed on to other clients, whose parsers may recurse."""
+    value = decode(decoder, text, what)
+    if text.count(b"{") + text.count(b"[") > MAX_DEPTH:
+        brackets = _STRING.sub(b"", text).translate(None, _NOT_BRACKETS)
+        if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)) > MAX_DEPTH:
+            raise _too_deep(what)
+    return value
+
+
+def _too_deep(what: str) -> Invalid:
+    return Invalid(f"{what} is nested too deeply; JSON may have {MAX_DEPTH} levels")

@@ -1,0 +1,97 @@
+"""The JSON that clients receive. `data` is a string except in two frames, as the strictest SDK wants it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Raw, Struct
+from msgspec.json import Encoder
+
+_encode = Encoder().encode
+
+
+class Position(NamedTuple):
+    """A place in a channel's history."""
+
+    epoch: str
+    seq: int
+
+
+class _Message(Struct, omit_defaults=True, gc=False):
+    event: str
+    channel: str | None = None
+    data: Any = None
+    user_id: str | None = None
+    epoch: str | None = None
+    seq: int | None = None
+    recovered: bool | None = None
+
+
+def _with_text(name: str, channel: str | None, data: object) -> bytes:
+    return _encode(_Message(name, channel, _encode(data).decode()))
+
+
+PONG = _with_text("pusher:pong", None, {})
+
+
+def event(name: str, channel: str, data: str, epoch: str | None = None, seq: int | None = None) -> bytes:
+    return _encode(_Message(name, channel, data, None, epoch, seq))
+
+
+def client_event(name: str, channel: str, data: str, user_id: str | None) -> bytes:
+    return _encode(_Message(name, channel, data, user_id))
+
+
+def established(socket_id: str, activity_timeout: int) -> bytes:
+    data = {"socket_id": socket_id, "activity_timeout": activity_timeout}
+    return _with_text("pusher:connection_established", None, data)
+
+
+def error(code: int | None, message: str) -> bytes:
+    return _encode(_Message("pusher:error", data={"code": code, "message": message}))
+
+
+def subscription_error(channel: str, kind: str, message: str, status: int) -> bytes:
+    return _with_text(
+        "pusher:subscription_error", channel, {"type": kind, "error": message, "status": status}
+    )
+
+
+def subscribed(
+    channel: str, members: Mapping[str, Raw] | None, position: Position | None, recovered: bool | None
+) -> bytes:
+    data = (
+        {} if members is None else {"presence": {"ids": [*members], "hash": members, "count": len(members)}}
+    )
+    epoch, seq = position or (None, None)
+    name = "pusher_internal:subscription_succeeded"
+    return _encode(_Message(name, channel, _encode(data).decode(), None, epoch, seq, recovered))
+
+
+def member_added(channel: str, user_id: str, info: Raw) -> bytes:
+    return _with_text("pusher_internal:member_added", channel, {"user_id": user_id, "user_info": info})
+
+
+def member_removed(channel: str, user_id: str) -> bytes:
+    return _with_text("pusher_internal:member_removed", channel, {"user_id": user_id})
+
+
+def subscription_count(channel: str, count: int) -> bytes:
+    return _with_text("pusher_internal:subscription_count", channel, {"subscription_count": count})
+
+
+def cache_miss(channel: str) -> bytes:
+    return _with_text("pusher:cache_miss", channel, {})
+
+
+def gap(channel: str, position: Position) -> bytes:
+    return event("pusher_internal:gap", channel, "{}", *position)
+
+
+def signed_in(user_data: str) -> bytes:
+    return _encode(_Message("pusher:signin_success", data={"user_data": user_data}))
+
+
+def watchlist(online: list[str], offline: list[str]) -> bytes:
+    states = (("online", online), ("offline", offline))
+    events = [{"name": name, "user_ids": ids} for name, ids in states if ids]
+    return _with_text("pusher_internal:watchlist_events", None, {"events": events})

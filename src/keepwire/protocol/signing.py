@@ -1,0 +1,114 @@
+"""Signatures on subscriptions, sign-ins and HTTP requests."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from hmac import compare_digest
+from typing import Any
+from urllib.parse import quote, unquote
+
+MAX_CLOCK_SKEW = 600
+Pairs = list[tuple[str, str]]
+
+
+class SignatureError(Exception):
+    """Says which part was wrong, and never what the signature should have been."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+@lru_cache(maxsize=4096)
+def _keyed(secret: str) -> tuple[Any, Any]:
+    """HMAC's two hashes with the key already in them (RFC 2104, 4): `hmac` takes three times as long."""
+    key = secret.encode()
+    key = (hashlib.sha256(key).digest() if len(key) > 64 else key).ljust(64, b"\0")
+    return hashlib.sha256(bytes(b ^ 0x36 for b in key)), hashlib.sha256(bytes(b ^ 0x5C for b in key))
+
+
+def sign(secret: str, text: str) -> str:
+    inner, outer = _keyed(secret)
+    inner, outer = inner.copy(), outer.copy()
+    inner.update(text.encode())
+    outer.update(inner.digest())
+    return outer.hexdigest()  # type: ignore[no-any-return]
+
+
+def _is_signed(signature: str, secrets: Sequence[str], text: str) -> bool:
+    if signature.isascii():
+        for secret in secrets:
+            if compare_digest(sign(secret, text), signature):
+                return True
+    return False
+
+
+def check_auth(auth: str, key: str, secrets: Sequence[str], texts: Sequence[str]) -> None:
+    """Checks a client's `key:signature` against any of the texts that it may have signed."""
+    given_key, colon, signature = auth.partition(":")
+    if not colon:
+        raise SignatureError(
+            "auth_missing", 'expected "auth" as key:signature, from the app\'s auth endpoint'
+        )
+    if given_key != key:
+        raise SignatureError("wrong_key", 'the key in "auth" is not the one that this socket connected with')
+    if not any(_is_signed(signature, secrets, text) for text in texts):
+        message = f"invalid signature: expected the HMAC-SHA256 hex digest of {texts[0][:500]!r}"
+        raise SignatureError("bad_signature", message)
+
+
+def parse_query(query: str) -> Pairs:
+    """Splits on & alone and leaves + as it is, because that is how the SDKs write queries."""
+    pairs = [part.partition("=")[::2] for part in query.split("&") if part]
+    return [(unquote(name), unquote(value)) for name, value in pairs] if "%" in query else pairs
+
+
+def signed_query(method: str, path: str, body: bytes, key: str, secret: str, now: float) -> str:
+    pairs = [("auth_key", key), ("auth_timestamp", str(int(now))), ("auth_version", "1.0")]
+    pairs.append(("body_md5", hashlib.md5(body, usedforsecurity=False).hexdigest()))
+    pairs.append(("auth_signature", sign(secret, _request_text(method, path, pairs))))
+    return "&".join(f"{name}={quote(value)}" for name, value in pairs)
+
+
+def check_request(
+    method: str, path: str, query: str, body: bytes | None, key: str, secrets: Sequence[str], now: float
+) -> Pairs:
+    """Returns the parameters as they were signed. `path` is decoded; `body` is None until it has come."""
+    pairs = parse_query(query)
+    given = dict(pairs)
+    try:
+        given_key, stamp, signature = given["auth_key"], given["auth_timestamp"], given["auth_signature"]
+    except KeyError as missing:
+        raise SignatureError("auth_missing", f"the query has no {missing.args[0]}") from None
+    if given_key != key:
+        raise SignatureError("wrong_key", "auth_key is not this app's key")
+    if not (stamp.isdecimal() and len(stamp) < 20 and abs(int(stamp) - now) <= MAX_CLOCK_SKEW):
+        message = f"auth_timestamp must be within {MAX_CLOCK_SKEW} s of the server's clock, now {int(now)}"
+        raise SignatureError("clock_skew", message)
+    if given.get("auth_version", "1.0") != "1.0":
+        raise SignatureError("auth_version", "auth_version must be 1.0")
+    if body is not None and (body or "body_md5" in given):
+        digest = hashlib.md5(body, usedforsecurity=False).hexdigest()
+        if given.get("body_md5") != digest:
+            message = f"body_md5 is missing or wrong: the {len(body)} bytes that came hash to {digest}"
+            raise SignatureError("body_md5", message)
+    text = _request_text(method, path, pairs)
+    if _is_signed(signature, secrets, text):
+        return pairs
+    for reading in _other_readings(query, pairs):
+        if _is_signed(signature, secrets, _request_text(method, path, reading)):
+            return reading
+    message = f"invalid auth_signature: expected the HMAC-SHA256 hex digest of {text!r}; check the secret"
+    raise SignatureError("bad_signature", message)
+
+
+def _request_text(method: str, path: str, pairs: Pairs) -> str:
+    return f"{method}\n{path}\n" + "&".join([f"{n}={v}" for n, v in sorted(pairs) if n != "auth_signature"])
+
+
+def _other_readings(query: str, pairs: Pairs) -> Iterator[Pairs]:
+    if "+" in query:
+        yield parse_query(query.replace("+", "%20"))
+    lowered = [(name.lower(), value) for name, value in pairs]
+    if lowered != pairs:
+        yield lowered

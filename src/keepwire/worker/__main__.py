@@ -1,0 +1,52 @@
+"""A worker, as the keeper starts it. It imports all that it will ever need now: its files may go later."""
+
+import asyncio
+import gc
+import os
+
+import uvloop
+
+from keepwire import __version__
+from keepwire.child import Child
+from keepwire.logs import log
+from keepwire.upgrade._control import serve_control
+from keepwire.upgrade._handover import End
+from keepwire.worker.admin import Admin
+from keepwire.worker.handover import Giving, take_over
+from keepwire.worker.node import Node
+from keepwire.worker.selftest import self_test
+
+
+async def _work(child: Child) -> None:
+    if child.handover:
+        await self_test(child.settings)
+    node = Node(child.settings, child.index, child.listeners["public"])
+    gc.disable()
+    if child.handover:
+        take_over(node, End(*child.handover))
+    else:
+        await node.backend.open()
+        node.webhooks.start(resumed=False)
+        node.start()
+    # Little of what we make is cyclic, and every collection is a pause in which nobody is served.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
+    gc.enable()
+    log.info("serving", version=__version__, pid=os.getpid(), send_path=node.reactor.send_path)
+
+    giving = Giving(node, child)
+    admin = asyncio.create_task(serve_control(child.listeners["admin"][0], Admin(node).answer))
+    await child.serve(giving.on_order)
+    await giving.abort()
+    await node.drain()
+    admin.cancel()
+    log.flush()
+    os._exit(0)  # Taking every object apart could outlast the grace period.
+
+
+def main() -> None:
+    uvloop.run(_work(Child.from_keeper()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""The old worker's side of a snapshot.
+
+Each round looks at everything and sends what differs from what it sent before, so no code that changes
+state has to know about upgrades. The last round, in the freeze, costs about a microsecond for each
+connection that has not changed.
+"""
+
+from collections.abc import Hashable, Iterator
+from copy import copy
+from operator import attrgetter
+from typing import Any
+
+from msgspec import msgpack
+
+from keepwire.gateway.session import Session
+from keepwire.gateway.visitor import Visitor
+from keepwire.net.connection import Connection
+from keepwire.net.outbox import Droppable, Outbox
+from keepwire.worker.node import Node
+from keepwire.worker.records import (
+    Batch,
+    ChannelRecord,
+    FrameRecord,
+    NodeRecord,
+    OutboxRecord,
+    SessionRecord,
+    SocketRecord,
+    SpaceRecord,
+    VisitorRecord,
+)
+
+_SLICE = 200  # Records between two visits to the loop: a few milliseconds.
+_RECORDS: dict[type, type[SocketRecord]] = {Session: SessionRecord, Visitor: VisitorRecord}
+_READERS = {
+    record: attrgetter(*("space.id" if name == "app" else name for name in record.__struct_fields__))
+    for record in (SocketRecord, VisitorRecord, SessionRecord)
+}
+
+
+class Capture:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._connections: dict[int, tuple[Any, ...]] = {}
+        self._records: dict[Hashable, Any] = {}
+        self._webhooks: dict[str, Any] = {}
+        self._frames: dict[int, bytes] = {}  # Holding them keeps their ids from being reused.
+        self._batch = Batch()
+        self._fds: list[int] = []
+
+    def slices(self) -> Iterator[tuple[bytes, list[int]]]:
+        """One round, for a worker that goes on serving in between."""
+        for _ in self._round(0.0):
+            if len(self._batch.records) >= _SLICE:
+                yield self._take()
+        yield self._take()
+
+    def final(self, paused_at: float) -> tuple[bytes, list[int]]:
+        for _ in self._round(paused_at):
+            pass
+        return self._take()
+
+    def _take(self) -> tuple[bytes, list[int]]:
+        taken = msgpack.encode(self._batch), self._fds
+        self._batch, self._fds = Batch(), []
+        return taken
+
+    def _round(self, paused_at: float) -> Iterator[None]:
+        """Yields after each change."""
+        node, sent = self._node, self._connections
+        connections = {each.id: each for each in node.reactor.connections.values()}
+        self._batch.closed += sent.keys() - connections.keys()
+        for closed in self._batch.closed:
+            del sent[closed]
+        for connection_id, connection in connections.items():
+            kind = SocketRecord if connection.closing else _RECORDS[type(connection)]
+            values = _READERS[kind](connection)
+            if values != sent.get(connection_id) and connection.fd >= 0:
+                self._add_connection(connection, kind, values)
+                yield
+        for key, record in self._other_records(paused_at):
+            if record != self._records.get(key):
+                self._records[key] = record
+                self._batch.records.append(record)
+                yield
+        before, self._webhooks = self._webhooks, dict(node.webhooks.capture())
+        self._batch.webhooks = dict.fromkeys(before.keys() - self._webhooks.keys())
+        self._batch.webhooks |= {key: each for key, each in self._webhooks.items() if each != before.get(key)}
+
+    def _add_connection(
+        self, connection: Connection, kind: type[SocketRecord], values: tuple[Any, ...]
+    ) -> None:
+        values = tuple([copy(each) if isinstance(each, dict | list | bytearray) else each for each in values])
+        record = kind(*values)
+        if connection.outbox is not None:
+            record.outbox = self._outbox_record(connection.outbox)
+        if connection.id not in self._connections:
+            self._batch.descriptors.append(connection.id)
+            self._fds.append(connection.fd)
+        # An outbox changes in place, so a connection that has one is always sent again.
+        self._connections[connection.id] = values if connection.outbox is None else ()
+        self._batch.records.append(record)
+
+    def _outbox_record(self, outbox: Outbox) -> OutboxRecord:
+        ids = list(map(id, outbox.frames))
+        if not all(map(self._frames.__contains__, ids)):
+            for frame in outbox.frames:
+                if id(frame) not in self._frames:
+                    self._frames[id(frame)] = frame
+                    key = getattr(frame, "key", None)
+                    self._batch.records.append(
+                        FrameRecord(id(frame), bytes(frame), isinstance(frame, Droppable), key)
+                    )
+        return OutboxRecord(bytes(outbox.head), ids, outbox.progress_at)
+
+    def _other_records(self, paused_at: float) -> Iterator[tuple[Hashable, Any]]:
+        node, reactor = self._node, self._node.reactor
+        for app, space in tuple(node.hub.spaces.items()):
+            yield ("space", app), SpaceRecord(app, copy(space.counters), dict(space.refusals))
+            for channel in [each for each in space.channels.values() if each.members or each.position]:
+                members = {user_id: bytes(info) for user_id, info in channel.members.items()}
+                replaying = [
+                    (client.id, each.after, each.senders) for client, each in channel.replaying.items()
+                ]
+                yield (
+                    ("channel", app, channel.name),
+                    ChannelRecord(app, channel.name, channel.position, members, replaying),
+                )
+        yield from node.backend.capture()
+        yield "meter", node.meter.capture()
+        yield (
+            "node",
+            NodeRecord(
+                name=node.name,
+                last_id=reactor.last_id,
+                counters=dict(reactor.counters),
+                refusals=dict(node.gateway.refusals),
+                fill_counts=list(reactor.backlog.fill_counts),
+                fill_sum=reactor.backlog.fill_sum,
+                shedding=int(node.gateway.overload.level),
+                paused_at=paused_at,
+            ),
+        )

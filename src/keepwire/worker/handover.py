@@ -1,0 +1,128 @@
+"""The two workers of an upgrade. The keeper (keeper/succession.py) sets the pace."""
+
+import asyncio
+import gc
+import os
+import time
+from time import monotonic
+from typing import Any, NoReturn
+
+from keepwire.child import Child
+from keepwire.logs import log
+from keepwire.upgrade._errors import UpgradeError
+from keepwire.upgrade._handover import End, Giver, Taker
+from keepwire.worker.capture import Capture
+from keepwire.worker.node import Node
+from keepwire.worker.records import FORMATS
+from keepwire.worker.restore import Restore
+
+_FREEZE_SECONDS = 2.0
+
+
+class Giving:
+    """Obeys the keeper's orders to prepare, commit or abort."""
+
+    def __init__(self, node: Node, child: Child) -> None:
+        self._node = node
+        self._child = child
+        self._attempt: asyncio.Task[None] | None = None
+        self._commit = asyncio.Event()
+
+    def on_order(self, order: dict[str, Any], fds: list[int]) -> None:
+        match order["kind"]:
+            case "prepare":
+                self._commit = asyncio.Event()
+                self._attempt = asyncio.create_task(self._give(Giver(End(*fds)), self._attempt))
+            case "commit":
+                self._commit.set()
+            case "abort" if self._attempt:
+                self._attempt.cancel()
+
+    async def abort(self) -> None:
+        if self._attempt:
+            self._attempt.cancel()
+            await asyncio.wait([self._attempt])
+
+    async def _give(self, giver: Giver, earlier: "asyncio.Task[None] | None") -> None:
+        node = self._node
+        try:
+            if earlier:
+                await asyncio.wait([earlier])
+            gc.disable()
+            node.backend.begin_handover()
+            capacity = (await giver.greet(FORMATS)).info["capacity"]
+            if len(node.reactor.connections) > capacity:
+                raise UpgradeError(
+                    f"the new worker's descriptor limit has room for only {capacity} connections"
+                )
+            capture = Capture(node)
+            await self._copy(giver, capture)
+            self._child.tell("prepared")
+            await self._commit.wait()
+            await node.webhooks.settle(1.0)
+            await node.webhooks.pause()
+            async with asyncio.timeout(_FREEZE_SECONDS * 2):
+                await self._copy(giver, capture)
+                paused_at = await self._freeze()
+            giver.finish(*capture.final(paused_at), timeout=_FREEZE_SECONDS)
+            self._retire(paused_at)
+        except Exception as error:  # noqa: BLE001 - whatever went wrong, we must go on serving
+            if not isinstance(error, UpgradeError | TimeoutError):
+                log.exception("cannot hand over")
+            self._child.tell("failed", error=str(error) or "timed out while the workers got ready to commit")
+        finally:
+            giver.close()
+            node.backend.cancel_handover()
+            node.webhooks.resume()
+            gc.enable()
+            self._thaw()
+
+    @staticmethod
+    async def _copy(giver: Giver, capture: Capture) -> None:
+        for state, fds in capture.slices():
+            await giver.copy(state, fds)
+
+    async def _freeze(self) -> float:
+        node, paused_at = self._node, monotonic()
+        node.pause()
+        await node.backend.freeze()
+        while not node.idle:
+            await asyncio.sleep(0.001)
+        return paused_at
+
+    def _thaw(self) -> None:
+        node = self._node
+        if not node.reactor.running:
+            node.start(paused_for=_FREEZE_SECONDS)
+            for connection in node.reactor.connections.values():
+                if connection.inbox or not connection.reading or getattr(connection, "waiting", None):
+                    node.reactor.soon(connection.resume)
+
+    def _retire(self, paused_at: float) -> NoReturn:
+        """Never returns to the loop: the sockets are no longer ours to touch."""
+        pause_ms = round((monotonic() - paused_at) * 1000, 1)
+        self._child.tell("retired", connections=len(self._node.reactor.connections), pause_ms=pause_ms)
+        time.sleep(0.1)  # Closing every descriptor takes CPU that the new worker needs to catch up.
+        log.flush()
+        os._exit(0)
+
+
+def take_over(node: Node, end: End) -> None:
+    """Blocks until the node owns every connection, and starts it."""
+    taker, restore = Taker(end, node.settings.start_timeout), Restore(node)
+    try:
+        taker.greet(FORMATS, {"capacity": node.listeners[0].capacity})
+        node.backend.prepare()
+        for batch in taker.batches():
+            restore.apply(batch.state, batch.fds)
+        restore.finish()
+        taker.commit()
+    except Exception as error:
+        taker.fail(f"the new worker cannot load the state: {error}")
+        raise
+    finally:
+        taker.close()
+    node.backend.take_over()
+    node.webhooks.start(resumed=True)
+    node.start(paused_for=monotonic() - restore.paused_at)
+    restore.resume()

@@ -1,0 +1,68 @@
+"""Before it takes any connection over, a new worker proves on a throwaway node that it can serve one."""
+
+import asyncio
+import json
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+from keepwire.gateway.visitor import Visitor
+from keepwire.protocol.signing import signed_query
+from keepwire.settings.server import Settings
+from keepwire.settings.tenancy import App, ChannelRule
+from keepwire.upgrade._errors import UpgradeError
+from keepwire.worker.node import Node
+
+_APP = App(id="self-test", key="key", secret="secret", channels=(ChannelRule(match="kept", history=1),))
+_HANDSHAKE = (
+    b"GET /app/key?protocol=7 HTTP/1.1\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+    b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: a2VlcHdpcmUgdGVzdGluZw==\r\n\r\n"
+)
+_SUBSCRIBE = b'{"event":"pusher:subscribe","data":{"channel":"plain"}}'
+_PATIENCE = 10
+
+
+async def self_test(real: Settings) -> None:
+    with tempfile.TemporaryDirectory(dir=real.data_dir / "run", prefix="self-test-") as folder:
+        settings = Settings(data_dir=Path(folder), apps=(_APP,), send_path=real.send_path, poller=real.poller)
+        node = Node(settings, 0, ())
+        await node.backend.open()
+        node.start()
+        try:
+            with _connect(node) as client, _connect(node) as back_end:
+                await _expect(client, _HANDSHAKE, b"connection_established")
+                await _expect(
+                    client, b"\x81%c\0\0\0\0%b" % (0x80 | len(_SUBSCRIBE), _SUBSCRIBE), b"succeeded"
+                )
+                await _expect(back_end, _publish_request(), b"200 OK")
+                await _expect(client, b"", b"it works")
+        finally:
+            node.pause()
+            for connection in tuple(node.reactor.connections.values()):
+                connection.abort()
+            await node.backend.close()
+            await node.webhooks.close(0)
+            node.reactor.poller.close()
+
+
+def _connect(node: Node) -> socket.socket:
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    theirs.setblocking(False)
+    node.reactor.add(Visitor(node.gateway, 0, theirs.detach(), "unix"))
+    return ours
+
+
+def _publish_request() -> bytes:
+    path = f"/apps/{_APP.id}/events"
+    body = json.dumps({"name": "test", "channels": ["plain", "kept"], "data": "it works"}).encode()
+    query = signed_query("POST", path, body, _APP.key, _APP.secret, time.time())
+    return f"POST {path}?{query} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+async def _expect(sock: socket.socket, request: bytes, wanted: bytes) -> None:
+    sock.sendall(request)
+    answer = await asyncio.wait_for(asyncio.get_running_loop().sock_recv(sock, 65536), _PATIENCE)
+    if wanted not in answer:
+        raise UpgradeError(f"the self-test expected {wanted!r}, and got {answer[:300]!r}")

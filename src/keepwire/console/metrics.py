@@ -56,7 +56,7 @@ class _Families(Collector):
         self._gauge("build_info", "The worker's release and send loop", 1, **labels, **build)
         for name, meaning, value in (
             ("ready", "Whether the worker should get traffic", stats["ready"]),
-            ("shedding", "Whether the worker is shedding load", stats["shedding"]),
+            ("shedding", "Whether the worker is shedding load", stats["shedding"] != "nothing"),
             ("loop_lag_seconds", "The event loop's worst delay in the last 10 s", stats["loop_lag"]),
             ("sockets", "Open sockets, HTTP included", stats["sockets"]),
             ("timers", "Pending timers", stats["timers"]),

@@ -35,6 +35,10 @@ class Workers:
     async def ask(self, name: str, request: Json, *, repeatable: bool = True) -> Json:
         return await self._ask(name, self._paths[name], request, repeatable)
 
+    async def ask_one(self, request: Json, *, repeatable: bool = True) -> Json:
+        """For what any worker does for the whole cluster: channels, members, a publish."""
+        return await self.ask("worker-0", request, repeatable=repeatable)
+
     async def ask_all(self, request: Json) -> dict[str, Json]:
         names = self.names()
         answers = await asyncio.gather(*(self.ask(name, request) for name in names))

@@ -1,19 +1,17 @@
 // The machine's health, for the operator.
 import { useLive } from "../api";
 import { ago, bytes, count, percent, plural, UNKNOWN } from "../format";
-import type { Counts } from "../types";
 import { Badge, Card, Loaded, Notice, type Tone } from "../ui";
 
 type Worker = {
   name: string;
   version: string;
   send_path: string;
-  shedding: boolean;
+  shedding: string;
   loop_lag: number;
   outbox: { p99: number; bytes: number };
-  refusals: Counts;
 };
-type Upgrade = { time?: number; to_version?: string; connections?: number; pause_ms?: number; error?: string };
+type Upgrade = { time: number; connections?: number; pause_ms?: number; error?: string };
 type Report = {
   memory: { free: number; total: number; source: string } | null;
   workers: (Worker | { name: string; error: string })[];
@@ -38,10 +36,10 @@ export function Health() {
   const workers = health.data?.workers.map((worker) =>
     "error" in worker ? (
       <Badge tone="bad">{worker.name} does not answer</Badge>
+    ) : worker.shedding === "nothing" ? (
+      <Badge tone="good">{`${worker.name} · ${worker.version} · ${worker.send_path}`}</Badge>
     ) : (
-      <Badge tone={worker.shedding ? "warn" : "good"}>
-        {worker.name} · {worker.shedding ? "shedding load" : `${worker.version} · ${worker.send_path}`}
-      </Badge>
+      <Badge tone="warn">{`${worker.name} is overloaded, and sheds ${worker.shedding.replace("_", " ")}`}</Badge>
     ),
   );
   return (
@@ -95,5 +93,5 @@ function describe(upgrade?: Upgrade | null): { value: string; note: string; tone
   if (!upgrade) return { value: "None", note: "since the start" };
   if (upgrade.error) return { value: "Failed", note: upgrade.error, tone: "warn" };
   const kept = `${plural(upgrade.connections ?? 0, "connection")} kept, ${count(upgrade.pause_ms)} ms pause`;
-  return { value: upgrade.time ? ago(upgrade.time) : `To ${upgrade.to_version}`, note: kept };
+  return { value: ago(upgrade.time), note: kept };
 }

@@ -1,4 +1,4 @@
-"""A look inside one app: its channels, connections, events and webhooks, gathered from every worker."""
+"""A look inside one app: its channels, connections, events and webhooks."""
 
 import asyncio
 import json
@@ -33,28 +33,20 @@ class Event(Body):
 @router.get("/channels")
 async def list_channels(app: OwnApp, console: Console, prefix: ChannelName = "") -> Response:
     """Up to 200 occupied channels, the busiest first."""
-    answers = await _gather(console, "channels", app=app.id, prefix=prefix, limit=_MOST_LISTED)
-    channels: dict[str, Json] = {}
-    for channel in _chain(answers, "channels"):
-        if (first := channels.setdefault(channel["name"], channel)) is not channel:
-            first["subscription_count"] += channel["subscription_count"]
-    busiest = sorted(channels.values(), key=lambda channel: (-channel["subscription_count"], channel["name"]))
-    total = max(len(channels), *(answer["total"] for answer in answers))
-    return as_json({"channels": busiest[:_MOST_LISTED], "total": total})
+    request = {"command": "channels", "app": app.id, "prefix": prefix, "limit": _MOST_LISTED}
+    return as_json(answered(await console.workers.ask_one(request)))
 
 
 @router.get("/members")
 async def list_members(app: OwnApp, console: Console, channel: ChannelName) -> Response:
     """Up to 200 members of a presence channel."""
-    answers = await _gather(console, "members", app=app.id, channel=channel, limit=_MOST_LISTED)
-    members = list({member["id"]: member for member in _chain(answers, "members")}.values())
-    total = max(len(members), *(answer["total"] for answer in answers))
-    return as_json({"members": members[:_MOST_LISTED], "total": total})
+    request = {"command": "members", "app": app.id, "channel": channel, "limit": _MOST_LISTED}
+    return as_json(answered(await console.workers.ask_one(request)))
 
 
 @router.get("/slowest")
 async def list_slowest_connections(app: OwnApp, console: Console) -> Response:
-    connections = _chain(await _gather(console, "slowest", app=app.id), "connections")
+    connections = await _from_all(console, app, "slowest", "connections")
     connections.sort(key=lambda connection: -connection["queued_bytes"])
     return as_json({"connections": connections[:_MOST_SLOW]})
 
@@ -73,9 +65,10 @@ async def watch_events(
         workers.ask(name, {"command": "tap", "app": app.id, "after": cursors.get(name, 0)}) for name in names
     )
     answers = list(map(answered, await asyncio.gather(*asked)))
+    events = [event for answer in answers for event in answer["events"]]
     return as_json(
         {
-            "events": sorted(_chain(answers, "events"), key=lambda event: event["time"]),
+            "events": sorted(events, key=lambda event: event["time"]),
             "skipped": sum(answer["skipped"] for answer in answers),
             "next": ",".join(f"{name}={answer['next']}" for name, answer in zip(names, answers, strict=True)),
         }
@@ -90,41 +83,36 @@ async def send_event(app: OwnApp, body: Event, caller: SignedIn, console: Consol
         raise Invalid(
             ("data", f"the console sends at most {_LARGEST_REQUEST // 1024} KB; use an SDK for more")
         )
-    answer = await console.workers.ask(console.workers.names()[0], request, repeatable=False)
-    if "error" in answer and not answer.get("unanswered"):
-        raise Refused(422, "publish_refused", answer["error"])
-    answered(answer)
+    _accepted(await console.workers.ask_one(request, repeatable=False), 422, "publish_refused")
     await _record(console, caller, app, "app.publish", f"{body.event} on {body.channel}")
 
 
 @router.get("/deliveries")
 async def list_webhook_deliveries(app: OwnApp, console: Console) -> Response:
     """Recent ones, newest first."""
-    deliveries = _chain(await _gather(console, "deliveries", app=app.id), "deliveries")
+    deliveries = await _from_all(console, app, "deliveries", "deliveries")
     return as_json({"deliveries": sorted(deliveries, key=lambda delivery: -delivery["time"])})
 
 
 @router.post("/deliveries/{delivery}/retry", status_code=204)
 async def retry_webhook_delivery(app: OwnApp, delivery: Name, caller: SignedIn, console: Console) -> None:
-    answers = await console.workers.ask_all({"command": "deliveries", "app": app.id})
-    for name, answer in answers.items():
-        for known in answered(answer)["deliveries"]:
-            if str(known["id"]) == delivery:
-                request = {"command": "retry", "app": app.id, "delivery": known["id"]}
-                outcome = await console.workers.ask(name, request, repeatable=False)
-                if "error" in outcome and not outcome.get("unanswered"):
-                    raise Refused(409, "conflict", outcome["error"])
-                answered(outcome)
-                return await _record(console, caller, app, "webhook.retry", delivery)
+    for name, answer in (await console.workers.ask_all({"command": "deliveries", "app": app.id})).items():
+        if any(known["id"] == delivery for known in answered(answer)["deliveries"]):
+            request = {"command": "retry", "app": app.id, "delivery": delivery}
+            _accepted(await console.workers.ask(name, request, repeatable=False), 409, "conflict")
+            return await _record(console, caller, app, "webhook.retry", delivery)
     raise NotFound(f'there is no delivery "{delivery}"; only recent ones are kept')
 
 
-async def _gather(console: Console, command: str, **fields: object) -> list[Json]:
-    return list(map(answered, (await console.workers.ask_all({"command": command, **fields})).values()))
+async def _from_all(console: Console, app: OwnApp, command: str, key: str) -> list[Json]:
+    answers = await console.workers.ask_all({"command": command, "app": app.id})
+    return [item for answer in answers.values() for item in answered(answer)[key]]
 
 
-def _chain(answers: list[Json], key: str) -> list[Json]:
-    return [item for answer in answers for item in answer[key]]
+def _accepted(answer: Json, status: int, cause: str) -> None:
+    if "error" in answer and "unanswered" not in answer:
+        raise Refused(status, cause, answer["error"])
+    answered(answer)
 
 
 def _parse_cursors(text: str) -> dict[str, int]:

@@ -43,7 +43,8 @@ def faulty(launch, tmp_path):
     def start(*, under=(), **settings):
         write_settings(tmp_path, settings)
         command = [*under, sys.executable, HERE / "servers" / "faulty.py", tmp_path]
-        return launch(command, env={"PYTHONPATH": str(EXAMPLES)})
+        search_path = filter(None, [str(EXAMPLES), os.environ.get("PYTHONPATH")])
+        return launch(command, env={"PYTHONPATH": os.pathsep.join(search_path)})
 
     return start
 

@@ -32,6 +32,10 @@ def gone(pid):
     return process_state(pid) in (None, "Z")
 
 
+def children(pid):
+    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 def descriptors(pid="self"):
     return len(list(Path(f"/proc/{pid}/fd").iterdir()))
 

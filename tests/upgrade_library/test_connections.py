@@ -14,7 +14,16 @@ import pytest
 
 import keepwire.upgrade
 from tests.support.waiting import PATIENCE, wait_until
-from tests.upgrade_library.harness import CLI, EXAMPLES, descriptors, echo_load, gone, process_state, receive
+from tests.upgrade_library.harness import (
+    CLI,
+    EXAMPLES,
+    children,
+    descriptors,
+    echo_load,
+    gone,
+    process_state,
+    receive,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -93,6 +102,18 @@ def test_an_exception_on_either_side_rolls_back_and_is_reported(faulty):
             assert service.ask("upgrade") == {"error": f"the {side} process failed: ValueError: bad {step}"}
             load.await_progress()
     assert service.pid == service.first_pid
+
+
+def test_a_new_process_that_rejects_the_snapshot_runs_no_further_even_if_nobody_kills_it(faulty):
+    service = faulty()
+    service.configure(step="restored", parent=True, signal="SIGSTOP", then_raise=True)
+    with echo_load(service), upgrade_in_background(service) as answer:
+        old = victim(service)
+        [new] = children(old)
+        wait_until(lambda: gone(new))
+        os.kill(old, signal.SIGCONT)
+        assert "bad restored" in answer.result()["error"]
+    assert "cleaning up" not in service.log
 
 
 def test_a_new_process_that_stalls_holding_the_token_is_the_owner(faulty):

@@ -10,7 +10,7 @@ import pytest
 from keepwire.upgrade import notify
 from keepwire.upgrade._systemd import activated_sockets, watchdog_interval
 from tests.support.waiting import PATIENCE, wait_until
-from tests.upgrade_library.harness import CLI, HERE, echo_load, facts, process_state, write_settings
+from tests.upgrade_library.harness import CLI, HERE, children, echo_load, facts, process_state, write_settings
 
 NAMESPACE = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
 
@@ -140,8 +140,8 @@ def test_connections_survive_upgrades_with_the_keeper_as_pid_1(faulty, pid_names
     with echo_load(service):
         for _ in range(2):
             assert service.upgrade()["moved"] >= 5
-    with open(f"/proc/{service.process.pid}/task/{service.process.pid}/children") as children:  # noqa: PTH123
-        os.kill(int(children.read()), signal.SIGTERM)
+    [keeper] = children(service.process.pid)
+    os.kill(keeper, signal.SIGTERM)
     assert service.process.wait(PATIENCE) == 0
 
 

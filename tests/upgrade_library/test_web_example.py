@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.waiting import PATIENCE, wait_until
-from tests.upgrade_library.harness import EXAMPLES, Load, gone
+from tests.upgrade_library.harness import EXAMPLES, Load, gone, receive
 
 
 @pytest.mark.slow
@@ -34,7 +34,15 @@ def test_no_request_fails_while_fastapi_is_upgraded(launch, tmp_path):
     with contextlib.ExitStack() as stack, Load([client(*kind) for kind in kinds]) as load:
         for _ in range(3):
             load.await_progress()
-            pids.append(service.upgrade()["pid"])
+            with service.connect() as idle:
+                load.await_progress()
+                pids.append(service.upgrade()["pid"])
+                idle.settimeout(0.5)
+                with pytest.raises(TimeoutError):  # Uvicorn's own shutdown would have closed it.
+                    idle.recv(1)
+                idle.settimeout(PATIENCE)
+                idle.sendall(b"POST / HTTP/1.1\r\nHost: example\r\n\r\n")
+                assert receive(idle, 9999).endswith(b'{"pid":%d}' % pids[-2])
             wait_until(lambda: gone(pids[-2]))
     assert served_by == set(pids)
     service.ask("stop")

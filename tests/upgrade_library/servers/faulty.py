@@ -27,6 +27,8 @@ def reach(step):
     victim = os.getppid() if fault.get("parent") else os.getpid()
     (folder / "victim").write_text(str(victim))
     os.kill(victim, signal.Signals[fault["signal"]])
+    if fault.get("then_raise"):
+        raise ValueError(f"bad {step}")
 
 
 def instrument(owner, name, before=None, after=None):
@@ -61,4 +63,7 @@ if settings().get("uvloop"):
     from uvloop import run
 else:
     run = asyncio.run
-run(echo.serve(0, str(folder / "control"), echo.Echo(), **settings().get("options", {})))
+try:
+    run(echo.serve(0, str(folder / "control"), echo.Echo(), **settings().get("options", {})))
+finally:
+    print("cleaning up", flush=True)

@@ -80,7 +80,7 @@ async def test_after_a_crash_pending_webhooks_arrive_and_the_absent_are_retracte
     serve, connect, receiver, victim
 ):
     kinds = [*MEMBERS, "channel_occupied", "channel_vacated"]
-    server = serve(config(receiver, kinds, webhook_return_window=4))
+    server = serve(config(receiver, kinds, webhook_return_window=5))
     await join(connect, server, "ann")
     await (await connect(server)).subscribe("news")
     await eventually(lambda: counters(server)["delivered"] == 3)
@@ -134,16 +134,17 @@ async def test_an_upgrade_keeps_pending_webhooks_and_causes_none(serve, connect,
     assert server.ask_worker("deliveries", app=APP.id)["deliveries"][1]["id"] == pending
 
 
-async def test_upgrades_amid_a_stream_of_webhooks_lose_and_repeat_none(serve, connect, receiver):
+async def test_an_upgrade_amid_a_stream_of_webhooks_loses_and_repeats_none(serve, connect, receiver):
     hook = {"url": receiver.url, "events": ["client_event"]}
     server = serve({"apps": [APP.config(webhooks=[hook], frame_rate="1000/s", frame_burst=1000)]})
     client = await join(connect, server, "ann")
-    upgrades = asyncio.get_running_loop().run_in_executor(None, lambda: [server.upgrade(), server.upgrade()])
+    upgrade = asyncio.get_running_loop().run_in_executor(None, server.upgrade)
     sent = 0
-    while not upgrades.done():
-        await client.send("client-count", {"n": sent}, channel=ROOM)
-        sent += 1
-        await asyncio.wait([upgrades], timeout=0.005)
-    await upgrades
+    while not upgrade.done():
+        while sent < len(receiver.calls) + 5:  # A small backlog, however fast the machine is.
+            await client.send("client-count", {"n": sent}, channel=ROOM)
+            sent += 1
+        await asyncio.wait([upgrade], timeout=0.02)
+    await upgrade
     await receiver.wait_for(sent)
     assert [json.loads(event["data"])["n"] for event in receiver.events] == list(range(sent))

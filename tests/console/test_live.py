@@ -1,0 +1,120 @@
+"""The routes that look inside apps, on a real server."""
+
+import pytest
+
+from tests.console.support import PASSWORD, client_of, ok, refusal
+from tests.support.api import App
+from tests.support.server import ADMIN_TOKEN, APP, Server
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.slow
+
+OTHER = App.numbered(2)
+
+
+@pytest.fixture(scope="module")
+def server():
+    apps = [APP.config(account="acme", max_event_size="50KB"), OTHER.config(account="other")]
+    accounts = [{"name": "acme"}, {"name": "other"}, {"name": "late", "suspended": True}]
+    apps.append(App.numbered(3).config(account="late"))
+    with Server({"apps": apps, "accounts": accounts, "write_timeout": 600}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def operator(server):
+    with client_of(server.console_address, ADMIN_TOKEN) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def tenant(server, operator):
+    ok(operator.put("accounts/acme/password", json={"password": PASSWORD}))
+    token = ok(operator.post("tokens", json={"name": "tests", "account": "acme"}))["token"]
+    with client_of(server.console_address, token) as client:
+        yield client
+
+
+async def test_channels_are_listed_with_their_members(server, tenant, connect, name):
+    channel = f"presence-{name}"
+    for user in ("ann", "ann", "bob"):
+        await (await connect(server)).subscribe(channel, user, {"is": user})
+    await (await connect(server, OTHER)).subscribe(channel, "stranger")
+    assert ok(tenant.get("apps/1/channels", params={"prefix": channel})) == {
+        "channels": [{"name": channel, "subscription_count": 3, "user_count": 2}],
+        "total": 1,
+    }
+    assert ok(tenant.get("apps/1/members", params={"channel": channel})) == {
+        "members": [{"id": "ann", "info": {"is": "ann"}}, {"id": "bob", "info": {"is": "bob"}}],
+        "total": 2,
+    }
+
+
+async def test_a_tenants_figures_and_charts_hold_only_its_own_apps(server, operator, tenant, connect):
+    await eventually(lambda: server.stats()["totals"]["connections"] == 0)
+    for app in (APP, OTHER, OTHER):
+        await connect(server, app)
+    await eventually(lambda: ok(operator.get("charts"))["connections"][-1] == 3)
+    await eventually(lambda: ok(operator.get("activity"))["totals"]["connections"] == 3)
+    activity = ok(tenant.get("activity"))
+    assert (activity["totals"]["connections"], list(activity["apps"])) == (1, ["1"])
+    await eventually(lambda: ok(tenant.get("charts"))["connections"][-1] == 1)
+    assert ok(operator.get("apps/3/stats"))["connections"] == 0
+
+
+async def test_the_debug_console_sees_each_step_once_and_can_send(server, tenant, connect, name):
+    start = ok(tenant.get("apps/1/events"))["next"]
+    client = await connect(server)
+    await client.subscribe(name)
+    await (await connect(server, OTHER)).subscribe(name)
+    ok(tenant.post("apps/1/events", json={"channel": name, "event": "hello", "data": "hi"}))
+    assert (await client.expect("hello"))["data"] == "hi"
+    page = ok(tenant.get("apps/1/events", params={"after": start}))
+    steps = [event["kind"] for event in page["events"] if event["kind"] != "disconnect"]
+    assert steps == ["connect", "subscribe", "event"]
+    later = ok(tenant.get("apps/1/events", params={"after": page["next"]}))["events"]
+    assert not [event for event in later if event in page["events"]]
+    assert refusal(tenant.get("apps/1/events", params={"after": "x"})) == (422, "invalid")
+
+
+@pytest.mark.parametrize(
+    ("app", "changes", "why"),
+    [
+        ("1", {"channel": "no spaces"}, "channel"),
+        ("1", {"data": "x" * 55_000}, "51200"),
+        ("2", {"data": "x" * 70_000}, "at most 60 KB"),
+        ("3", {}, "suspended"),
+    ],
+    ids=["channel", "the app's size", "the console's size", "suspended"],
+)
+def test_sending_from_the_console_keeps_to_the_apps_limits(operator, app, changes, why):
+    response = operator.post(f"apps/{app}/events", json={"channel": "c", "event": "e", "data": ""} | changes)
+    assert response.status_code == 422
+    assert why in response.json()["error"]
+
+
+async def test_a_client_that_stops_reading_is_listed_as_slow(server, tenant, connect, name):
+    stalled = await connect(server, raw=True, receive_buffer=2048)
+    await stalled.subscribe(name)
+    for _ in range(15):
+        await server.api().publish(name, data="x" * 40_000)
+    (slow,) = await eventually(lambda: ok(tenant.get("apps/1/slowest"))["connections"])
+    assert slow["socket_id"] == stalled.socket_id
+    assert slow["queued_bytes"] > 0
+
+
+def test_retrying_an_unknown_delivery_says_so(tenant):
+    assert refusal(tenant.post("apps/1/deliveries/nothing/retry")) == (404, "not_found")
+
+
+async def test_an_app_made_through_the_api_serves_until_it_is_disabled(server, operator, connect):
+    made = ok(operator.post("apps", json={"name": "New"}))
+    app = App(made["id"], made["key"], made["secret"])
+
+    async def known():
+        return (await server.api(app).request("GET", "channels")).status == 200
+
+    await eventually(known)
+    client = await connect(server, app)
+    ok(operator.patch(f"apps/{app.id}", json={"enabled": False}))
+    assert await client.closed() == 4003

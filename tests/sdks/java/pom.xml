@@ -1,0 +1,13 @@
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>keepwire.test</groupId>
+  <artifactId>java-client</artifactId>
+  <version>0</version>
+  <dependencies>
+    <dependency>
+      <groupId>com.pusher</groupId>
+      <artifactId>pusher-java-client</artifactId>
+      <version>2.4.4</version>
+    </dependency>
+  </dependencies>
+</project>

@@ -70,8 +70,11 @@ class Server:
         self.config = {name: value for name, value in (self.config | changes).items() if value is not None}
         self.config_path.write_text(tomli_w.dumps(self.config))
 
+    def serve_arguments(self):
+        return ["--config", self.config_path, *self.args]
+
     def spawn(self):
-        command = [*self.wrapper, *self.command, "serve", "--config", self.config_path, *self.args]
+        command = [*self.wrapper, *self.command, "serve", *self.serve_arguments()]
         with self.log_path.open("ab") as log:
             options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "cwd": self.folder}
             self.process = subprocess.Popen(
@@ -79,7 +82,7 @@ class Server:
             )
 
     def start(self):
-        """Returns once the workers are ready. After `stop` or `kill` it starts again on the same data."""
+        """Returns once every child is ready. After `stop` or `kill` it starts again on the same data."""
         self.spawn()
         addresses = self.wait_ready()["addresses"]
         self.addresses = addresses["public"]

@@ -1,0 +1,126 @@
+"""A site is one or more nodes that must behave as one server. Every test here runs on each layout."""
+
+from contextlib import contextmanager
+from itertools import cycle
+
+import pytest
+
+from tests.support.api import App
+from tests.support.client import Client, RawSocket
+from tests.support.server import Server
+from tests.support.waiting import eventually
+
+HISTORY = [
+    {"match": "*short-*", "history": 5},
+    {"match": "*brief-*", "history": 100, "history_age": "300ms"},
+    {"match": "*kept-*", "history": 5000},
+]
+# Each app after the first group has state that lasts, such as a used allowance, and so serves one test.
+SETTINGS = {
+    "main": {"channels": HISTORY},
+    "other": {"channels": HISTORY},
+    "counting": {"subscription_count": True},
+    "plain": {"client_events": False, "watchlists": False},
+    "disabled": {"enabled": False},
+    "origins": {"allowed_origins": ["*.example.com"]},
+    "deadline": {"auth_deadline": "500ms"},
+    "forgetful": {"cache_ttl": "300ms"},
+    "small": {"max_channels_per_connection": 3, "max_presence_members": 2, "max_event_size": 100},
+    "strict": {"frame_rate": "1/h", "frame_burst": 3},
+    "per_user": {"user_rate": "4/h"},
+    "rotated": {"previous_secret": "the-one-before"},
+    #
+    "measured": {"channels": HISTORY},
+    "little_history": {"channels": HISTORY, "max_history_size": "100KB"},
+    "publish_rate": {"publish_rate": "100/min"},
+    "read_rate": {"read_rate": "3/h"},
+    "connect_rate": {"connect_rate": "3/h"},
+    "address_rate": {"address_rate": "3/h"},
+    "forged": {"publish_rate": "2/h"},
+    "full": {"max_connections": 2},
+}
+APPS = {label: App.numbered(number) for number, label in enumerate(SETTINGS, 1)}
+CONFIG = {"apps": [APPS[label].config(**settings) for label, settings in SETTINGS.items()]}
+
+
+@contextmanager
+def one_node(request):
+    with Server(CONFIG) as server:
+        yield [server]
+
+
+@contextmanager
+def portable_node(request):
+    with Server(CONFIG | {"poller": "selectors", "send_path": "python"}) as server:
+        yield [server]
+
+
+@pytest.fixture(scope="session", params=[one_node, portable_node])
+def nodes(request):
+    with request.param(request) as servers:
+        yield servers
+
+
+class Site:
+    """Clients go to each node in turn, from the first. API calls go to the last."""
+
+    apps = APPS
+
+    def __init__(self, nodes, closing):
+        self.nodes = nodes
+        self._turn = cycle(nodes)
+        self._closing = closing
+
+    def api(self, app="main"):
+        return self.nodes[-1].api(APPS[app])
+
+    async def connect(self, app="main", *, raw=False, **options):
+        kind = RawSocket if raw else Client
+        return self._closing(await kind.connect(next(self._turn).address, APPS[app], **options))
+
+    async def open(self, app="main", **options):
+        """A client that has read nothing yet."""
+        return self._closing(await Client.open(next(self._turn).address, APPS.get(app, app), **options))
+
+    async def open_socket(self, **options):
+        return self._closing(await RawSocket.open(next(self._turn).address, **options))
+
+    async def subscriber(self, channel, user_id=None, user_info=None, *, app="main", **options):
+        client = await self.connect(app, **options)
+        client.acknowledgement = await client.subscribe(channel, user_id, user_info)
+        return client
+
+    async def received(self, client, channel):
+        """All that is on its way to a subscriber, found by publishing a marker behind it."""
+        await self.nodes[-1].api(client.app).publish(channel, "marker")
+        return await client.until("marker")
+
+    async def wait_for_subscribers(self, channel, count, app="counting"):
+        async def counted():
+            answer = await self.api(app).get(f"channels/{channel}", info="subscription_count")
+            assert answer["subscription_count"] == count
+            return True
+
+        await eventually(counted)
+
+    async def stats(self, app="main"):
+        """The app's statistics on each node."""
+        return [await node.api(APPS[app]).get("stats") for node in self.nodes]
+
+    async def total(self, app, group, name):
+        return sum(stats[group].get(name, 0) for stats in await self.stats(app))
+
+
+@pytest.fixture
+def site(nodes, closing):
+    """Also fails a test during which a node met an exception or lost its worker."""
+    offsets = [len(node.logs) for node in nodes]
+    yield Site(nodes, closing)
+    for node, offset in zip(nodes, offsets, strict=True):
+        logs = node.logs[offset:]
+        assert "Traceback" not in logs, logs
+
+
+@pytest.fixture
+def api(site):
+    return site.api()

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from keepwire import __version__
-from keepwire.cli import accounts, apps, backup, control, importing, login, plans, serve, talk
+from keepwire.cli import accounts, apps, backup, bench, control, importing, login, plans, serve, talk
 
 app = typer.Typer(
     help="A Pusher-compatible realtime server that keeps its connections.",
@@ -21,6 +21,7 @@ app.command()(control.status)
 app.command()(control.stop)
 app.command()(talk.publish)
 app.command()(talk.listen)
+app.command()(bench.bench)
 app.add_typer(apps.apps, name="apps")
 app.add_typer(accounts.accounts, name="accounts")
 app.add_typer(plans.plans, name="plans")

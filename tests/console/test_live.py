@@ -93,6 +93,11 @@ def test_sending_from_the_console_keeps_to_the_apps_limits(operator, app, change
     assert why in response.json()["error"]
 
 
+def test_sending_from_the_console_is_throttled(operator):
+    event = {"channel": "c", "event": "e", "data": ""}
+    assert {operator.post("apps/2/events", json=event).status_code for _ in range(61)} == {204, 429}
+
+
 async def test_a_client_that_stops_reading_is_listed_as_slow(server, tenant, connect, name):
     stalled = await connect(server, raw=True, receive_buffer=2048)
     await stalled.subscribe(name)

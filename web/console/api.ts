@@ -80,7 +80,11 @@ export function useResource<T>(url: string | null, everyMs = 15_000): Polled<T> 
       );
       if (turn !== latest) return;
       const stale = outcome.error?.status !== 404;
-      setState((before) => ({ url, data: stale && before.url === url ? before.data : undefined, ...outcome }));
+      setState((before) => ({
+        url,
+        data: stale && before.url === url ? before.data : undefined,
+        ...outcome,
+      }));
       timer = setTimeout(read, outcome.error ? RETRY_MS : everyMs);
     };
     refreshers.add(read);

@@ -1,5 +1,5 @@
 // Connections, channels and messages: the figure now, above its past.
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 import uPlot from "uplot";
 import "uplot/dist/uPlot.min.css";
 import { useResource } from "./api";
@@ -16,13 +16,17 @@ type Span = keyof typeof SPANS;
 
 const TITLES = { connections: "Connections", channels: "Channels", messages: "Messages a second" };
 const HEIGHT = 140;
+const FEWEST_POINTS = 60;
+const TICK_MINUTES = [1, 2, 5, 10, 30, 60, 120, 180, 360, 720];
+const TICK_DAYS = [1, 2, 5, 10];
 const dark = matchMedia("(prefers-color-scheme: dark)");
 
 export function Charts({ url, now, error }: { url: string; now?: Figures; error?: Error }) {
   const [span, setSpan] = useState<Span>("30 min");
   const { name, seconds, everyMs } = SPANS[span];
   const past = useResource<Chart>(`${url}${url.includes("?") ? "&" : "?"}span=${name}`, everyMs);
-  const chart = useGrowingGap(past.data, !!past.error);
+  const known = useMemo(() => past.data && fromFirstReading(past.data), [past.data]);
+  const chart = useGrowingGap(known, !!past.error);
   const trouble = error ?? past.error;
   const gaps = chart?.connections.includes(null);
   return (
@@ -34,11 +38,34 @@ export function Charts({ url, now, error }: { url: string; now?: Figures; error?
         ))}
       </div>
       <div class="under-charts">
-        <small>{gaps && "Shaded times have no figures: the server was not running, or did not answer."}</small>
-        <Choice<Span> label="Time span" options={Object.keys(SPANS) as Span[]} value={span} onPick={setSpan} />
+        <small>
+          {gaps && "Shaded times have no figures: the server was not running, or did not answer."}
+        </small>
+        <Choice<Span>
+          label="Time span"
+          options={Object.keys(SPANS) as Span[]}
+          value={span}
+          onPick={setSpan}
+        />
       </div>
     </section>
   );
+}
+
+function reshape(
+  chart: Chart,
+  times: number[],
+  edit: (values: Chart["messages"]) => Chart["messages"],
+): Chart {
+  const { step, connections, channels, messages } = chart;
+  return { step, times, connections: edit(connections), channels: edit(channels), messages: edit(messages) };
+}
+
+/** A young server's few readings get the whole width. */
+function fromFirstReading(chart: Chart): Chart {
+  const first = chart.connections.findIndex((value) => value !== null);
+  const start = Math.max(Math.min(first, chart.times.length - FEWEST_POINTS), 0);
+  return reshape(chart, chart.times.slice(start), (values) => values.slice(start));
 }
 
 /** While the server is away, time still moves, and what passes is a gap. */
@@ -47,14 +74,8 @@ function useGrowingGap(chart: Chart | undefined, away: boolean): Chart | undefin
   useEffect(() => void (heard.current = Date.now()), [chart]);
   if (!chart || !away) return chart;
   const missed = Math.min(Math.floor((Date.now() - heard.current) / 1000 / chart.step), chart.times.length);
-  const shift = (values: (number | null)[]) => [...values.slice(missed), ...Array(missed).fill(null)];
-  return {
-    step: chart.step,
-    times: chart.times.map((time) => time + missed * chart.step),
-    connections: shift(chart.connections),
-    channels: shift(chart.channels),
-    messages: shift(chart.messages),
-  };
+  const times = chart.times.map((time) => time + missed * chart.step);
+  return reshape(chart, times, (values) => [...values.slice(missed), ...Array(missed).fill(null)]);
 }
 
 function Plot(props: { figure: keyof Figures; chart?: Chart; seconds: number; now?: number | null }) {
@@ -79,23 +100,40 @@ function Plot(props: { figure: keyof Figures; chart?: Chart; seconds: number; no
   useEffect(() => void (chart && plot.current?.setData([chart.times, chart[figure]])), [chart]);
 
   const values = chart?.[figure].filter((value) => value !== null) ?? [];
-  const peak = values.length ? `peak ${count(Math.max(...values))}` : "";
+  const peak = values.length ? Math.max(...values) : null;
   const time = pointed === null ? undefined : chart?.times[pointed];
   return (
     <figure class={`card plot ${figure}`} aria-label={TITLES[figure]}>
       <figcaption>
         <h2>{TITLES[figure]}</h2>
         <strong>{count(time ? chart?.[figure][pointed!] : now)}</strong>
-        <small>{time ? (seconds > 3600 ? moment : clock)(time) : peak}</small>
+        <small>
+          {time
+            ? (seconds > 3600 ? moment : clock)(time)
+            : peak !== null && `peak ${count(Math.max(peak, now ?? 0))}`}
+        </small>
       </figcaption>
-      <div ref={holder} class="canvas" role="img" aria-label={`${TITLES[figure]} over time: ${peak || "no figures"}`} />
+      <div
+        ref={holder}
+        class="canvas"
+        role="img"
+        aria-label={`${TITLES[figure]} over time: ${peak === null ? "no figures" : `peak ${count(peak)}`}`}
+      />
     </figure>
   );
 }
 
-function options(element: HTMLElement, seconds: number, onPoint: (index: number | null) => void): uPlot.Options {
+function options(
+  element: HTMLElement,
+  seconds: number,
+  onPoint: (index: number | null) => void,
+): uPlot.Options {
   const colour = (name: string) => getComputedStyle(element).getPropertyValue(name);
-  const axis = { stroke: () => colour("--faint"), font: "11px system-ui, sans-serif", ticks: { show: false } };
+  const axis = {
+    stroke: () => colour("--faint"),
+    font: "11px system-ui, sans-serif",
+    ticks: { show: false },
+  };
   const stamp: Intl.DateTimeFormatOptions =
     seconds > 86_400 ? { month: "short", day: "numeric" } : { timeStyle: "short", hourCycle: "h23" };
   return {
@@ -109,7 +147,8 @@ function options(element: HTMLElement, seconds: number, onPoint: (index: number 
       {
         ...axis,
         size: 24,
-        space: 70,
+        space: 60,
+        incrs: seconds > 86_400 ? TICK_DAYS.map((days) => days * 86_400) : TICK_MINUTES.map((n) => n * 60),
         grid: { show: false },
         values: (_, times) => times.map((time) => new Date(time * 1000).toLocaleString([], stamp)),
       },
@@ -141,7 +180,9 @@ function options(element: HTMLElement, seconds: number, onPoint: (index: number 
 /** A reading between two gaps has no line to show it. */
 function lonePoints(plot: uPlot): number[] {
   const values = Array.from(plot.data[1]);
-  return values.flatMap((value, at) => (value != null && (values[at - 1] ?? values[at + 1]) == null ? [at] : []));
+  return values.flatMap((value, at) =>
+    value != null && (values[at - 1] ?? values[at + 1]) == null ? [at] : [],
+  );
 }
 
 function shadeGaps({ ctx, bbox, data: [times, values], valToPos }: uPlot, colour: string) {

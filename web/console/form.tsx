@@ -10,6 +10,7 @@ export type Field = {
   label: string;
   kind?: "password" | "date" | "code" | "flag" | "list" | "size" | "time" | "select" | "several" | "rows";
   hint?: string;
+  placeholder?: string;
   options?: string[]; // For "select", where "" is no value, and for "several".
   rows?: { noun: string; fields: Field[]; blank: Values };
   required?: boolean;
@@ -86,7 +87,9 @@ function Fields(props: { fields: Field[]; values: Values; onEdit(name: string, v
     <div class="fields">
       {props.fields.map((field) => {
         const Kind = field.rows ? Rows : field.kind === "several" ? Several : Single;
-        return <Kind field={field} value={props.values[field.name]} set={(to) => props.onEdit(field.name, to)} />;
+        return (
+          <Kind field={field} value={props.values[field.name]} set={(to) => props.onEdit(field.name, to)} />
+        );
       })}
     </div>
   );
@@ -121,7 +124,7 @@ function Single({ field, value, set }: Editor) {
       ) : field.kind === "date" ? (
         <input {...typed} type="date" />
       ) : (
-        <input {...typed} type="text" spellcheck={false} />
+        <input {...typed} placeholder={field.placeholder} type="text" spellcheck={false} />
       )}
       <small id={`${id}-hint`}>{field.hint}</small>
     </div>

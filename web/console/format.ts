@@ -15,7 +15,8 @@ export function bytes(value: number): string {
   return `${plain.format(value / 1024 ** power)} ${["B", "KB", "MB", "GB", "TB"][power]}`;
 }
 
-export const clock = (seconds: number) => new Date(seconds * 1000).toLocaleTimeString([], { hourCycle: "h23" });
+export const clock = (seconds: number) =>
+  new Date(seconds * 1000).toLocaleTimeString([], { hourCycle: "h23" });
 
 export const moment = (seconds: number) =>
   new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
@@ -28,7 +29,7 @@ export function ago(seconds: number): string {
 }
 
 export const sentence = (text: string) => text.charAt(0).toUpperCase() + text.slice(1);
-export const words = (name: string) => sentence(name.replaceAll("_", " "));
+export const words = (name: string) => sentence(name.replaceAll("_", " ").replace(/\bapi\b/, "API"));
 export const utcDay = (daysAgo = 0) => new Date(Date.now() - daysAgo * 86_400_000).toISOString().slice(0, 10);
 export const asText = (value: unknown) =>
   value == null ? "" : typeof value === "string" ? value : JSON.stringify(value);

@@ -53,7 +53,8 @@ function Console() {
   }, []);
 
   if (session) return <Frame key={session.csrf} session={session} route={route} reachable={reachable} />;
-  if (session === null) return <SignIn problem={problem?.status === 401 ? problem : undefined} onDone={enter} />;
+  if (session === null)
+    return <SignIn problem={problem?.status === 401 ? problem : undefined} onDone={enter} />;
   return <p class="empty">{problem ? `Waiting: ${problem.message}.` : "Loading…"}</p>;
 }
 
@@ -63,7 +64,7 @@ function Frame({ session, route, reachable }: { session: Session; route: string[
   const [page, name] = route;
   const arrived = useRef(false);
   useEffect(() => {
-    if (arrived.current) main.current?.focus({ preventScroll: true }), scrollTo(0, 0);
+    if (arrived.current) (main.current?.focus({ preventScroll: true }), scrollTo(0, 0));
     arrived.current = true;
   }, [page, name]);
   useEffect(() => void (latest && latest.csrf !== session.csrf && location.reload()), [latest?.csrf]);
@@ -104,7 +105,8 @@ function Frame({ session, route, reachable }: { session: Session; route: string[
       <main ref={main} tabIndex={-1} class="stack">
         {latest && latest.version !== session.version && (
           <Notice>
-            The server now runs {latest.version}. <button onClick={() => location.reload()}>Reload the page</button>
+            The server now runs {latest.version}.{" "}
+            <button onClick={() => location.reload()}>Reload the page</button>
           </Notice>
         )}
         <Page key={`${page}/${name}`} route={route} />

@@ -17,7 +17,15 @@ export function Heading({ title, note, children }: { title: string; note?: Child
   );
 }
 
-export function Card({ title, actions, children }: { title: string; actions?: Children; children: Children }) {
+export function Card({
+  title,
+  actions,
+  children,
+}: {
+  title: string;
+  actions?: Children;
+  children: Children;
+}) {
   const id = useId();
   return (
     <section class="card" aria-labelledby={id}>
@@ -57,7 +65,12 @@ export type Column<T> = [heading: string, cell: (row: T) => Children, kind?: str
 
 const PAGE = 50;
 
-export function Table<T>(props: { rows: T[]; columns: Column<T>[]; empty: string; id?: (row: T) => unknown }) {
+export function Table<T>(props: {
+  rows: T[];
+  columns: Column<T>[];
+  empty: string;
+  id?: (row: T) => unknown;
+}) {
   const { rows, columns, empty, id } = props;
   const [shown, setShown] = useState(PAGE);
   if (!rows.length) return <p class="empty">{empty}</p>;
@@ -92,7 +105,15 @@ export function Table<T>(props: { rows: T[]; columns: Column<T>[]; empty: string
   );
 }
 
-export function Search({ label, value, onInput }: { label: string; value: string; onInput(text: string): void }) {
+export function Search({
+  label,
+  value,
+  onInput,
+}: {
+  label: string;
+  value: string;
+  onInput(text: string): void;
+}) {
   return (
     <input
       type="search"
@@ -107,7 +128,12 @@ export function Search({ label, value, onInput }: { label: string; value: string
 export const contains = (wanted: string, ...texts: (string | null | undefined)[]) =>
   texts.some((text) => text?.toLowerCase().includes(wanted.trim().toLowerCase()));
 
-export function Choice<T extends string>(props: { label: string; options: T[]; value: T; onPick(to: T): void }) {
+export function Choice<T extends string>(props: {
+  label: string;
+  options: T[];
+  value: T;
+  onPick(to: T): void;
+}) {
   return (
     <div class="choice" role="group" aria-label={props.label}>
       {props.options.map((option) => (
@@ -125,7 +151,7 @@ export function Meter({ label, used, limit }: { label: string; used?: number; li
     <div class="meter">
       <span>{label}</span>
       <span>
-        <b>{count(used)}</b> {limit == null ? "· no limit" : `of ${count(limit)}`}
+        <b>{count(used)}</b> {limit != null && `of ${count(limit)}`}
       </span>
       {limit != null && (
         <div class={`bar ${share >= 1 ? "bad" : share >= 0.8 ? "warn" : "good"}`}>

@@ -55,7 +55,7 @@ class Doorman:
             if caller:
                 remembered[key] = until, caller
         if caller and caller.account:
-            self._throttle(
+            self.throttle(
                 "requests from this account", Check(f"api:{caller.account}", REQUESTS_OF_AN_ACCOUNT)
             )
         return caller
@@ -104,11 +104,11 @@ class Doorman:
         return secret
 
     def _count_attempt(self, address: str, *more: Check) -> None:
-        self._throttle(
+        self.throttle(
             "attempts to sign in", Check(f"from:{_network(address)}", ATTEMPTS_FROM_AN_ADDRESS), *more
         )
 
-    def _throttle(self, what: str, *checks: Check) -> None:
+    def throttle(self, what: str, *checks: Check) -> None:
         self._windows.free_idle_keys()
         verdict = self._windows.decide(checks)
         if not verdict.allowed:

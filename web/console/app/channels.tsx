@@ -20,14 +20,19 @@ export function Channels({ url }: TabProps) {
       </Dialog>
     );
   return (
-    <Card title="Occupied channels" actions={<Search label="Name starts with" value={prefix} onInput={setPrefix} />}>
+    <Card
+      title="Occupied channels"
+      actions={<Search label="Name starts with" value={prefix} onInput={setPrefix} />}
+    >
       <Loaded from={found}>
         {({ channels, total }) => (
           <>
             <Table
               rows={channels}
               id={(channel) => channel.name}
-              empty={prefix ? "No occupied channel starts with that." : "No client is subscribed to a channel."}
+              empty={
+                prefix ? "No occupied channel starts with that." : "No client is subscribed to a channel."
+              }
               columns={[
                 ["Channel", (channel) => <code>{channel.name}</code>],
                 ["Subscriptions", (channel) => count(channel.subscription_count), "number"],

@@ -6,7 +6,14 @@ import { asText, clock, plural, words } from "../format";
 import { Badge, Card, Choice, contains, Notice, Search, Table, type Tone } from "../ui";
 import type { TabProps } from "./page";
 
-type Happening = { time: number; kind: string; socket_id?: string; channel?: string; event?: string; detail?: unknown };
+type Happening = {
+  time: number;
+  kind: string;
+  socket_id?: string;
+  channel?: string;
+  event?: string;
+  detail?: unknown;
+};
 type Page = { events: Happening[]; next: string; skipped: number };
 
 const KEPT = 500;
@@ -94,8 +101,14 @@ export function Debug({ url }: TabProps) {
           <Search label="Filter" value={wanted} onInput={setWanted} />
         </div>
         {state instanceof Error && <Notice tone="warn">Not listening: {state.message}.</Notice>}
-        {skipped > 0 && <Notice tone="warn">The app is busy, so this is a sample: {plural(skipped, "event")} left out.</Notice>}
-        {interrupted && <Notice tone="warn">Listening was interrupted, so some events may be missing.</Notice>}
+        {skipped > 0 && (
+          <Notice tone="warn">
+            The app is busy, so this is a sample: {plural(skipped, "event")} left out.
+          </Notice>
+        )}
+        {interrupted && (
+          <Notice tone="warn">Listening was interrupted, so some events may be missing.</Notice>
+        )}
         <Table
           rows={rows}
           id={(row) => row.key}

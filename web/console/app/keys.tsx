@@ -23,7 +23,9 @@ export function Keys({ app, url }: TabProps) {
   return (
     <>
       <Card title="Keys" actions={controls}>
-        {overlapEnds > Date.now() && <Notice>The previous secret also works until {moment(overlapEnds / 1000)}.</Notice>}
+        {overlapEnds > Date.now() && (
+          <Notice>The previous secret also works until {moment(overlapEnds / 1000)}.</Notice>
+        )}
         <dl class="keys">
           {[
             ["App id", app.id, app.id],
@@ -39,11 +41,16 @@ export function Keys({ app, url }: TabProps) {
           ))}
         </dl>
       </Card>
-      <Card title="Connect" actions={<Choice label="SDK" options={Object.keys(SNIPPETS)} value={sdk} onPick={setSdk} />}>
+      <Card
+        title="Connect"
+        actions={<Choice label="SDK" options={Object.keys(SNIPPETS)} value={sdk} onPick={setSdk} />}
+      >
         <Loaded from={endpoint}>
           {({ url: address }) =>
             address === null ? (
-              <Notice>The server's public address is not known. The operator can set it as public_url.</Notice>
+              <Notice>
+                The server's public address is not known. The operator can set it as public_url.
+              </Notice>
             ) : (
               <div class="snippet">
                 <pre tabIndex={0}>{snippet(sdk, { ...app, secret }, address)}</pre>

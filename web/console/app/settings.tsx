@@ -8,12 +8,26 @@ const WHEN_SLOW = ["disconnect", "drop", "latest", "block"];
 
 const BEHAVIOUR: Field[] = [
   { name: "name", label: "Name" },
-  { name: "allowed_origins", label: "Allowed origins", hint: "Such as *.example.com, with commas. Empty allows all." },
+  {
+    name: "allowed_origins",
+    label: "Allowed origins",
+    hint: "Such as *.example.com, with commas. Empty allows all.",
+  },
   { name: "when_slow", label: "When a client is slow", kind: "select", options: WHEN_SLOW },
   { name: "cache_ttl", label: "Cache channels remember for", kind: "time" },
-  { name: "auth_deadline", label: "Deadline to authenticate", kind: "time", hint: "Such as 30s. Empty has none." },
+  {
+    name: "auth_deadline",
+    label: "Deadline to authenticate",
+    kind: "time",
+    hint: "Such as 30s. Empty has none.",
+  },
   { name: "client_events", label: "Client events", kind: "flag", hint: "Clients may send to each other." },
-  { name: "subscription_count", label: "Subscription counts", kind: "flag", hint: "Clients hear how many listen." },
+  {
+    name: "subscription_count",
+    label: "Subscription counts",
+    kind: "flag",
+    hint: "Clients hear how many listen.",
+  },
   { name: "watchlists", label: "Watchlists", kind: "flag", hint: "Users hear who comes online." },
   {
     name: "channels",
@@ -33,7 +47,7 @@ const BEHAVIOUR: Field[] = [
 ];
 
 const LIMITS: Field[] = [
-  { name: "max_connections", label: "Connections" },
+  { name: "max_connections", label: "Connections", placeholder: "No limit" },
   { name: "max_channels_per_connection", label: "Channels a connection" },
   { name: "max_presence_members", label: "Members a channel" },
   { name: "max_member_size", label: "Member size", kind: "size" },
@@ -43,16 +57,21 @@ const LIMITS: Field[] = [
   { name: "frame_rate", label: "Frames from a socket" },
   { name: "frame_burst", label: "Burst of frames" },
   { name: "user_rate", label: "Frames from a user" },
-  { name: "publish_rate", label: "Publish rate", hint: "Such as 50/s or 1000/min." },
-  { name: "read_rate", label: "Read rate" },
-  { name: "connect_rate", label: "Connect rate" },
-  { name: "address_rate", label: "Rate for one address" },
+  { name: "publish_rate", label: "Publish rate", placeholder: "No limit", hint: "Such as 50/s or 1000/min." },
+  { name: "read_rate", label: "Read rate", placeholder: "No limit" },
+  { name: "connect_rate", label: "Connect rate", placeholder: "No limit" },
+  { name: "address_rate", label: "Rate for one address", placeholder: "No limit" },
   { name: "enabled", label: "Enabled", kind: "flag", hint: "Turning it off closes the app's sockets." },
 ];
 
 export function Settings({ app, url }: TabProps) {
   const owner = useAccountField("Its plan applies as well.");
-  const form = { values: app, submit: "Save", done: "Saved", onSubmit: (edits: unknown) => change("PATCH", url, edits) };
+  const form = {
+    values: app,
+    submit: "Save",
+    done: "Saved",
+    onSubmit: (edits: unknown) => change("PATCH", url, edits),
+  };
   const remove = (
     <Confirm label="Delete app" action={() => call("DELETE", url).then(() => (location.hash = "#/"))}>
       This deletes {app.name ?? app.id} and closes its sockets. It cannot be undone.

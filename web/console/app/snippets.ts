@@ -2,7 +2,15 @@
 import type { App } from "../types";
 
 /** The texts are already quoted. `prefix` is empty when the server has none. */
-type Place = { id: string; key: string; secret: string; host: string; port: number; tls: boolean; prefix: string };
+type Place = {
+  id: string;
+  key: string;
+  secret: string;
+  host: string;
+  port: number;
+  tls: boolean;
+  prefix: string;
+};
 
 const quote = JSON.stringify;
 const unquote = JSON.parse;

@@ -11,14 +11,24 @@ import { StandingNotice, Usage, UsageByDay } from "./usage";
 const TONES = { active: "good", grace: "warn", expired: "bad", suspended: "bad" } as const;
 const State = ({ of }: { of: Account }) => <Badge tone={TONES[of.state]}>{sentence(of.state)}</Badge>;
 
-const PASSWORD: Field = { name: "password", label: "Password", kind: "password", autocomplete: "new-password" };
+const PASSWORD: Field = {
+  name: "password",
+  label: "Password",
+  kind: "password",
+  autocomplete: "new-password",
+};
 const SHORTEST_PASSWORD = 8;
 
 function useTerms(): Field[] {
   const plans = useResource<Plan[]>("plans").data ?? [];
   return [
     { name: "plan", label: "Plan", kind: "select", options: ["", ...plans.map((plan) => plan.name)] },
-    { name: "expires", label: "Paid until", kind: "date", hint: "The last day, in UTC. Empty never expires." },
+    {
+      name: "expires",
+      label: "Paid until",
+      kind: "date",
+      hint: "The last day, in UTC. Empty never expires.",
+    },
   ];
 }
 
@@ -40,13 +50,20 @@ export function Accounts() {
           {(close) => <NewAccount close={close} />}
         </Dialog>
       </Heading>
-      <Card title="All accounts" actions={<Search label="Find an account" value={wanted} onInput={setWanted} />}>
+      <Card
+        title="All accounts"
+        actions={<Search label="Find an account" value={wanted} onInput={setWanted} />}
+      >
         <Loaded from={accounts}>
           {(all) => (
             <Table
               rows={all.filter((account) => contains(wanted, account.name, account.plan, account.state))}
               id={(account) => account.name}
-              empty={all.length ? "No account matches." : "No accounts yet. An account owns apps, and can sign in here."}
+              empty={
+                all.length
+                  ? "No account matches."
+                  : "No accounts yet. An account owns apps, and can sign in here."
+              }
               columns={[
                 ["Account", (account) => <a href={path`#/accounts/${account.name}`}>{account.name}</a>],
                 ["State", (account) => <State of={account} />],
@@ -121,7 +138,12 @@ function SetPassword({ url }: { url: string }) {
     autocomplete: "current-password",
     required: true,
   };
-  const next = { ...PASSWORD, label: "New password", required: true, hint: "This ends the account's logins and tokens." };
+  const next = {
+    ...PASSWORD,
+    label: "New password",
+    required: true,
+    hint: "This ends the account's logins and tokens.",
+  };
   const save = (given: Values) => call("PUT", `${url}/password`, given);
   return (
     <Dialog label="Set password">
@@ -158,7 +180,12 @@ function Terms({ url, account }: { url: string; account: Account }) {
   const fields: Field[] = [
     ...useTerms(),
     { name: "grace", label: "Grace period", kind: "time", hint: "How long apps work after the expiry." },
-    { name: "suspended", label: "Suspended", kind: "flag", hint: "Closes its sockets and refuses its requests." },
+    {
+      name: "suspended",
+      label: "Suspended",
+      kind: "flag",
+      hint: "Closes its sockets and refuses its requests.",
+    },
   ];
   const remove = () => call("DELETE", `${url}?with_apps=true`).then(() => (location.hash = "#/accounts"));
   return (

@@ -19,7 +19,17 @@ type Report = {
   console: { store_error: string | null };
 };
 
-function Vital({ label, value, note, tone }: { label: string; value: string; note?: string; tone?: Tone | false }) {
+function Vital({
+  label,
+  value,
+  note,
+  tone,
+}: {
+  label: string;
+  value: string;
+  note?: string;
+  tone?: Tone | false;
+}) {
   return (
     <div class={`vital ${tone || ""}`}>
       <dt>{label}</dt>
@@ -62,7 +72,9 @@ function Vitals({ memory, workers, keeper, console }: Report) {
         <Vital
           label="Memory headroom"
           value={memory ? bytes(memory.free) : UNKNOWN}
-          note={memory ? `of ${bytes(memory.total)} ${memory.source === "host" ? "on the host" : "allowed"}` : ""}
+          note={
+            memory ? `of ${bytes(memory.total)} ${memory.source === "host" ? "on the host" : "allowed"}` : ""
+          }
           tone={!!memory && memory.free < memory.total / 10 && "bad"}
         />
         <Vital
@@ -83,7 +95,10 @@ function Vitals({ memory, workers, keeper, console }: Report) {
           note={keeper.error ?? "after a crash or a hang"}
           tone={!!keeper.restarts && "warn"}
         />
-        <Vital label="Last upgrade" {...(keeper.error ? { value: UNKNOWN } : describe(keeper.last_upgrade))} />
+        <Vital
+          label="Last upgrade"
+          {...(keeper.error ? { value: UNKNOWN } : describe(keeper.last_upgrade))}
+        />
       </dl>
     </>
   );

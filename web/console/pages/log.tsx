@@ -9,7 +9,9 @@ const PAGE = 50;
 
 export function Log() {
   const [starts, setStarts] = useState<number[]>([]);
-  const actions = useResource<Action[]>(`actions?limit=${PAGE}${starts.length ? `&before=${starts.at(-1)}` : ""}`);
+  const actions = useResource<Action[]>(
+    `actions?limit=${PAGE}${starts.length ? `&before=${starts.at(-1)}` : ""}`,
+  );
   const last = actions.data?.[PAGE - 1];
   const paging = (
     <>

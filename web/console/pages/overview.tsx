@@ -38,7 +38,8 @@ export function Apps({ activity, account }: { activity?: Activity; account?: str
       "App",
       (app) => (
         <>
-          <a href={path`#/apps/${app.id}`}>{app.name ?? app.id}</a> {!app.enabled && <Badge tone="bad">Disabled</Badge>}
+          <a href={path`#/apps/${app.id}`}>{app.name ?? app.id}</a>{" "}
+          {!app.enabled && <Badge tone="bad">Disabled</Badge>}
         </>
       ),
     ],
@@ -48,7 +49,8 @@ export function Apps({ activity, account }: { activity?: Activity; account?: str
     ["Channels", (app) => count(figures(app)?.channels), "number wide"],
     ["Messages/s", (app) => count(figures(app)?.messages), "number"],
   ];
-  const busiestFirst = (a: AppSummary, b: AppSummary) => (figures(b)?.connections ?? 0) - (figures(a)?.connections ?? 0);
+  const busiestFirst = (a: AppSummary, b: AppSummary) =>
+    (figures(b)?.connections ?? 0) - (figures(a)?.connections ?? 0);
   return (
     <Card
       title="Apps"
@@ -64,7 +66,9 @@ export function Apps({ activity, account }: { activity?: Activity; account?: str
       <Loaded from={apps}>
         {(all) => (
           <Table
-            rows={all.filter((app) => contains(wanted, app.name, app.id, app.key, app.account)).sort(busiestFirst)}
+            rows={all
+              .filter((app) => contains(wanted, app.name, app.id, app.key, app.account))
+              .sort(busiestFirst)}
             id={(app) => app.id}
             columns={columns}
             empty={all.length ? "No app matches." : "No apps yet. An app has its own keys and channels."}

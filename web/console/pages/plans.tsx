@@ -4,7 +4,7 @@ import { count } from "../format";
 import type { Plan } from "../types";
 import { Badge, Card, Confirm, Dialog, Heading, Loaded, Table } from "../ui";
 
-const LIMITS: Field[] = [
+const LIMITS = [
   { name: "max_apps", label: "Apps" },
   { name: "max_connections", label: "Connections" },
   { name: "messages_per_day", label: "Messages a day", hint: "An event, and each delivery of it." },
@@ -14,7 +14,7 @@ const LIMITS: Field[] = [
   { name: "max_history", label: "History a channel", hint: "In events." },
   { name: "max_history_size", label: "History an app", kind: "size", hint: "Such as 64MB." },
   { name: "max_series", label: "Telemetry series an app" },
-];
+].map((field) => ({ ...field, placeholder: "No limit" }) as Field);
 
 const limit = (value: number | null) => (value === null ? "No limit" : count(value));
 
@@ -26,7 +26,7 @@ export function Plans() {
         <Dialog label="New plan" kind="primary">
           {(close) => (
             <Form
-              fields={[{ name: "name", label: "Name", required: true, hint: "An empty limit does not apply." }, ...LIMITS]}
+              fields={[{ name: "name", label: "Name", required: true }, ...LIMITS]}
               submit="Create plan"
               onSubmit={(given) => change("POST", "plans", given).then(close)}
               onCancel={close}
@@ -47,7 +47,11 @@ export function Plans() {
                 ["Connections", (plan) => limit(plan.max_connections), "number"],
                 ["Messages a day", (plan) => limit(plan.messages_per_day), "number wide"],
                 ["Publish rate", (plan) => plan.publish_rate ?? "No limit", "number wide"],
-                ["", (plan) => (plan.read_only ? <Badge>From the file</Badge> : <Controls plan={plan} />), "controls"],
+                [
+                  "",
+                  (plan) => (plan.read_only ? <Badge>From the file</Badge> : <Controls plan={plan} />),
+                  "controls",
+                ],
               ]}
             />
           )}

@@ -16,7 +16,11 @@ export function SignIn({ problem, onDone }: { problem?: Error; onDone(): Promise
       </h1>
       <Failure error={problem} />
       <div class="card">
-        <Form fields={FIELDS} submit="Sign in" onSubmit={(given) => call("POST", "session", given).then(onDone)} />
+        <Form
+          fields={FIELDS}
+          submit="Sign in"
+          onSubmit={(given) => call("POST", "session", given).then(onDone)}
+        />
       </div>
       <small>
         If you run this server, <code>keepwire login</code> prints a link that signs you in.

@@ -36,7 +36,9 @@ export function Tokens() {
           {(close) => <NewToken close={close} />}
         </Dialog>
       </Heading>
-      <Card title="API tokens">{list("token", "Name", "No tokens yet. A token lets a script use the REST API.")}</Card>
+      <Card title="API tokens">
+        {list("token", "Name", "No tokens yet. A token lets a script use the REST API.")}
+      </Card>
       <Card title="Logins">{list("login", "From", "Nobody is signed in.")}</Card>
     </>
   );
@@ -67,7 +69,8 @@ function NewToken({ close }: { close(): void }) {
     ...useAccountField("Without one, the token can do all that you can."),
   ];
   if (!secret) {
-    const create = async (given: unknown) => setSecret((await change<{ token: string }>("POST", "tokens", given)).token);
+    const create = async (given: unknown) =>
+      setSecret((await change<{ token: string }>("POST", "tokens", given)).token);
     return <Form fields={fields} submit="Create token" onSubmit={create} onCancel={close} />;
   }
   return (

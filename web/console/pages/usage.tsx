@@ -18,7 +18,15 @@ export function StandingNotice({ name }: { name: string }) {
 }
 
 /** A plan's limits are on the sum of the account's apps. With `app`, that app's own part comes first. */
-export function Usage({ account, app, connections }: { account: string | null; app?: App; connections?: number }) {
+export function Usage({
+  account,
+  app,
+  connections,
+}: {
+  account: string | null;
+  app?: App;
+  connections?: number;
+}) {
   const owner = useResource<Account>(account && path`accounts/${account}`).data;
   const plan = useResource<Plan>(owner?.plan ? path`plans/${owner.plan}` : null).data;
   const known = owner && (plan || !owner.plan);
@@ -39,10 +47,16 @@ export function Usage({ account, app, connections }: { account: string | null; a
     >
       <div class="meters">
         {app && <Meter label="Connections" used={connections} limit={app.max_connections} />}
-        {app && <Meter label="Messages today" used={messagesIn(today?.filter((day) => day.app === app.id))} />}
+        {app && (
+          <Meter label="Messages today" used={messagesIn(today?.filter((day) => day.app === app.id))} />
+        )}
         {known && (
           <>
-            <Meter label={`Connections${all}`} used={activity?.totals.connections} limit={plan?.max_connections} />
+            <Meter
+              label={`Connections${all}`}
+              used={activity?.totals.connections}
+              limit={plan?.max_connections}
+            />
             <Meter label={`Messages today${all}`} used={messagesIn(today)} limit={plan?.messages_per_day} />
             {!app && <Meter label="Apps" used={apps?.length} limit={plan?.max_apps} />}
           </>
@@ -54,6 +68,7 @@ export function Usage({ account, app, connections }: { account: string | null; a
 
 export function UsageByDay({ account }: { account: string }) {
   const usage = useResource<DayOfUsage[]>(path`usage?account=${account}&since=${utcDay(30)}`, 60_000);
+  const apps = useResource<AppSummary[]>(path`apps?account=${account}`, 30_000).data;
   return (
     <Card title="The last 30 days">
       <Loaded from={usage}>
@@ -63,7 +78,7 @@ export function UsageByDay({ account }: { account: string }) {
             empty="Nothing has been used yet."
             columns={[
               ["Day (UTC)", (row) => row.day],
-              ["App", (row) => <code>{row.app}</code>],
+              ["App", (row) => apps?.find((app) => app.id === row.app)?.name ?? row.app],
               ["Messages", (row) => count(row.amounts.messages), "number"],
               ["Peak connections", (row) => count(row.amounts.peak_connections), "number"],
             ]}

@@ -13,12 +13,14 @@ from keepwire.console.routes.bodies import Body
 from keepwire.console.routes.monitoring import as_json
 from keepwire.console.services import Console
 from keepwire.console.workers import Json, answered
+from keepwire.limits.rate import Check, Rate
 from keepwire.tenants.errors import Invalid, NotFound
 
 router = APIRouter(prefix="/apps/{app_id}", tags=["inside an app"])
 
 _MOST_LISTED = 200
 _MOST_SLOW = 20
+_SEND_RATE = Rate(60, 60)  # The worker applies no publish_rate to these.
 _LARGEST_REQUEST = 60 * 1024  # A control socket reads 64 KB.
 
 ChannelName = Annotated[str, Query(max_length=500)]
@@ -77,7 +79,8 @@ async def watch_events(
 
 @router.post("/events", status_code=204)
 async def send_event(app: OwnApp, body: Event, caller: SignedIn, console: Console) -> None:
-    """Publishes as the app's back end would, within the same limits."""
+    """Publishes within the app's sizes and its plan's messages, at most 60 times a minute."""
+    console.doorman.throttle("events from the console", Check(f"send:{app.id}", _SEND_RATE))
     request = {"command": "publish", "app": app.id, **body.model_dump()}
     if len(json.dumps(request)) > _LARGEST_REQUEST:
         raise Invalid(

@@ -92,7 +92,7 @@ class Child:
 
 
 def _keep_last_words(real_stderr: int) -> None:
-    """Standard error starts as a file that the keeper reads when we die, so that it can report a failed import.
+    """Standard error starts as a file that the keeper reads when we die, to report even a failed import.
 
     From here on only a fatal error goes there, or the stacks that SIGUSR1 asks for.
     """

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.api import App
 from tests.support.client import Client, RawSocket
+from tests.support.redis import Redis
 from tests.support.server import Server
 from tests.support.waiting import eventually
 
@@ -55,7 +56,19 @@ def portable_node(request):
         yield [server]
 
 
-@pytest.fixture(scope="session", params=[one_node, portable_node])
+@contextmanager
+def two_nodes(request):
+    with (
+        Redis() as redis,
+        Server(CONFIG | {"redis": redis.url}) as one,
+        Server(CONFIG | {"redis": redis.url}) as two,
+    ):
+        yield [one, two]
+
+
+@pytest.fixture(
+    scope="session", params=[one_node, portable_node, pytest.param(two_nodes, marks=pytest.mark.slow)]
+)
 def nodes(request):
     with request.param(request) as servers:
         yield servers

@@ -255,7 +255,12 @@ class TestOrder:
         back_end = await site.open_socket()
         for n in range(150):
             await back_end.pipeline([api.publish_wire(channels[n % 3], data=str(n))])
-        assert [message.payload for message in await client.take(150)] == list(range(150))
+        arrived = await client.take(150)
+        if len(site.nodes) == 1:
+            assert [message.payload for message in arrived] == list(range(150))
+        for channel in channels:  # A cluster promises order within each channel only.
+            numbers = [message.payload for message in arrived if message.channel == channel]
+            assert numbers == sorted(set(numbers)) and len(numbers) == 150 // len(channels)
 
     async def test_joining_a_busy_channel_gives_the_acknowledgement_and_then_no_gap(self, site, api, name):
         back_end, clients = await site.open_socket(), [await site.connect() for _ in range(10)]

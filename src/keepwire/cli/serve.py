@@ -116,8 +116,15 @@ def _checked(config: Path | None, flags: dict[str, Any]) -> "Settings":
     from importlib.util import find_spec
 
     settings = read_settings(config, **flags)
-    if settings.redis and not find_spec("redis"):
-        fail('redis needs the extra of that name: pip install ".[redis]" in a checkout', 2)
+    if settings.redis:
+        if not (find_spec("redis") and find_spec("hiredis")):
+            fail('redis needs the extra of that name: pip install ".[redis]" in a checkout', 2)
+        from keepwire.cluster.link import Location
+
+        try:
+            Location.parse(settings.redis).ssl_context()
+        except (ValueError, OSError) as error:
+            fail(f"redis: {error}", 2)
     return settings
 
 
@@ -138,7 +145,7 @@ def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "
     values, python = settings.model_dump(mode="json"), Path(sys.executable)
     return {
         "version": __version__,
-        # This very release, even once a `current` link has moved on. The file itself is a link out of the venv.
+        # This very release, even after a `current` link moves on. The file itself links out of the venv.
         "python": str(python.parent.resolve() / python.name),
         "launch": [*launch_command(), "serve", *options],
         "directory": str(here),

@@ -50,15 +50,36 @@ class Handshake:
         if self._head.method != "GET" or not _KEY.fullmatch(headers.get(b"sec-websocket-key", b"")):
             raise HttpError(400, "bad_handshake", "expected a GET with a Sec-WebSocket-Key of 16 bytes")
         try:
-            space = self._find_space()
+            self._space = space = self._find_space()
+        except _Rejection as rejection:
+            self._reject(rejection)
+            return
+        self._gateway.unanswered += 1
+        self._has_seat = space.tenant.has_connection_quota
+        if self._has_seat:
+            self._gateway.hub.broker.claim_seat(space, self._proceed)
+        else:
+            self._proceed()
+
+    def _proceed(self, verdict: Verdict | None = None) -> None:
+        """Runs again with the limiter's verdict, if there are rates: others may have come in meanwhile."""
+        visitor, space = self._visitor, self._space
+        try:
             self._check_room(space)
-            if checks := rate_checks(space, "connect", self._visitor.client_address):
-                self._gateway.unanswered += 1
-                self._gateway.limiter.take(checks, lambda verdict: self._limited(space, verdict))
-            else:
+            if verdict is None and (checks := rate_checks(space, "connect", visitor.client_address)):
+                self._gateway.limiter.take(checks, self._proceed)
+                return
+            if verdict and not verdict.allowed:
+                raise rate_error(verdict)
+            if not visitor.closing:
                 self._open(space)
         except _Rejection as rejection:
             self._reject(rejection)
+        except HttpError as error:
+            visitor.refuse(error)
+        self._gateway.unanswered -= 1
+        if self._has_seat:
+            self._gateway.hub.broker.release_seat(space)
 
     def _find_space(self) -> Space:
         if not self._path.startswith("/app/"):
@@ -86,20 +107,6 @@ class Handshake:
             raise _Rejection(4100, "stopping", "the server is stopping")
         self._gateway.check_load(Shed.CONNECTS)
 
-    def _limited(self, space: Space, verdict: Verdict) -> None:
-        self._gateway.unanswered -= 1
-        if self._visitor.closing:
-            return
-        try:
-            if not verdict.allowed:
-                raise rate_error(verdict)
-            self._check_room(space)  # Again: others may have come in while the limiter thought.
-            self._open(space)
-        except _Rejection as rejection:
-            self._reject(rejection)
-        except HttpError as error:
-            self._visitor.refuse(error)
-
     def _open(self, space: Space) -> None:
         visitor = self._visitor
         session = Session(self._gateway, visitor.id, visitor.fd, visitor.client_address(), space)
@@ -110,6 +117,8 @@ class Handshake:
     def _reject(self, rejection: _Rejection) -> None:
         visitor, code, reason = self._visitor, rejection.status, str(rejection)
         visitor.on_refusal(rejection)
+        if visitor.closing:
+            return
         socket = WebSocket(visitor.reactor, visitor.id, visitor.fd, visitor.address)
         visitor.hand_socket_to(socket, self._switch())
         socket.close(code, reason, farewell(code, reason))

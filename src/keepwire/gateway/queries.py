@@ -91,29 +91,14 @@ def history(call: "Call") -> None:
 
 
 def stats(call: "Call") -> None:
-    call.gateway.hub.broker.figures(call.space, call.then(lambda others: call.answer(_total(call, others))))
+    call.gateway.hub.broker.figures(call.space, call.gateway.figures(call.space), call.then(call.answer))
 
 
 def connections(call: "Call") -> None:
-    def answer(others: list[dict[str, Any]]) -> None:
-        call.answer({"connections": _total(call, others)["connections"]})
+    def answer(total: dict[str, Any]) -> None:
+        call.answer({"connections": total["connections"]})
 
-    call.gateway.hub.broker.figures(call.space, call.then(answer))
-
-
-def _total(call: "Call", others: list[dict[str, Any]]) -> dict[str, Any]:
-    total = call.gateway.figures(call.space)
-    for other in others:
-        _add(total, other)
-    return total
-
-
-def _add(total: dict[str, Any], other: dict[str, Any]) -> None:
-    for name, value in other.items():
-        if isinstance(value, dict):
-            _add(total.setdefault(name, {}), value)
-        elif isinstance(value, int):
-            total[name] = total.get(name, 0) + value
+    call.gateway.hub.broker.figures(call.space, call.gateway.figures(call.space), call.then(answer))
 
 
 def _wanted(call: "Call", *known: str) -> list[str]:

@@ -63,6 +63,7 @@ class Session(Client):
         self.socket_id = "{}.{}".format(*divmod(secrets.randbits(62), 2**31))
         space.clients[self.socket_id] = self
         space.tenant.count_connections(1)
+        self.gateway.hub.broker.seats_changed(space)
         space.counters.connects += 1
         if deadline := space.tenant.app.auth_deadline:
             self.auth_by = now + deadline
@@ -99,7 +100,7 @@ class Session(Client):
             self.reactor.soon(self.resume)
 
     def resume(self) -> None:
-        while self.waiting and not self.held and not self.closing and self.reactor.running:
+        while self.waiting and not self.held and not self.closing and not self.gateway.hub.deferring:
             commands.handle(self, inbound.message(self.waiting.pop(0)))
         self.waiting = self.waiting or None
 
@@ -124,7 +125,7 @@ class Session(Client):
             if self.on_control() and message.event == "pusher:ping":
                 self.write_ahead(_PONG)
         elif self._may_subscribe() if message.event in commands.SUBSCRIBES else self._may_send_frame():
-            if self.held or self.waiting:
+            if self.held or self.waiting or self.gateway.hub.deferring:
                 self._keep_waiting(payload)
             else:
                 commands.handle(self, message)
@@ -173,6 +174,7 @@ class Session(Client):
             hub.broker.signed_out(self, self.user.id)
         del space.clients[self.socket_id]
         space.tenant.count_connections(-1)
+        hub.broker.seats_changed(space)
         space.counters.disconnects += 1
         if space.observed:
             space.note("disconnect", socket_id=self.socket_id)

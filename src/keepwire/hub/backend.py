@@ -1,6 +1,6 @@
 """A broker as the worker sees it: something to open, tick, hand over and close."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -15,6 +15,9 @@ class Backend(Broker, Protocol):
 
     @property
     def idle(self) -> bool: ...
+
+    @property
+    def joins_under_way(self) -> int: ...
 
     async def open(self) -> None:
         """At a start, or after a crash."""
@@ -44,12 +47,12 @@ class Backend(Broker, Protocol):
 
     # The new worker. Until `take_over` it changes nothing outside itself.
 
-    def prepare(self) -> None: ...
+    async def prepare(self) -> None: ...
 
     def restore(self, record: Any) -> None:
         """One of `capture`'s records. It may come again, changed."""
 
-    def catch_up(self) -> None:
-        """After each batch of records. May raise, to refuse the upgrade."""
+    async def catch_up(self, opened: Iterable[tuple[str, str]], *, final: bool) -> None:
+        """After each batch, with the apps and channels that it opened. May raise, to refuse the upgrade."""
 
     def take_over(self) -> None: ...

@@ -69,6 +69,13 @@ class Broker(Protocol):
     @property
     def available(self) -> bool: ...
 
+    def claim_seat(self, space: Space, done: Callable[[], None]) -> None:
+        """Brings the tenant's count of connections up to date, and keeps one seat until it is released."""
+
+    def release_seat(self, space: Space) -> None: ...
+
+    def seats_changed(self, space: Space) -> None: ...
+
     def publish(self, space: Space, events: Sequence[Event], key: str | None, done: Done[None]) -> None:
         """All of the events or none. A `key` seen in the last five minutes delivers nothing."""
 
@@ -98,8 +105,8 @@ class Broker(Protocol):
     def history(self, space: Space, channel: str, after: int, limit: int, done: Done[Page]) -> None:
         """Events from the first that is still held after `after`: about 64 KB of them, `limit` at most."""
 
-    def figures(self, space: Space, done: Done[list[dict[str, Any]]]) -> None:
-        """`Hub.figures` from each of the other nodes."""
+    def figures(self, space: Space, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:
+        """This node's statistics of an app, with those of the other nodes added."""
 
 
 def too_many_members(space: Space) -> Refusal:

@@ -28,7 +28,7 @@ class Cache:
         return entry if entry and entry.expires > time.time() else None
 
     def put(self, entry: Cached) -> None:
-        if stale := self._apps.get(entry.app, {}).get(entry.channel):
+        if entry.app in self._apps and (stale := self._apps[entry.app].get(entry.channel)):
             self._remove(stale)
         self._apps.setdefault(entry.app, OrderedDict())[entry.channel] = entry
         self._sizes[entry.app] = self._sizes.get(entry.app, 0) + _size(entry)

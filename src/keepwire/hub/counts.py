@@ -1,4 +1,4 @@
-"""When to send `subscription_count`: at once on a small channel, at most every five seconds on a large one."""
+"""When to send `subscription_count`: at once on a small channel, every five seconds on a large one."""
 
 from collections.abc import Callable
 from time import monotonic

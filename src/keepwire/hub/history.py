@@ -74,7 +74,7 @@ class History:
         self.busy = False
 
     def open(self, *, taking_over: bool = False) -> None:
-        """Blocks. A worker that is taking over only reads, and calls `catch_up` once the old one has stopped."""
+        """Blocks. A worker that is taking over only reads, and calls `catch_up` for what comes later."""
         try:
             disk = Disk(self._path, history_file.MIGRATIONS)
             self._epoch = (history_file.epoch if taking_over else history_file.begin)(disk.db)
@@ -215,7 +215,8 @@ class History:
         keys: set[bytes] = set()
         now, row = time.time(), self._last_row
         while self._appends and row - self._last_row + len(self._appends[0].events) <= history_file.MAX_ROWS:
-            append, numbered = self._appends.popleft(), []
+            append = self._appends.popleft()
+            numbered: list[Numbered] = []
             group.append((append, numbered))
             self._queued_size -= append.size
             app, key = append.tenant.app.id, append.key

@@ -69,7 +69,8 @@ def append(values: Sequence[Any], db: sqlite3.Connection) -> None:
 
 def read(rows: Sequence[int], db: sqlite3.Connection) -> list[list[Any]]:
     """As one value, because the thread must win back the GIL for every row that SQLite returns."""
-    query = """SELECT json_group_array(json_array(id, channel, generation, seq, at, sender, hex(name), hex(data)))
+    query = """SELECT json_group_array(
+        json_array(id, channel, generation, seq, at, sender, hex(name), hex(data)))
         FROM events WHERE id IN (SELECT value FROM json_each(?))"""
     found = json.loads(db.execute(query, (json.dumps(rows),)).fetchone()[0])
     # In hex, since SQLite's JSON ends a text at its first NUL.

@@ -24,6 +24,9 @@ class Hub:
         self.reactor = reactor
         self.hooks = hooks
         self.spaces: dict[str, Space] = {}
+        self.deferring = (
+            False  # Just before an upgrade's freeze, clients' messages are left for the new worker.
+        )
         self._fanout = reactor.fanout
         self._tapped: set[Space] = set()
 

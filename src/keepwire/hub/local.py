@@ -1,7 +1,7 @@
 """The broker of a node on its own: its own tables are the truth, and only history makes anyone wait."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,14 @@ class LocalBroker:
         self.limiter = SlidingWindows()
         self.cache = Cache(hub.reactor.settings.cache_budget)
         self.counts = CountThrottle(self._send_count)
+
+    def claim_seat(self, space: Space, done: Callable[[], None]) -> None:
+        done()
+
+    def release_seat(self, space: Space) -> None:
+        """The tenant's own count is all there is."""
+
+    seats_changed = release_seat
 
     def publish(self, space: Space, events: Sequence[Event], key: str | None, done: Done[None]) -> None:
         tenant = space.tenant
@@ -65,7 +73,7 @@ class LocalBroker:
             hub.add_member(channel, *member)
             self._hook_presence(space, channel, member.id, True)
         channel.position = self.log.position(space.id, channel.name) if channel.rule.history else None
-        recovered = join.resume and self.log.can_resume(tenant, channel.name, join.resume)
+        recovered = self.log.can_resume(tenant, channel.name, join.resume) if join.resume else None
         hub.admit(join, channel, recovered)
         if channel.kind.cache and not recovered:
             cached = self.cache.get(space.id, channel.name)
@@ -116,8 +124,8 @@ class LocalBroker:
     def history(self, space: Space, channel: str, after: int, limit: int, done: Done[Page]) -> None:
         self.log.read(space.tenant, channel, after, limit, done)
 
-    def figures(self, space: Space, done: Done[list[dict[str, Any]]]) -> None:
-        done([])
+    def figures(self, space: Space, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:
+        done(own)
 
     def _committed(
         self, space: Space, events: Sequence[Event], done: Done[None], numbered: list[Numbered] | Refusal

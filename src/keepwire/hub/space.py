@@ -58,9 +58,9 @@ class Client(WebSocket):
 
 
 class Channel(Audience):
-    """Exists while it has a subscriber on this node."""
+    """Exists while it has a subscriber on this node, or one on its way."""
 
-    __slots__ = ("kind", "members", "name", "position", "replaying", "rule", "sockets")
+    __slots__ = ("joining", "kind", "members", "name", "position", "replaying", "rule", "sockets")
     subscribers: dict[Client, None]
 
     def __init__(self, name: str, rule: Rule) -> None:
@@ -68,6 +68,7 @@ class Channel(Audience):
         self.name = name
         self.kind = kind_of(name)
         self.rule = rule
+        self.joining = 0  # Subscribes that wait for the broker.
         self.position: Position | None = None  # Of the last numbered event that was sent live.
         self.replaying: dict[Client, Replay] = {}  # They get numbered events from history instead.
         self.members: dict[str, Raw] = {}  # In the whole cluster.
@@ -98,7 +99,8 @@ class Space:
         return channel
 
     def close_if_empty(self, channel: Channel) -> None:
-        if not channel.subscribers and self.channels.pop(channel.name, None):
+        if not channel.subscribers and not channel.joining:
+            del self.channels[channel.name]
             self._presence_channels -= channel.kind.presence
 
     def subscribe(self, client: Client, channel: Channel, user_id: str | None) -> None:

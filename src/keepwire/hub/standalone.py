@@ -1,6 +1,6 @@
 """The life of a `LocalBroker`: opening, upkeep, and what it carries through an upgrade."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec import Struct
 
@@ -29,6 +29,8 @@ Record = Cached | KeySlot | Window | Upkeep
 
 
 class Standalone(LocalBroker):
+    joins_under_way = 0
+
     @property
     def idle(self) -> bool:
         return not self.log.busy
@@ -77,7 +79,7 @@ class Standalone(LocalBroker):
     def cancel_handover(self) -> None:
         self.log.retention.suspended = False
 
-    def prepare(self) -> None:
+    async def prepare(self) -> None:
         self.log.open(taking_over=True)
 
     def restore(self, record: Record) -> None:
@@ -95,7 +97,7 @@ class Standalone(LocalBroker):
                 self.log.keys.evicted = counters["idempotency_evictions"]
                 self.limiter.evicted = counters["limiter_evictions"]
 
-    def catch_up(self) -> None:
+    async def catch_up(self, opened: Iterable[tuple[str, str]], *, final: bool) -> None:
         self.log.catch_up()
 
     def take_over(self) -> None:

@@ -1,7 +1,11 @@
 """Addresses as settings spell them."""
 
+import hashlib
 import re
+import socket
+from contextlib import suppress
 from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
 
 
 def parse_listener(address: str) -> tuple[str, int] | str:
@@ -19,3 +23,11 @@ def parse_proxy(network: str) -> IPv4Network | IPv6Network:
         return ip_network(network, strict=False)
     except ValueError:
         raise ValueError('expected addresses or ranges such as "127.0.0.1" or "10.0.0.0/8"') from None
+
+
+def machine_name(data_dir: Path) -> str:
+    """The same for all processes of one server, until the machine restarts."""
+    identity = str(data_dir)
+    with suppress(OSError):
+        identity += Path("/proc/sys/kernel/random/boot_id").read_text()
+    return f"{socket.gethostname()}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"

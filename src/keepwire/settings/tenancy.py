@@ -77,9 +77,9 @@ class App(Section):
     max_batch: Count = Field(10, le=1000)
     max_history_size: Size = 64 * MB
 
-    frame_rate: RateLimit = Field("20/s", validate_default=True)  # type: ignore[assignment]
+    frame_rate: RateLimit = Field("20/s", validate_default=True)
     frame_burst: Count = 40
-    user_rate: RateLimit = Field("100/s", validate_default=True)  # type: ignore[assignment]
+    user_rate: RateLimit = Field("100/s", validate_default=True)
     publish_rate: RateLimit | None = None
     read_rate: RateLimit | None = None
     connect_rate: RateLimit | None = None

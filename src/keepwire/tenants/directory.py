@@ -34,17 +34,22 @@ class Directory:
             for app in entries:
                 if app.id in self.by_id or app.key in self.by_key:
                     continue
-                standing = self.standings.get(app.account or "")
                 tenant = before.pop(app.id, None)
                 if tenant is None:
-                    tenant = Tenant(app, standing or Standing(), stored)
+                    tenant = Tenant(app, self._standing_of(app), stored)
                 elif tenant.app is not app or app.account in moved:
-                    tenant.update(app, standing or Standing(), stored)
+                    tenant.update(app, self._standing_of(app), stored)
                     changed.append(tenant)
                 self.by_id[app.id] = self.by_key[app.key] = tenant
         for tenant in before.values():
             tenant.update(tenant.app.model_copy(update={"enabled": False}), tenant.standing, tenant.stored)
         return [*changed, *before.values()]
+
+    def _standing_of(self, app: App) -> Standing:
+        if app.account is None:
+            return Standing()
+        # An account that has left the file must not leave its apps without limits.
+        return self.standings.get(app.account) or Standing(Account(name=app.account, suspended=True))
 
     def _replace_accounts(self, plans: Iterable[Plan], accounts: Iterable[Account]) -> set[str]:
         """Returns the names of the accounts that came, went or changed."""

@@ -41,10 +41,11 @@ class Rule(NamedTuple):
 class Standing:
     """An account's limits, and what its apps have used of them together."""
 
-    __slots__ = ("account", "connections", "cut_off_at", "expires_at", "messages_today", "plan")
+    __slots__ = ("account", "connections", "cut_off_at", "elsewhere", "expires_at", "messages_today", "plan")
 
     def __init__(self, account: Account | None = None, plan: Plan | None = None) -> None:
-        self.connections = 0
+        self.connections = 0  # In the whole cluster.
+        self.elsewhere = 0  # Those of them on other nodes.
         self.messages_today = 0
         self.update(account, plan)
 
@@ -61,17 +62,18 @@ class Standing:
 class Tenant:
     """An app and its account. The object outlives changes to either, so connections may keep it."""
 
-    __slots__ = ("app", "blocks", "connections", "messages", "rates", "standing", "stored")
+    __slots__ = ("app", "blocks", "connections", "elsewhere", "messages", "rates", "standing", "stored")
 
     def __init__(self, app: App, standing: Standing, stored: bool) -> None:
         self.connections = 0  # In the whole cluster.
+        self.elsewhere = 0  # Those of them on other nodes.
         self.messages = 0  # Since the meter last took them.
         self.standing = standing
         self.update(app, standing, stored)
 
     def update(self, app: App, standing: Standing, stored: bool) -> None:
-        self.standing.connections -= self.connections
-        standing.connections += self.connections
+        self.standing.connections -= self.connections - self.elsewhere
+        standing.connections += self.connections - self.elsewhere
         self.app, self.standing, self.stored = app, standing, stored
         plan, account = standing.plan, standing.account.name if standing.account else ""
         self.blocks = "block" in (app.when_slow, *(rule.when_slow for rule in app.channels))
@@ -107,6 +109,15 @@ class Tenant:
     def count_connections(self, change: int) -> None:
         self.connections += change
         self.standing.connections += change
+
+    def count_elsewhere(self, of_app: int, of_account: int = 0) -> None:
+        self.connections += of_app - self.elsewhere
+        self.standing.connections += of_account - self.standing.elsewhere
+        self.elsewhere, self.standing.elsewhere = of_app, of_account
+
+    @property
+    def has_connection_quota(self) -> bool:
+        return self.app.max_connections is not None or self.standing.plan.max_connections is not None
 
     def count_messages(self, count: int) -> None:
         """A message is an event published to a channel, or its delivery to one socket."""

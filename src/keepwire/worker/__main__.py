@@ -11,7 +11,6 @@ from keepwire.child import Child
 from keepwire.logs import log
 from keepwire.upgrade._control import serve_control
 from keepwire.upgrade._handover import End
-from keepwire.worker.admin import Admin
 from keepwire.worker.handover import Giving, take_over
 from keepwire.worker.node import Node
 from keepwire.worker.selftest import self_test
@@ -23,7 +22,7 @@ async def _work(child: Child) -> None:
     node = Node(child.settings, child.index, child.listeners["public"])
     gc.disable()
     if child.handover:
-        take_over(node, End(*child.handover))
+        await take_over(node, End(*child.handover))
     else:
         await node.backend.open()
         node.webhooks.start(resumed=False)
@@ -35,7 +34,7 @@ async def _work(child: Child) -> None:
     log.info("serving", version=__version__, pid=os.getpid(), send_path=node.reactor.send_path)
 
     giving = Giving(node, child)
-    admin = asyncio.create_task(serve_control(child.listeners["admin"][0], Admin(node).answer))
+    admin = asyncio.create_task(serve_control(child.listeners["admin"][0], node.admin.answer))
     await child.serve(giving.on_order)
     await giving.abort()
     await node.drain()

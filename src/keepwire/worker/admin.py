@@ -6,8 +6,9 @@ import json
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from keepwire import __version__
 from keepwire.gateway.publishing import checked
@@ -20,7 +21,9 @@ from keepwire.net.http import HttpError
 from keepwire.protocol.inbound import Member, Publish
 from keepwire.protocol.names import Invalid, kind_of
 from keepwire.tenants.tenant import Action, Refusal
-from keepwire.worker.node import Node
+
+if TYPE_CHECKING:
+    from keepwire.worker.node import Node
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -29,7 +32,7 @@ _SLOWEST = 20
 
 
 class Admin:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: "Node") -> None:
         self._node = node
 
     async def answer(self, request: Json) -> Json:
@@ -143,7 +146,7 @@ class Admin:
         if refusal := space.tenant.refusal(Action.PUBLISH, time.time()):
             raise Invalid(refusal.message)
         events = checked(space.tenant.app, request)
-        await self._ask(lambda done: self._node.backend.publish(space, events, None, done))
+        await self._ask(partial(self._node.backend.publish, space, events, None))
         return {}
 
     @staticmethod

@@ -130,7 +130,6 @@ class Capture:
         yield (
             "node",
             NodeRecord(
-                name=node.name,
                 last_id=reactor.last_id,
                 counters=dict(reactor.counters),
                 refusals=dict(node.gateway.refusals),

@@ -62,7 +62,7 @@ class Giving:
             await node.webhooks.settle(1.0)
             await node.webhooks.pause()
             async with asyncio.timeout(_FREEZE_SECONDS * 2):
-                await self._copy(giver, capture)
+                await self._stop_joins(giver, capture)
                 paused_at = await self._freeze()
             giver.finish(*capture.final(paused_at), timeout=_FREEZE_SECONDS)
             self._retire(paused_at)
@@ -82,6 +82,16 @@ class Giving:
         for state, fds in capture.slices():
             await giver.copy(state, fds)
 
+    async def _stop_joins(self, giver: Giver, capture: Capture) -> None:
+        """Sends the changes. In a cluster, the new worker must know every channel before the freeze."""
+        node = self._node
+        await self._copy(giver, capture)
+        node.hub.deferring = True
+        if node.settings.redis:
+            while node.backend.joins_under_way:
+                await asyncio.sleep(0.001)
+            await self._copy(giver, capture)
+
     async def _freeze(self) -> float:
         node, paused_at = self._node, monotonic()
         node.pause()
@@ -94,6 +104,8 @@ class Giving:
         node = self._node
         if not node.reactor.running:
             node.start(paused_for=_FREEZE_SECONDS)
+        if node.hub.deferring:
+            node.hub.deferring = False
             for connection in node.reactor.connections.values():
                 if connection.inbox or not connection.reading or getattr(connection, "waiting", None):
                     node.reactor.soon(connection.resume)
@@ -107,14 +119,16 @@ class Giving:
         os._exit(0)
 
 
-def take_over(node: Node, end: End) -> None:
-    """Blocks until the node owns every connection, and starts it."""
+async def take_over(node: Node, end: End) -> None:
+    """Returns once the node owns every connection, and serves."""
     taker, restore = Taker(end, node.settings.start_timeout), Restore(node)
     try:
         taker.greet(FORMATS, {"capacity": node.listeners[0].capacity})
-        node.backend.prepare()
-        for batch in taker.batches():
-            restore.apply(batch.state, batch.fds)
+        await node.backend.prepare()
+        batches, final = taker.batches(), False
+        while not final:
+            state, fds, final = await asyncio.to_thread(next, batches)  # Meanwhile Redis must be read.
+            await restore.apply(state, fds, final)
         restore.finish()
         taker.commit()
     except Exception as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import secrets
 import socket
 import time
 from collections import deque
@@ -20,12 +19,15 @@ from keepwire.hub.standalone import Standalone
 from keepwire.logs import log
 from keepwire.net.listener import Listener
 from keepwire.net.reactor import Reactor
+from keepwire.settings.addresses import machine_name
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.meter import Meter
 from keepwire.tenants.roster import Roster
 from keepwire.tenants.tenant import Action
 from keepwire.webhooks.service import Webhooks
+from keepwire.worker.admin import Admin
+from keepwire.worker.balance import Balance
 
 _TICK = 0.1
 _TICKS_A_SECOND = 10
@@ -34,7 +36,7 @@ _TICKS_A_SECOND = 10
 class Node:
     def __init__(self, settings: Settings, index: int, listeners: Sequence[socket.socket]) -> None:
         self.settings = settings
-        self.name = f"{socket.gethostname()}-{index}-{secrets.token_hex(3)}"
+        self.name = f"{machine_name(settings.data_dir)}/worker-{index}"
         self.directory = Directory(settings)
         self.roster = Roster(settings, self.directory)
         self.roster.refresh()
@@ -42,10 +44,16 @@ class Node:
         self.reactor = Reactor(settings)
         self.webhooks = Webhooks(settings, self.directory, index)
         self.hub = Hub(self.reactor, self.webhooks)
-        self.backend: Backend = Standalone(self.hub, self.directory, index)
+        self.admin = Admin(self)
+        self.backend = self._choose_backend(index)
         self.hub.broker = self.backend
         self.gateway = Gateway(self.hub, self.directory, self.backend.limiter, self.figures)
         self.listeners = [Listener(self.reactor, sock, partial(Visitor, self.gateway)) for sock in listeners]
+        self._balance = None
+        if settings.workers > 1:
+            self._balance = Balance(settings.data_dir / "run" / "balance", index, settings.workers)
+            for listener in self.listeners:
+                listener.defer = self._should_leave_accepting
         self.lags: deque[float] = deque([0.0], maxlen=10 * _TICKS_A_SECOND)
         self._ticks = 0
         self._tick_due = 0.0
@@ -100,6 +108,17 @@ class Node:
         await self.webhooks.close(max(0.1, min(2.0, deadline - monotonic())))
         self.meter.flush()
 
+    def _choose_backend(self, index: int) -> Backend:
+        if not self.settings.redis:
+            return Standalone(self.hub, self.directory, index)
+        from keepwire.cluster.backend import Clustered  # Its libraries are an extra.
+
+        return Clustered(self.hub, self.directory, self.name, self.figures, self.admin.answer)
+
+    def _should_leave_accepting(self) -> bool:
+        count, full = len(self.reactor.connections), self.listeners[0].full
+        return self._balance is not None and self._balance.should_wait(count, full)
+
     def _all_said(self) -> bool:
         connections = self.reactor.connections.values()
         return not any(each.closing or each.inbox or each.outbox is not None for each in connections)
@@ -118,6 +137,7 @@ class Node:
             log.warning(
                 "overload has changed", shedding=overload.level.name.lower(), lag=round(self.lags[-1], 3)
             )
+        self._should_leave_accepting()  # Which also tells the other workers that we are here.
         self.reactor.tick()
         self.webhooks.tick(now)
         self.backend.tick(now)

@@ -8,6 +8,7 @@ new number in FORMATS. Times are on the machine's monotonic clock.
 from msgspec import Struct
 
 from keepwire.hub import standalone
+from keepwire.hub.cluster_record import ClusterRecord
 from keepwire.hub.space import Counters
 from keepwire.protocol.inbound import Member
 from keepwire.protocol.outbound import Position
@@ -87,7 +88,6 @@ class SpaceRecord(Struct, gc=False, tag="space"):
 
 
 class NodeRecord(Struct, tag="node"):
-    name: str
     last_id: int
     counters: dict[str, int]
     refusals: dict[str, int]
@@ -106,6 +106,7 @@ Record = (
     | SpaceRecord
     | NodeRecord
     | Sheet
+    | ClusterRecord
     | standalone.Record
 )
 

@@ -56,7 +56,7 @@ class Restore:
         self._webhooks: dict[str, WebhookRecord | None] = {}
         self.paused_at = 0.0
 
-    def apply(self, state: bytes, fds: Sequence[int]) -> None:
+    async def apply(self, state: bytes, fds: Sequence[int], final: bool) -> None:
         batch = _DECODER.decode(state)
         self._node.refresh_tenants()
         self._fds.update(zip(batch.descriptors, fds, strict=True))
@@ -67,9 +67,9 @@ class Restore:
             self._apply_record(record)
         for key in self._stale_channels & self._channels.keys():
             self._apply_channel(self._channels[key])
-        self._stale_channels.clear()
+        opened, self._stale_channels = self._stale_channels, set()
         self._webhooks |= batch.webhooks
-        self._node.backend.catch_up()
+        await self._node.backend.catch_up(opened, final=final)
 
     def finish(self) -> None:
         """The last step that may fail."""
@@ -107,11 +107,7 @@ class Restore:
             case Sheet():
                 node.meter.restore(record)
             case NodeRecord():
-                node.name, node.reactor.last_id, self.paused_at = (
-                    record.name,
-                    record.last_id,
-                    record.paused_at,
-                )
+                node.reactor.last_id, self.paused_at = record.last_id, record.paused_at
                 node.reactor.counters, node.gateway.refusals = (
                     Counter(record.counters),
                     Counter(record.refusals),

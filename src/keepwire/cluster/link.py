@@ -1,0 +1,93 @@
+"""Where Redis is, from its URL."""
+
+import ssl
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from redis.asyncio import Redis, Sentinel
+
+TIMEOUT = 2.0
+_OPTIONS = {"db", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "sentinel_username", "sentinel_password"}
+_FORMS = (
+    "expected redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], the same with rediss:// for TLS, unix:///PATH, "
+    "or redis+sentinel://[[USER]:PASSWORD@]HOST:PORT,HOST:PORT/MASTER[/DB]"
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    hosts: list[tuple[str, int]]  # Redis itself, or its sentinels.
+    path: str | None
+    master: str | None
+    db: int
+    tls: bool
+    username: str | None
+    password: str | None = field(repr=False)
+    options: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def parse(cls, url: str) -> "Location":
+        """Raises ValueError, which never repeats the URL: it may hold a password."""
+        parts = urlsplit(url.replace("[", "%5B").replace("]", "%5D"))  # It would refuse several IPv6 hosts.
+        scheme, _, sentinel = parts.scheme.replace("valkey", "redis").partition("+")
+        options = dict(parse_qsl(parts.query))
+        if unknown := options.keys() - _OPTIONS:
+            raise ValueError(f"unknown option {min(unknown)}; expected any of {', '.join(sorted(_OPTIONS))}")
+        login, _, netloc = parts.netloc.rpartition("@")
+        username, _, password = login.partition(":")
+        path = [] if scheme == "unix" else [unquote(part) for part in parts.path.split("/") if part]
+        try:
+            if scheme not in ("redis", "rediss", "unix") or sentinel not in ("", "sentinel"):
+                raise ValueError
+            master = path.pop(0) if sentinel else None
+            (db,) = map(int, path or [options.get("db", 0)])
+            hosts = [
+                _host(each, 26379 if sentinel else 6379) for each in netloc.split(",") if scheme != "unix"
+            ]
+        except (ValueError, IndexError):
+            raise ValueError(_FORMS) from None
+        socket_path = unquote(parts.path) if scheme == "unix" else None
+        credentials = unquote(username) or None, unquote(password) or None
+        return cls(hosts, socket_path, master, db, scheme == "rediss", *credentials, options)
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        if not self.tls:
+            return None
+        context = ssl.create_default_context(cafile=self.options.get("ssl_ca_certs"))
+        if certificate := self.options.get("ssl_certfile"):
+            context.load_cert_chain(certificate, self.options.get("ssl_keyfile"))
+        return context
+
+    def sentinel(self) -> Sentinel:
+        login = {name: self.options.get(f"sentinel_{name}") for name in ("username", "password")}
+        quick = {"socket_timeout": 0.5, "socket_connect_timeout": 0.5, "retry": None}
+        return Sentinel(self.hosts, sentinel_kwargs=self._transport() | login | quick)  # type: ignore[no-untyped-call]
+
+    def client(self) -> Redis:
+        options: dict[str, Any] = self._transport() | {
+            "db": self.db,
+            "username": self.username,
+            "password": self.password,
+        }
+        if self.master:
+            return self.sentinel().master_for(self.master, **options)  # type: ignore[no-any-return]
+        if self.path:
+            return Redis(unix_socket_path=self.path, **options)
+        return Redis(host=self.hosts[0][0], port=self.hosts[0][1], **options)
+
+    def _transport(self) -> dict[str, Any]:
+        tls = {name: value for name, value in self.options.items() if name.startswith("ssl_")} | {"ssl": True}
+        return {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT, **(tls if self.tls else {})}
+
+
+def connect(url: str) -> Redis:
+    """An ordinary client, for code that is not on the hot path."""
+    return Location.parse(url).client()
+
+
+def _host(text: str, default_port: int) -> tuple[str, int]:
+    parts = urlsplit(f"//{unquote(text)}")
+    if not parts.hostname:
+        raise ValueError
+    return parts.hostname, parts.port or default_port

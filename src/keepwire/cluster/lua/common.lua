@@ -1,0 +1,17 @@
+-- Every script of an app starts with this. KEYS[1] is the prefix of all its keys, with their hash tag.
+local app, topics, era = KEYS[1], ARGV[1], ARGV[2]
+local call = redis.call
+local clock = call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local WEEK = 7 * 86400 * 1000
+
+local function tell(topic, message)
+  call('PUBLISH', topics .. topic, cmsgpack.pack(message))
+end
+
+-- Adds to a field, and removes it at 0. Returns the sum.
+local function add(key, field, change)
+  local sum = call('HINCRBY', key, field, change)
+  if sum == 0 then call('HDEL', key, field) end
+  return sum
+end

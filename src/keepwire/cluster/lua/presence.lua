@@ -1,0 +1,84 @@
+-- Who is where. Each node states what it holds, in `node:NAME`, so that all of it can be taken back
+-- when the node dies. An entry is 'o' .. channel with a count of sockets, 'm' .. channel .. '\n' .. user,
+-- or 'u' .. user. `channels`, `holders`, `users` and `members:` are the sums over all nodes.
+--
+-- Only a sum that leaves or reaches 0 is news, and only the caller learns which webhooks it causes, so
+-- each is decided once. A leave waits in `due`, where a return cancels it.
+local node, leave_delay, counting = ARGV[3], tonumber(ARGV[4]), ARGV[5] == '1'
+local hooking, quiet = leave_delay >= 0, false
+local hooks = {}
+
+local function hook(...)
+  if hooking and not quiet then table.insert(hooks, {...}) end
+end
+
+local function appear(entry, ...)
+  if call('ZREM', app .. 'due', entry) == 0 then hook(...) end
+end
+
+local function vanish(entry)
+  if hooking then call('ZADD', app .. 'due', 'NX', now + leave_delay, entry) end
+end
+
+local function split(entry)
+  return string.match(entry, '^(.)([^\n]*)\n?(.*)$')
+end
+
+local function is_presence(channel)
+  return string.sub(channel, 1, 9) == 'presence-'
+end
+
+-- Returns the count if it was sent. On a large channel that is at most every five seconds.
+local function send_count(channel, joined_on)
+  if not counting or is_presence(channel) then return end
+  local count, throttle = tonumber(call('HGET', app .. 'channels', channel) or 0), app .. 'quiet:' .. channel
+  if count > 100 and not call('SET', throttle, '', 'NX', 'PX', 5000) then
+    call('ZADD', app .. 'due', 'NX', now + call('PTTL', throttle) + 1, 'q' .. channel)
+    return
+  end
+  call('ZREM', app .. 'due', 'q' .. channel)
+  tell(channel, {'count/1', count, joined_on})
+  hook('subscription_count', channel, count)
+  return count
+end
+
+-- States how many of an entry a node holds. Returns whether that changed anything.
+local function hold(holder, entry, count, info)
+  local key = app .. 'node:' .. holder
+  local change = count - (call('HGET', key, entry) or 0)
+  if change == 0 then return false end
+  add(key, entry, change)
+  local kind, name, user = split(entry)
+  local sum = add(app .. ({o = 'channels', m = 'holders', u = 'users'})[kind], kind == 'm' and entry or name, change)
+  if sum ~= 0 and sum ~= change then return true end
+  if kind == 'u' then
+    tell('', {'user/1', name, sum > 0})
+  elseif kind == 'o' then
+    if is_presence(name) then add(app .. 'totals', 'presence_channels', sum > 0 and 1 or -1) end
+    if sum > 0 then appear(entry, 'channel_occupied', name) else vanish(entry) end
+  elseif sum > 0 then
+    call('HSET', app .. 'members:' .. name, user, info)
+    tell(name, {'added/1', user, info})
+    appear(entry, 'member_added', name, user)
+  else
+    call('HDEL', app .. 'members:' .. name, user)
+    tell(name, {'removed/1', user})
+    vanish(entry)
+  end
+  return true
+end
+
+local function release(holder, entry, count)
+  local kind, channel = split(entry)
+  if hold(holder, entry, count) and kind == 'o' then send_count(channel, '') end
+end
+
+local function take_due()
+  for _, entry in ipairs(call('ZRANGEBYSCORE', app .. 'due', '-inf', now, 'LIMIT', 0, 500)) do
+    call('ZREM', app .. 'due', entry)
+    local kind, channel, user = split(entry)
+    if kind == 'q' then send_count(channel, '')
+    elseif kind == 'm' then hook('member_removed', channel, user)
+    else hook('channel_vacated', channel) end
+  end
+end

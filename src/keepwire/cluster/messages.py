@@ -1,0 +1,73 @@
+"""What nodes tell each other, as MessagePack arrays that begin with a kind and its version.
+
+Two releases run side by side, so a message may only gain fields at its end, with defaults. Anything
+else is a new version; a node counts a message that it does not know, and passes over it.
+"""
+
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+
+class _Message(Struct, array_like=True, gc=False):
+    pass
+
+
+class Plain(_Message, tag="event/1"):
+    name: str
+    sender: str
+    payload: str
+
+
+class Numbered(_Message, tag="numbered/1"):
+    epoch: str
+    seq: int
+    sender: str
+    payload: str  # Without its number.
+
+
+class MemberAdded(_Message, tag="added/1"):
+    user_id: str
+    info: str
+
+
+class MemberRemoved(_Message, tag="removed/1"):
+    user_id: str
+
+
+class Count(_Message, tag="count/1"):
+    count: int
+    joined_on: str  # That node has it in the join's reply.
+
+
+class UserStatus(_Message, tag="user/1"):
+    user_id: str
+    online: bool
+
+
+class Terminate(_Message, tag="terminate/1"):
+    user_id: str
+
+
+class Question(_Message, tag="question/1"):
+    """From a console on another machine."""
+
+    reply_to: str
+    id: int
+    request: dict[str, Any]
+
+
+class Marker(_Message, tag="marker/1"):
+    """In an upgrade: messages before it are the old worker's, and those after it the new one's."""
+
+    attempt: str
+
+
+encode = msgpack.Encoder().encode
+decode = msgpack.Decoder(
+    Plain | Numbered | MemberAdded | MemberRemoved | Count | UserStatus | Terminate | Question | Marker
+).decode
+
+
+def numbered_payload(payload: bytes, epoch: str, seq: int) -> bytes:
+    return b'%b,"epoch":"%b","seq":%d}' % (payload[:-1], epoch.encode(), seq)

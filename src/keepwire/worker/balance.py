@@ -1,0 +1,36 @@
+"""Shares new connections evenly between the workers of one machine, which all accept from the same listeners.
+
+Each keeps its count in a small shared file, and leaves the accepting to others while it is ahead or full.
+"""
+
+import mmap
+import os
+import struct
+from pathlib import Path
+from time import monotonic
+
+_ENTRY = struct.Struct("dq")  # When it was written, and the count, which is negative for a full worker.
+_FRESH_SECONDS = 0.3  # A worker that has been silent for longer is not waited for.
+
+
+class Balance:
+    def __init__(self, path: Path, index: int, workers: int) -> None:
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        os.pwrite(fd, b"\0", workers * _ENTRY.size)  # Sizes it, without wiping what others have written.
+        self._board = mmap.mmap(fd, workers * _ENTRY.size)
+        os.close(fd)
+        self._index = index
+
+    def post(self, count: int, full: bool) -> None:
+        _ENTRY.pack_into(self._board, self._index * _ENTRY.size, monotonic(), -1 if full else count)
+
+    def should_wait(self, count: int, full: bool) -> bool:
+        self.post(count, full)
+        now = monotonic()
+        return any(
+            index != self._index
+            and other >= 0
+            and 0 <= now - at < _FRESH_SECONDS
+            and (full or count > other + 2 + other // 32)
+            for index, (at, other) in enumerate(_ENTRY.iter_unpack(self._board))
+        )

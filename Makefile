@@ -1,6 +1,7 @@
 # make run     set up, and serve (ARGS="--verbose" passes flags on)
 # make test    set up, and run every check (ARGS goes to pytest)
 # make quick   the checks that take under a minute
+# make bench   compare keepwire's speed with other servers' (ARGS=--help; SOCKUDO=program adds it)
 # make web     bundle web/ into src/keepwire/static/
 # make pins    write the versions now in .venv to constraints.txt
 
@@ -18,7 +19,7 @@ export CI
 export REQUIRE_C_EXTENSION := 1
 endif
 
-.PHONY: run test quick lint web pins system-packages
+.PHONY: run test quick bench lint web pins system-packages
 .NOTPARALLEL:
 
 run: $(STAMPS)/package web
@@ -39,6 +40,11 @@ lint: $(STAMPS)/dev web
 
 web: web/node_modules/.package-lock.json
 	$(WITH_NODE) node web/build.mjs src/keepwire/static
+
+bench: $(STAMPS)/dev
+	command -v "$${BUN:-bun}" >/dev/null || test -x .tools/bun/bin/bun || ! command -v micromamba >/dev/null || \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/bun" --channel conda-forge bun
+	PATH="$$PATH:$(CURDIR)/.tools/bun/bin" "$(BIN)/python" -m benchmarks.shapes $(ARGS)
 
 pins:
 	"$(BIN)/python" scripts/pins.py >constraints.txt.new

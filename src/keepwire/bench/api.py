@@ -51,14 +51,22 @@ class Api:
         self._idle: list[_Line] = []
         self._sweeper = asyncio.get_running_loop().call_later(0.25, self._sweep)
 
+    @property
+    def connections(self) -> int:
+        return len(self._lines)
+
     async def request(self, method: str, path: str, body: bytes = b"") -> Answer:
         """`path` lies under /apps/{id}/, such as "channels"."""
         answer = asyncio.get_running_loop().create_future()
         self.send(method, path, body, lambda result: None if answer.done() else answer.set_result(result))
         return await answer  # type: ignore[no-any-return]
 
-    def send(self, method: str, path: str, body: bytes, done: Callable[[Answer], None]) -> None:
-        call = _Call(self._wire(method, path, body), done, time.monotonic() + self._timeout)
+    def send(
+        self, method: str, path: str, body: bytes, done: Callable[[Answer], None], app: Target | None = None
+    ) -> None:
+        call = _Call(
+            self._wire(method, path, body, app or self.target), done, time.monotonic() + self._timeout
+        )
         if self._idle:
             self._idle.pop().start(call)
         elif len(self._waiting) >= _MAX_WAITING:
@@ -74,13 +82,13 @@ class Api:
         for line in list(self._lines):
             line.end("cancelled", "the load ended")
 
-    def _wire(self, method: str, path: str, body: bytes) -> bytes:
+    def _wire(self, method: str, path: str, body: bytes, app: Target) -> bytes:
         target = self.target
-        path = f"/apps/{target.app_id}/{path}"
-        query = f"auth_key={target.key}&auth_timestamp={int(time.time())}&auth_version=1.0"
+        path = f"/apps/{app.app_id}/{path}"
+        query = f"auth_key={app.key}&auth_timestamp={int(time.time())}&auth_version=1.0"
         if body:
             query += f"&body_md5={md5(body, usedforsecurity=False).hexdigest()}"
-        signature = sign(target.secret, f"{method}\n{path}\n{query}")
+        signature = sign(app.secret, f"{method}\n{path}\n{query}")
         return (
             f"{method} {target.prefix}{quote(path)}?{query}&auth_signature={signature} HTTP/1.1\r\n"
             f"Host: {target.authority}\r\nContent-Type: application/json\r\n"

@@ -6,6 +6,8 @@ that were in flight together may arrive in either order; any other overtaking is
 
 from typing import TYPE_CHECKING
 
+from keepwire.bench.target import Target
+
 if TYPE_CHECKING:
     from keepwire.bench.subscriber import Subscriber
 
@@ -14,8 +16,8 @@ _REMEMBERED = 100_000
 
 
 class Channel:
-    def __init__(self, name: str, index: int) -> None:
-        self.name = name
+    def __init__(self, name: str, index: int, app: Target) -> None:
+        self.name, self.app = name, app
         self.mark = b"kw%x:" % index
         self.subscribers: set[Subscriber] = set()
         self.sent = 0

@@ -64,9 +64,10 @@ class Load:
         tally, self.tally = self.tally, Tally()
         return tally
 
-    def add_channel(self, name: str | None = None) -> Channel:
+    def add_channel(self, name: str | None = None, app: Target | None = None) -> Channel:
+        """`app` may name another app on the same server."""
         index = len(self.channels)
-        self.channels.append(Channel(name or f"{self._name}-{index}", index))
+        self.channels.append(Channel(name or f"{self._name}-{index}", index, app or self.target))
         return self.channels[-1]
 
     async def subscribe(self, channel: Channel, after: int | None = None, **fields: Any) -> Subscriber:
@@ -113,7 +114,7 @@ class Load:
             else:
                 self.tally.fail("publish", answer.cause, answer.text)
 
-        self.api.send("POST", "events", body, done)
+        self.api.send("POST", "events", body, done, channel.app)
 
     async def schedule(
         self, seconds: float, interval: float, channels: Sequence[Channel] | None = None

@@ -91,7 +91,7 @@ class _Climber:
         holding = _Span(plan.pid)
         if fleet.active:
             # Only the hold says whether the tester strained: a fast ramp may keep it busy, and harms nothing.
-            self._whole.tally.seconds = self._whole.tally.cpu_seconds = self._whole.tally.late_seconds = 0
+            self._whole.tally.forget_strain()
             self._follow("holding", plan.step_seconds, fleet.run(plan.step_seconds, plan.publish_interval))
         if time.monotonic() - self._recent.since > plan.line_seconds / 3:
             self._line()

@@ -88,7 +88,7 @@ class Subscriber(asyncio.Protocol):
             self._load.tally.fail("delivery", "lost", sample, len(numbers))
 
     def connection_made(self, transport: Any) -> None:
-        self.transport, target = transport, self._load.target
+        self.transport, target = transport, self.channel.app
         transport.write(
             f"GET {target.prefix}/app/{target.key}?protocol=7&client=keepwire-bench&version=1.0 HTTP/1.1\r\n"
             f"Host: {target.authority}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"

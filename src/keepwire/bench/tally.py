@@ -72,6 +72,9 @@ class Tally:
         self.cpu_seconds += other.cpu_seconds
         self.late_seconds += other.late_seconds
 
+    def forget_strain(self) -> None:
+        self.seconds = self.cpu_seconds = self.late_seconds = 0
+
     @property
     def strain(self) -> str | None:
         """Why the tester itself may have set these figures, if it may have."""

@@ -1,0 +1,1 @@
+"""Four shapes of load on keepwire and on other servers: `make bench`."""

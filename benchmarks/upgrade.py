@@ -1,0 +1,85 @@
+"""Upgrades in a row under load, and then a few at a half and a quarter of the connections."""
+
+import asyncio
+import gc
+from statistics import median
+
+import uvloop
+
+from benchmarks.rig import PinnedServer, Scorecard, begin, show, show_rounds
+from keepwire.bench.load import Load
+from keepwire.bench.usage import usage_of
+from keepwire.cli.common import ask_keeper
+from tests.support.server import is_alive
+from tests.support.waiting import wait_until
+
+FANOUT = 10
+PROBE_INTERVAL = 0.004  # One client gets events this often, so that its longest gap is the pause.
+FOR_EVER = 86_400
+
+
+def upgrade(server):
+    """Asks the keeper directly: starting `keepwire upgrade` would take the load's core from it."""
+    old = [child["pid"] for child in server.status()["children"]]
+    answer = ask_keeper(server.data_dir, "upgrade", timeout=120)
+    wait_until(lambda: not any(map(is_alive, old)), 60)
+    server.wait_ready()
+    return answer["pause_ms"]
+
+
+async def measure(server, connections, upgrades, rate, card):
+    print(f"\n{connections:,} connections, {upgrades} upgrades")
+    gaps, pauses, memory, descriptors = [], [], [], []
+    async with Load(server.target()) as load:
+        await load.grow(connections // FANOUT, FANOUT)
+        crowd = list(load.channels)
+        probe = await load.subscribe(load.add_channel())
+        gc.freeze()
+        traffic = asyncio.gather(
+            load.schedule(FOR_EVER, len(crowd) / (rate - 1 / PROBE_INTERVAL), crowd),
+            load.schedule(FOR_EVER, PROBE_INTERVAL, [probe.channel]),
+        )
+        await asyncio.sleep(2)
+        show("longest gap before any upgrade, ms", probe.longest_gap * 1000)
+        for _ in range(upgrades):
+            probe.longest_gap = 0
+            pauses.append(await asyncio.to_thread(upgrade, server))
+            await asyncio.sleep(0.3)
+            gaps.append(probe.longest_gap * 1000)
+            usage = await asyncio.to_thread(usage_of, server.process.pid)
+            memory.append(usage.memory / 2**20)
+            descriptors.append(usage.descriptors - load.api.connections)  # The pool grows in a pause.
+        traffic.cancel()
+        await asyncio.gather(traffic, return_exceptions=True)
+        await load.settle()
+        card.faultless(load.take())
+
+    show("median pause that the server reports, ms", median(pauses))
+    show_rounds("gap that a client sees, ms", [round(gap) for gap in gaps])
+    card.at_most("longest gap, ms", max(gaps), 100)
+    card.at_most(
+        f"memory after the last upgrade, MB ({memory[0]:.0f} after the first)", memory[-1], memory[0] * 1.05
+    )
+    card.at_most("descriptors after the last upgrade, against the first", descriptors[-1], descriptors[0])
+    return median(gaps)
+
+
+if __name__ == "__main__":
+    options = begin(__doc__, connections=10_000, rate=1000, upgrades=50, smaller_upgrades=5)
+    card, gaps = Scorecard(), {}
+    for share, upgrades in (
+        (1, options.upgrades),
+        (2, options.smaller_upgrades),
+        (4, options.smaller_upgrades),
+    ):
+        if upgrades:
+            with PinnedServer() as server:
+                gaps[share] = uvloop.run(
+                    measure(server, options.connections // share, upgrades, options.rate, card)
+                )
+    print()
+    for share in sorted(gaps.keys() - {1}):
+        card.at_most(
+            f"growth of the median gap for {share} times the connections", gaps[1] / gaps[share], share
+        )
+    card.exit()

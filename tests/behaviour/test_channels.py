@@ -259,7 +259,7 @@ class TestOrder:
         if len(site.nodes) == 1:
             assert [message.payload for message in arrived] == list(range(150))
         for channel in channels:  # A cluster promises order within each channel only.
-            numbers = [message.payload for message in arrived if message.channel == channel]
+            numbers = [message.payload for message in arrived if message["channel"] == channel]
             assert numbers == sorted(set(numbers)) and len(numbers) == 150 // len(channels)
 
     async def test_joining_a_busy_channel_gives_the_acknowledgement_and_then_no_gap(self, site, api, name):

@@ -62,7 +62,7 @@ class Clustered(RedisBroker):
 
     @property
     def idle(self) -> bool:
-        return self.member.wire.idle
+        return self.member.wire.idle and not self.parked
 
     @property
     def joins_under_way(self) -> int:

@@ -94,7 +94,6 @@ class Call:
             raise refusal_error(refusal)
         self.gateway.check_load(work)
         if checks := rate_checks(space, rate, self.visitor.client_address):
-            self.gateway.unanswered += 1
             self.gateway.limiter.take(checks, self._limited)
         else:
             self._handle()
@@ -107,10 +106,8 @@ class Call:
 
     def then(self, proceed: Callable[[T], None]) -> Done[T]:
         """A callback for the broker, which answers a refusal itself."""
-        self.gateway.unanswered += 1
 
         def done(result: T | Refusal) -> None:
-            self.gateway.unanswered -= 1
             if isinstance(result, Refusal):
                 self.visitor.refuse(refusal_error(result))
             else:
@@ -127,7 +124,6 @@ class Call:
             self.visitor.refuse(error)
 
     def _limited(self, verdict: Verdict) -> None:
-        self.gateway.unanswered -= 1
         if verdict.allowed:
             self._handle()
         else:

@@ -177,16 +177,14 @@ def _relay(session: "Session", name: str, event: str, data: str, verdict: Verdic
     elif name in session.channels:
         user_id = session.channels[name]
         frame = encode(outbound.client_event(event, name, data, user_id))
-        session.gateway.unanswered += 1  # The broker keeps the order, so the session need not wait.
         done = partial(_relayed, session, name, event, data, user_id)
         session.gateway.hub.broker.relay(session, session.space.channels[name], event, frame, done)
-    session.release()
+    session.release()  # The broker keeps the order from here, so the session need not wait for it.
 
 
 def _relayed(
     session: "Session", name: str, event: str, data: str, user_id: str | None, refusal: Refusal | None
 ) -> None:
-    session.gateway.unanswered -= 1
     space, socket_id = session.space, session.socket_id
     if refusal:
         session.refuse(refusal.cause, refusal.message)

@@ -39,7 +39,6 @@ class Gateway:
         self.overload = Overload(settings.overload_lag)
         self.phase = Phase.SERVING
         self.refusals: Counter[str] = Counter()  # Those that belong to no app.
-        self.unanswered = 0  # Sessions and requests that wait for the broker or the limiter.
         self.add_on: bytes | None = None
         with suppress(OSError):  # A checkout has none until `make web`.
             self.add_on = files("keepwire").joinpath("static/keepwire.js").read_bytes()

@@ -54,7 +54,6 @@ class Handshake:
         except _Rejection as rejection:
             self._reject(rejection)
             return
-        self._gateway.unanswered += 1
         self._has_seat = space.tenant.has_connection_quota
         if self._has_seat:
             self._gateway.hub.broker.claim_seat(space, self._proceed)
@@ -77,7 +76,6 @@ class Handshake:
             self._reject(rejection)
         except HttpError as error:
             visitor.refuse(error)
-        self._gateway.unanswered -= 1
         if self._has_seat:
             self._gateway.hub.broker.release_seat(space)
 

@@ -98,7 +98,7 @@ def _publish(call: "Call", to_send: list[Event], answer: Callable[[None], None])
 def _hold(call: "Call", sent: list[Event], answer: Callable[[None], None], _: None) -> None:
     channels = (call.space.channels.get(event.channel) for event in sent)
     if blocking := [channel for channel in channels if channel and channel.rule.when_slow == "block"]:
-        call.gateway.holds.add(blocking, partial(call.then(answer), None))
+        call.gateway.holds.add(blocking, partial(answer, None))
     else:
         answer(None)
 

@@ -91,11 +91,9 @@ class Session(Client):
     def hold(self) -> None:
         """Later messages wait until `release`, so that they take effect in order."""
         self.held = True
-        self.gateway.unanswered += 1
 
     def release(self) -> None:
         self.held = False
-        self.gateway.unanswered -= 1
         if self.waiting:
             self.reactor.soon(self.resume)
 

@@ -56,7 +56,11 @@ class Retention:
             cleanup.heads.extend(
                 (shelf.app, s.channel, s.generation, s.head, s.written_at) for s in shelf.emptied.values()
             )
-            if idle := [name for name in self._idle.pop(shelf, ()) if not shelf.streams[name]]:
+            if idle := [
+                name
+                for name in self._idle.pop(shelf, ())
+                if name in shelf.streams and not shelf.streams[name]
+            ]:
                 cleanup.forgotten.extend((shelf.app, name) for name in idle)
                 cleanup.generations.append((shelf.app, shelf.generation + 1))
             shelf.trimmed_rows, shelf.emptied = [], {}

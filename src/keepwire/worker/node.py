@@ -71,7 +71,7 @@ class Node:
     @property
     def idle(self) -> bool:
         """Nothing is half done, so everything that matters is plain data."""
-        return self.reactor.idle and not self.gateway.unanswered and self.backend.idle
+        return self.reactor.idle and not self.gateway.holds and self.backend.idle
 
     def figures(self, space: Space) -> dict[str, Any]:
         extra = {

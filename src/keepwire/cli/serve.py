@@ -28,6 +28,7 @@ _FIXED = {
     "redis",
     "database",
 }
+_INTAKE_MODULES = ("cramjam", "xxhash", "re2", "opentelemetry", "opentelemetry.proto")
 _FIRST_APP = """
 Made a first app, and kept it in {data_dir}. `keepwire apps show {app.id}` prints it again.
 
@@ -125,6 +126,8 @@ def _checked(config: Path | None, flags: dict[str, Any]) -> "Settings":
             Location.parse(settings.redis).ssl_context()
         except (ValueError, OSError) as error:
             fail(f"redis: {error}", 2)
+    if settings.intake and not all(map(find_spec, _INTAKE_MODULES)):
+        fail('[intake] needs the extra of that name: pip install ".[intake]" in a checkout', 2)
     return settings
 
 
@@ -143,7 +146,7 @@ def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "
         if value is not None
     ]
     values, python = settings.model_dump(mode="json"), Path(sys.executable)
-    return {
+    plan: Plan = {
         "version": __version__,
         # This very release, even after a `current` link moves on. The file itself links out of the venv.
         "python": str(python.parent.resolve() / python.name),
@@ -157,6 +160,12 @@ def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "
         "fixed": {name: values[name] for name in sorted(_FIXED)},
         "settings": values,
     }
+    plan["fixed"]["intake"] = settings.intake is not None
+    if intake := settings.intake:
+        plan["programs"].append("intake")
+        plan["listeners"]["intake"] = [(intake.host, intake.port)]
+        plan["fixed"] |= {"intake.host": intake.host, "intake.port": intake.port}
+    return plan
 
 
 def _prepare_store(settings: "Settings") -> "App | None":

@@ -8,6 +8,7 @@ from platformdirs import user_state_path
 from pydantic import Field, field_validator, model_validator
 
 from keepwire.settings.addresses import parse_listener, parse_proxy
+from keepwire.settings.intake import Intake
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.settings.values import (
     KB,
@@ -70,6 +71,7 @@ class Settings(Section):
     inbox_budget: Size = 128 * MB
     cache_budget: Size = 64 * MB
 
+    intake: Intake | None = None
     plans: tuple[Plan, ...] = ()
     accounts: tuple[Account, ...] = ()
     apps: tuple[App, ...] = ()
@@ -116,6 +118,11 @@ class Settings(Section):
                 )
         if self.port and self.port == self.console_port:
             raise ValueError(f"port and console_port are both {self.port}; each needs its own")
+        if self.intake and self.intake.port and self.intake.port in (self.port, self.console_port):
+            raise ValueError(f"intake.port is {self.intake.port} too; it needs its own")
+        tokens = [token for app in self.apps for token in (*app.intake_tokens, *app.read_tokens)]
+        if len(set(tokens)) < len(tokens):
+            raise ValueError("a token appears twice in intake_tokens and read_tokens; each use needs its own")
         if self.workers > 1 and not self.redis:
             raise ValueError(f"workers = {self.workers} needs redis, through which workers share channels")
         if self.drain_delay + self.drain_window >= self.stop_grace:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AwareDatetime, Field, StringConstraints, field_validator, model_validator
 
+from keepwire.settings.intake import DropRules, Tokens
 from keepwire.settings.values import (
     KB,
     MB,
@@ -84,6 +85,17 @@ class App(Section):
     read_rate: RateLimit | None = None
     connect_rate: RateLimit | None = None
     address_rate: RateLimit | None = None
+
+    intake_tokens: Tokens = ()
+    read_tokens: Tokens = ()
+    max_tokens: Amount = Field(5, le=100)  # Of each kind, that can be made for a stored app.
+    intake_rate: RateLimit = Field("1200/min", validate_default=True)  # type: ignore[assignment]
+    max_series: Amount | None = None
+    max_new_series: Amount | None = None
+    drop_metrics: DropRules = ()
+    max_queries: Count = 4
+    max_query_range: Seconds = 32 * 86400
+    query_timeout: Seconds = 30
 
     @field_validator("key")
     @classmethod

@@ -1,0 +1,48 @@
+"""Which labels make an app's new series: the number of different values that each has had among them.
+
+Of each label only the smallest hashes of its values are kept. Up to that many the count is exact, and
+beyond it how small they are estimates it, to about 6%.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from heapq import nlargest
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+_KEPT = 256
+_MAX_LABELS = 100
+
+
+class Churn(msgspec.Struct):
+    """Covers this hour of the clock and the one before."""
+
+    hour: int = 0
+    current: dict[bytes, list[int]] = {}
+    previous: dict[bytes, list[int]] = {}
+
+    def advance(self, now: float) -> None:
+        if (hour := int(now // 3600)) > self.hour:
+            self.previous = self.current if hour == self.hour + 1 else {}
+            self.hour, self.current = hour, {}
+
+    def note(self, labels: Iterable[tuple[bytes, bytes]]) -> None:
+        for name, value in labels:
+            smallest, hashed = self.current.get(name), xxh3_64_intdigest(value)
+            if smallest is None:
+                if len(self.current) < _MAX_LABELS:
+                    self.current[name] = [hashed]
+            elif len(smallest) < _KEPT or hashed < smallest[-1]:
+                place = bisect_left(smallest, hashed)
+                if place == len(smallest) or smallest[place] != hashed:
+                    smallest.insert(place, hashed)
+                    del smallest[_KEPT:]
+
+    def fastest(self, count: int) -> list[tuple[str, int]]:
+        values = {}
+        for name in sorted(self.current.keys() | self.previous.keys()):
+            hashes = sorted({*self.current.get(name, ()), *self.previous.get(name, ())})
+            estimate = len(hashes) if len(hashes) < _KEPT else (_KEPT - 1) * 2**64 // hashes[_KEPT - 1]
+            values[name.decode(errors="replace")] = estimate
+        return nlargest(count, values.items(), key=lambda item: item[1])

@@ -1,0 +1,176 @@
+"""One app's active series, in about 90 bytes each.
+
+A series is a 64-bit id that points at its cohort: the series of one metric that were last seen in the same
+five minutes. So a series is written to once in five minutes, counting by metric visits no series, and a
+cohort expires in one step. The ids that it leaves behind are swept up later.
+"""
+
+import asyncio
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import compress
+
+import msgspec
+
+PERIOD = 300
+LIFETIME = 3600 // PERIOD  # Whole periods after the one in which a series was last seen.
+_DAY = 86400
+_EXPIRED = -1
+_SLICE = 20_000
+
+
+class _Cohort:
+    __slots__ = ("metric", "period", "size")
+
+    def __init__(self, metric: str, period: int) -> None:
+        self.metric, self.period, self.size = metric, period, 0
+
+
+class SavedSeries(msgspec.Struct):
+    seed: int
+    day: int
+    new_today: int
+    cohorts: list[tuple[str, int]]
+    ids: bytes  # An array of 64-bit numbers.
+    places: bytes  # For each id, 32 bits: its place in `cohorts`.
+
+
+class Series:
+    def __init__(self, seed: int, now: float) -> None:
+        self.seed = seed  # Of the ids' hash. It is secret, so that nobody can make two series look like one.
+        self.active = 0
+        self.new_today = 0
+        self.period = self.day = 0
+        self._known: dict[int, _Cohort] = {}
+        self._cohorts: list[_Cohort] = []
+        self._current: dict[str, _Cohort] = {}
+        self._fresh: set[_Cohort] = set()
+        self.advance(now)
+
+    def advance(self, now: float) -> None:
+        if (day := int(now // _DAY)) > self.day:
+            self.day, self.new_today = day, 0
+        if (period := int(now // PERIOD)) > self.period:
+            self.period = period
+            self.renew_all()
+            self._expire(lambda cohort: cohort.period < period - LIFETIME or not cohort.size)
+
+    def renew_all(self) -> None:
+        """Makes `touch` report every series as renewed, once, when it is next seen."""
+        self._current, self._fresh = {}, set()
+
+    def touch(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """Returns the places in `ids` of the series that are not active, and the ids that were renewed."""
+        known, fresh = self._known, self._fresh
+        if fresh.issuperset(map(known.get, ids)):
+            return [], []
+        unknown, renewed = [], []
+        for place, series in enumerate(ids):
+            if (cohort := known.get(series)) in fresh:
+                continue
+            if cohort is None or cohort.period == _EXPIRED:
+                unknown.append(place)
+            else:
+                cohort.size -= 1
+                self._join(series, cohort.metric)
+                renewed.append(series)
+        return unknown, renewed
+
+    def add(self, series: int, metric: str) -> None:
+        if not self._is_active(series):
+            self._join(series, metric)
+            self.active += 1
+            self.new_today += 1
+
+    def by_metric(self) -> Counter[str]:
+        sizes: Counter[str] = Counter()
+        for cohort in self._cohorts:
+            sizes[cohort.metric] += cohort.size
+        return +sizes
+
+    def forget(self, metrics: Iterable[str]) -> list[int]:
+        """Returns the ids that are gone."""
+        names = set(metrics)
+        gone = {cohort for cohort in self._cohorts if cohort.metric in names}
+        if not gone:
+            return []
+        self._expire(gone.__contains__)
+        self.renew_all()
+        return list(compress(self._known, map(gone.__contains__, self._known.values())))
+
+    def reseed(self, seed: int) -> None:
+        self.seed, self._known = seed, {}
+        self._expire(lambda _: True)
+        self.renew_all()
+
+    async def sweep(self) -> None:
+        """Frees the ids of expired series, once they are a tenth of the table."""
+        known = self._known
+        if len(known) <= self.active * 1.1:
+            return
+        ids = list(known)
+        for start in range(0, len(ids), _SLICE):
+            for series in ids[start : start + _SLICE]:
+                if known[series].period == _EXPIRED:
+                    del known[series]
+            await asyncio.sleep(0)
+        if not known:
+            known.clear()  # Deleting never shrinks the table.
+
+    def save(self) -> SavedSeries:
+        places = {cohort: place for place, cohort in enumerate(set(self._known.values()))}
+        return SavedSeries(
+            self.seed,
+            self.day,
+            self.new_today,
+            [(cohort.metric, cohort.period) for cohort in places],
+            array("Q", self._known).tobytes(),
+            array("I", map(places.__getitem__, self._known.values())).tobytes(),
+        )
+
+    async def merge(self, saved: SavedSeries) -> None:
+        """Adds what another process knew. Raises ValueError or IndexError if that is damaged."""
+        if not self._known:
+            self.seed = saved.seed
+        ids, places = array("Q", saved.ids), array("I", saved.places)
+        made: dict[int, _Cohort] = {}
+        was_empty = not self._known
+        for start in range(0, len(ids), _SLICE):
+            if self.seed != saved.seed:
+                break
+            for series, place in zip(
+                ids[start : start + _SLICE], places[start : start + _SLICE], strict=True
+            ):
+                if self._is_active(series) or saved.cohorts[place][1] < self.period - LIFETIME:
+                    continue
+                cohort = made.get(place)
+                if cohort is None or cohort.period == _EXPIRED:
+                    cohort = made[place] = _Cohort(*saved.cohorts[place])
+                    self._cohorts.append(cohort)
+                self._known[series] = cohort
+                cohort.size += 1
+                self.active += 1
+                self.new_today += not was_empty
+            await asyncio.sleep(0)
+        if saved.day == self.day:
+            self.new_today = max(self.new_today, saved.new_today)
+
+    def _is_active(self, series: int) -> bool:
+        cohort = self._known.get(series)
+        return cohort is not None and cohort.period != _EXPIRED
+
+    def _join(self, series: int, metric: str) -> None:
+        cohort = self._current.get(metric)
+        if cohort is None:
+            cohort = self._current[metric] = _Cohort(metric, self.period)
+            self._cohorts.append(cohort)
+            self._fresh.add(cohort)
+        cohort.size += 1
+        self._known[series] = cohort
+
+    def _expire(self, is_over: Callable[[_Cohort], bool]) -> None:
+        for cohort in filter(is_over, self._cohorts):
+            self.active -= cohort.size
+            cohort.period = _EXPIRED
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.period != _EXPIRED]

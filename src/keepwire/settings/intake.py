@@ -1,0 +1,88 @@
+"""The telemetry intake's settings, and the kinds of value that apps have for it. See docs/intake.md."""
+
+import hashlib
+import re
+import warnings
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from keepwire.settings.values import MB, Count, Delay, HttpUrl, Port, Seconds, Section, Size, Text, TextList
+
+READY_RULES = {"@kubernetes": "(apiserver|etcd|workqueue)_.*_bucket"}
+
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+_ESCAPE = re.compile(r"\\[^1-9]")
+_NEEDS_BACKTRACKING = re.compile(r"\(\?(?:<?[=!]|P=|[>(])|\\[1-9]|[*+?}]\+")
+
+
+def token_digest(token: bytes) -> str:
+    return f"sha256:{hashlib.sha256(token).hexdigest()}"
+
+
+def token_id(digest: str) -> str:
+    """What people call a token once they can no longer see it."""
+    return digest.removeprefix("sha256:")[:12]
+
+
+def _as_digests(tokens: tuple[str, ...]) -> tuple[str, ...]:
+    """Hashed as they are read, so that no store, file or answer ever holds one."""
+    if not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
+        raise ValueError("expected tokens in ASCII, without spaces")
+    if any(token.startswith("sha256:") and not _DIGEST.fullmatch(token) for token in tokens):
+        raise ValueError('expected 64 lower-case hexadecimal digits after "sha256:"')
+    return tuple(token if _DIGEST.fullmatch(token) else token_digest(token.encode()) for token in tokens)
+
+
+def check_drop_rules(rules: tuple[str, ...]) -> tuple[str, ...]:
+    """Only parses them. The intake runs them with RE2, which workers need not have."""
+    for rule in rules:
+        if rule.startswith("@") and rule not in READY_RULES:
+            raise ValueError(f"{rule} is not a ready rule; there is {', '.join(READY_RULES)}")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                re.compile(rule, re.ASCII)
+        except (re.error, OverflowError, RecursionError, ValueError) as error:
+            raise ValueError(f"expected regular expressions ({error})") from None
+        if _NEEDS_BACKTRACKING.search(_ESCAPE.sub("x", rule)):
+            raise ValueError("expected RE2's syntax, which has no look-around or back-references")
+    return rules
+
+
+Tokens = Annotated[TextList, Field(max_length=100), AfterValidator(_as_digests)]
+DropRules = Annotated[TextList, Field(max_length=50), AfterValidator(check_drop_rules)]
+
+
+class Intake(Section):
+    host: Text = "127.0.0.1"
+    port: Port = 6003
+    grace: Delay | None = None  # For telemetry, in place of each account's own.
+    rate_status: Literal[429, 503] = 503  # On the Prometheus paths. Prometheus discards its data on 429.
+
+    metrics_url: HttpUrl | None = Field(None, repr=False)
+    logs_url: HttpUrl | None = Field(None, repr=False)
+    traces_url: HttpUrl | None = Field(None, repr=False)
+    metrics_read_url: HttpUrl | None = Field(None, repr=False)
+    logs_read_url: HttpUrl | None = Field(None, repr=False)
+    traces_read_url: HttpUrl | None = Field(None, repr=False)
+    metrics_cluster: bool = False
+    backend_timeout: Seconds = 25
+
+    max_body_size: Size = 16 * MB
+    max_decoded_size: Size = 32 * MB
+    max_request_items: Count = 500_000  # Series, lines, log records or spans.
+    max_labels: Count = 29  # One fewer than the back end keeps, to leave room for the tenant's.
+    max_decodes: Count = 4
+    max_connections: Count = 4096
+    max_app_requests: Count = 128
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not (self.metrics_url or self.logs_url or self.traces_url):
+            raise ValueError("needs a back end: metrics_url, logs_url or traces_url")
+        for signal in ("metrics", "logs", "traces"):
+            if getattr(self, f"{signal}_read_url") and not getattr(self, f"{signal}_url"):
+                raise ValueError(f"{signal}_read_url needs {signal}_url")
+        if self.metrics_cluster and not self.metrics_read_url:
+            raise ValueError("metrics_cluster needs metrics_url (vminsert) and metrics_read_url (vmselect)")
+        return self

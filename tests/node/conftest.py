@@ -24,6 +24,6 @@ async def server(default_server, connect, name):
     assert "Traceback" not in default_server.logs[offset:], default_server.logs[offset:]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     return Faults(tmp_path_factory.mktemp("faults"))

@@ -6,9 +6,12 @@ import uuid
 from contextlib import ExitStack, asynccontextmanager
 
 from tests.support.client import Client, RawSocket, frame
+from tests.support.server import APP
 from tests.support.waiting import eventually
 
 BACKLOG = 40
+# For a server that has a crowd: the slow reader stalls throughout, and half of the events are committed.
+CONFIG = {"write_timeout": 100, "apps": [APP.config(channels=[{"match": "kept-*", "history": 10}])]}
 
 
 @asynccontextmanager
@@ -32,7 +35,7 @@ class _Crowd:
     def __init__(self, server, sockets):
         self.server, self.api, self._sockets = server, server.api(), sockets
         self.name = uuid.uuid4().hex[:8]
-        self.ticker, self.room = f"ticker-{self.name}", f"presence-{self.name}"
+        self.tickers, self.room = [f"ticker-{self.name}", f"kept-{self.name}"], f"presence-{self.name}"
         self.published = self.visits = 0
         self.done = False
 
@@ -47,7 +50,7 @@ class _Crowd:
 
     async def gather(self, idle):
         self.back_end = self._keep(await RawSocket.open(self.server.address))
-        self.listeners = [await self._join(Client, self.ticker) for _ in range(2)]
+        self.listeners = [await self._join(Client, ticker) for ticker in self.tickers]
         self.watcher = await self._join(Client, self.room, "watcher")
         self.idlers = [await self._join(RawSocket, f"idle-{self.name}") for _ in range(idle)]
 
@@ -61,7 +64,8 @@ class _Crowd:
 
     async def publish(self):
         while not self.done:
-            request = self.api.publish_wire(self.ticker, data=str(self.published))
+            event = {"name": "e", "channels": self.tickers, "data": str(self.published)}
+            request = self.api.wire("POST", "events", event)
             await self.back_end.write(request[:-9])
             await asyncio.sleep(0.005)  # The pace, spent with a request half sent.
             await self.back_end.write(request[-9:])
@@ -76,9 +80,11 @@ class _Crowd:
             self.visits += 1
 
     async def check(self):
-        await self.api.publish([self.ticker, f"slow-{self.name}", f"idle-{self.name}"], "end")
-        for listener in self.listeners:
-            assert [m.payload for m in await listener.until("end")] == list(range(self.published))
+        await self.api.publish([*self.tickers, f"slow-{self.name}", f"idle-{self.name}"], "end")
+        plain, kept = [await listener.until("end") for listener in self.listeners]
+        assert [m.payload for m in plain] == [m.payload for m in kept] == list(range(self.published))
+        assert [m["seq"] - 1 for m in kept] == list(range(self.published))
+        assert len({m["epoch"] for m in kept}) == 1
         assert [m.payload for m in await self.slow.until("end")] == list(range(BACKLOG))
         for idler in self.idlers:
             await idler.expect("end")

@@ -28,5 +28,6 @@ class Faults:
         (self._folder / "released").touch()
 
     def hang(self, pid):
+        (self._folder / "reached").unlink(missing_ok=True)
         os.kill(pid, signal.SIGUSR2)
         wait_until(self.reached)

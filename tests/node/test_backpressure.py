@@ -211,13 +211,17 @@ async def test_block_lets_the_publisher_go_when_the_slow_client_leaves(server, s
 
 
 @pytest.mark.slow
-async def test_an_outbox_can_be_bounded_in_messages(serve, stalled, publish):
-    server = serve({"outbox_messages": 20})
-    slow = await stalled(server, "a")
-    await publish(server, "a", range(15))
-    assert numbers(await slow.take(15)) == list(range(15))
-    await publish(server, "a", range(50))
-    assert await slow.closed() == 4100
+async def test_an_outbox_can_be_bounded_in_messages_and_many_evictions_make_one_log_line(
+    serve, stalled, publish
+):
+    server = serve({"outbox_messages": 20, "write_timeout": 60})
+    slow = [await stalled(server, "a") for _ in range(30)]
+    await publish(server, "a", range(20))
+    assert await counter(server, "slow_disconnects") == 0
+    await publish(server, "a", range(20))
+    assert await counter(server, "slow_disconnects") == 30
+    assert await slow[0].closed() == 4100
+    assert len(await eventually(lambda: [r for r in server.log_records() if "slow" in r["message"]])) == 1
 
 
 @pytest.mark.slow
@@ -246,13 +250,3 @@ async def test_a_socket_that_takes_nothing_is_closed_but_one_that_trickles_is_no
     assert await counter(server, "write_timeouts") == 1
     assert len(await dead.read_to_end()) < 200 * KB
     await eventually(lambda: any(record["level"] == "warning" for record in server.log_records()))
-
-
-@pytest.mark.slow
-async def test_many_slow_clients_make_one_log_line(serve, stalled, publish):
-    server = serve({"outbox_size": "200KB"})
-    for _ in range(30):
-        await stalled(server, "a")
-    await publish(server, "a", range(50))
-    assert await counter(server, "slow_disconnects") == 30
-    assert len(await eventually(lambda: [r for r in server.log_records() if "slow" in r["message"]])) == 1

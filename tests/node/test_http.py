@@ -2,11 +2,12 @@ import socket
 
 import pytest
 
-from tests.support.api import Api, fetch
+from tests.support.api import Api, App, fetch
 from tests.support.client import Client, RawSocket, frame, handshake
 from tests.support.server import APP, Server
 from tests.support.waiting import eventually
 
+MODEST = App.numbered(3)
 EVENT = b'{"name":"e","channel":"%s","data":"hello"}'
 
 
@@ -30,9 +31,8 @@ async def test_a_connection_outlives_answers_and_refusals(server, open_socket):
         assert (await client.response()).status == status
 
 
-async def test_pipelined_requests_are_answered_in_order_even_when_some_wait_for_the_disk(serve, open_socket):
-    server = serve({"apps": [APP.config(channels=[{"match": "kept", "history": 10}])]})
-    client, api = await open_socket(server), server.api()
+async def test_pipelined_requests_are_answered_in_order_even_when_some_wait_for_the_disk(tuned, open_socket):
+    client, api = await open_socket(tuned), tuned.api()
     requests = [api.publish_wire("kept"), api.publish_wire("a b"), api.wire("GET", "channels/a")] * 200
     answers = [(answer.status, answer.body[:3]) for answer in await client.pipeline(requests)]
     assert [status for status, _ in answers[:3]] == [200, 400, 200]
@@ -114,39 +114,45 @@ async def test_a_handshake_may_follow_a_request_and_have_a_frame_behind_it(serve
 
 
 @pytest.fixture(scope="module")
-def proxied(tmp_path_factory):
+def tuned(tmp_path_factory):
     path = tmp_path_factory.mktemp("listen") / "public.sock"
     config = {
         "listen": ["127.0.0.1:0", "[::1]:0", f"unix:{path}"],
         "path_prefix": "/realtime",
         "trusted_proxies": ["127.0.0.1", "10.0.0.0/8"],
-        "apps": [APP.config(), {"id": "2", "key": "limited", "secret": "s", "address_rate": "1/h"}],
+        "inbox_budget": "2MB",
+        "cache_budget": "1MB",
+        "apps": [
+            APP.config(channels=[{"match": "kept", "history": 10}]),
+            {"id": "2", "key": "limited", "secret": "s", "address_rate": "1/h"},
+            MODEST.config(),
+        ],
     }
     with Server(config) as server:
         yield server
 
 
 @pytest.mark.parametrize("kind", ["127.0.0.1:", "[::1]:", "unix:"])
-async def test_each_listener_serves_clients_and_the_api_under_the_prefix(proxied, closing, name, kind):
-    address = next(address for address in proxied.addresses if address.startswith(kind))
+async def test_each_listener_serves_clients_and_the_api_under_the_prefix(tuned, closing, name, kind):
+    address = next(address for address in tuned.addresses if address.startswith(kind))
     client = closing(await Client.connect(address, APP, prefix="/realtime"))
     await client.subscribe(name)
     await Api(address, APP, "/realtime").publish(name)
     await client.expect("e")
 
 
-async def test_the_prefix_is_a_whole_path_segment(proxied):
-    assert (await fetch(proxied.address, "/realtime/up")).status == 200
-    assert (await fetch(proxied.address, "/realtimeup")).status == 404
+async def test_the_prefix_is_a_whole_path_segment(tuned):
+    assert (await fetch(tuned.address, "/realtime/up")).status == 200
+    assert (await fetch(tuned.address, "/realtimeup")).status == 404
 
 
 class TestClientAddress:
     """Each address may connect once, so a refusal shows that two clients were taken for one."""
 
     @pytest.fixture
-    def admitted(self, proxied, closing):
+    def admitted(self, tuned, closing):
         async def admitted(forwarded_for, source="127.0.0.1"):
-            client = closing(await RawSocket.open(proxied.address, source=source))
+            client = closing(await RawSocket.open(tuned.address, source=source))
             target = "/realtime/app/limited?protocol=7"
             await client.write(handshake(APP, {"X-Forwarded-For": forwarded_for}, target))
             return {101: True, 429: False}[(await client.response()).status]
@@ -171,9 +177,8 @@ class TestClientAddress:
         assert not await admitted("other nonsense")
 
 
-async def test_unfinished_bodies_share_a_budget(serve, open_socket, connect):
-    server = serve({"inbox_budget": "2MB"})
-    client, hogs = await connect(server), []
+async def test_unfinished_bodies_share_a_budget(tuned, open_socket, connect):
+    server, client, hogs = tuned, await connect(tuned), []
     for _ in range(8):
         hog = await open_socket(server)
         await hog.write(server.api().wire("POST", "events", b"x" * 600_000)[:10_000])
@@ -187,3 +192,14 @@ async def test_unfinished_bodies_share_a_budget(serve, open_socket, connect):
 
     await eventually(has_room)
     assert await client.sync() == []
+
+
+async def test_an_app_that_fills_the_cache_evicts_only_its_own_entries(tuned):
+    greedy, modest = tuned.api(), tuned.api(MODEST)
+    await modest.publish("cache-a")
+    for n in range(30):
+        await greedy.publish(f"cache-{n}", data="x" * 50_000)
+    assert (await greedy.get("channels/cache-0", info="cache"))["cache"] is None
+    assert (await greedy.get("channels/cache-29", info="cache"))["cache"]
+    assert (await modest.get("channels/cache-a", info="cache"))["cache"]
+    assert tuned.worker_stats()["counters"]["cache_evictions"] >= 10

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -12,8 +13,9 @@ from playwright.sync_api import expect
 
 from tests.console.support import PASSWORD, client_of, ok
 from tests.support.browser import browser, page  # noqa: F401
+from tests.support.nginx import MAIN
 from tests.support.server import ADMIN_TOKEN, Server
-from tests.support.services import ROOT, free_port
+from tests.support.services import ROOT, free_port, require, wait_for_port
 from tests.support.waiting import PATIENCE, wait_until
 
 # ruff: noqa: F811
@@ -285,3 +287,26 @@ def test_every_page_fits_a_phone_and_keeps_markup_as_text(page, server, operator
         page.emulate_media(color_scheme=scheme)
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
+
+
+def test_it_works_under_a_path_behind_nginx_as_the_manual_says(page, server, tmp_path):
+    location = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/console.md").read_text(), re.S)[1]
+    location, port = location.replace("127.0.0.1:6002", server.console_address), free_port()
+    (tmp_path / "site.conf").write_text(f"server {{ listen 127.0.0.1:{port}; {location} }}")
+    (tmp_path / "nginx.conf").write_text(MAIN)
+    with subprocess.Popen([require("nginx"), "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]) as proxy:
+        try:
+            wait_for_port(port, proxy)
+            page.goto(
+                f"http://127.0.0.1:{port}/console/#{server.cli('login').stdout.strip().partition('#')[2]}"
+            )
+            fill_dialog(page, "New app", "Create app", Name="Proxied")
+            press(page, "Show secret")
+            client, logged = run_snippet(page, page.locator("pre").inner_text())
+            press(page, "Node")
+            expect(page.locator("pre")).to_contain_text(re.compile(r'require.*host: "127.0.0.1"', re.S))
+            script = page.locator("pre").inner_text()
+            subprocess.run([require("node"), "-e", script], cwd=ROOT / "tests/sdks", check=True)
+            wait_until(lambda: client.evaluate("true") and logged == [{"message": "hello"}])
+        finally:
+            proxy.kill()

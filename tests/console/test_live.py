@@ -57,7 +57,7 @@ async def test_a_tenants_figures_and_charts_hold_only_its_own_apps(server, opera
     await eventually(lambda: ok(operator.get("charts"))["connections"][-1] == 3)
     await eventually(lambda: ok(operator.get("activity"))["totals"]["connections"] == 3)
     activity = ok(tenant.get("activity"))
-    assert (activity["totals"]["connections"], list(activity["apps"])) == (1, ["1"])
+    assert (activity["totals"]["connections"], activity["apps"].keys() & {"1", "2"}) == (1, {"1"})
     await eventually(lambda: ok(tenant.get("charts"))["connections"][-1] == 1)
     assert ok(operator.get("apps/3/stats"))["connections"] == 0
 
@@ -108,18 +108,35 @@ async def test_a_client_that_stops_reading_is_listed_as_slow(server, tenant, con
     assert slow["queued_bytes"] > 0
 
 
-def test_retrying_an_unknown_delivery_says_so(tenant):
-    assert refusal(tenant.post("apps/1/deliveries/nothing/retry")) == (404, "not_found")
-
-
-async def test_an_app_made_through_the_api_serves_until_it_is_disabled(server, operator, connect):
-    made = ok(operator.post("apps", json={"name": "New"}))
+async def stored_app(server, caller, **settings):
+    made = ok(caller.post("apps", json=settings))
     app = App(made["id"], made["key"], made["secret"])
 
     async def known():
         return (await server.api(app).request("GET", "channels")).status == 200
 
     await eventually(known)
-    client = await connect(server, app)
-    ok(operator.patch(f"apps/{app.id}", json={"enabled": False}))
+    return app
+
+
+async def test_a_webhook_that_was_given_up_is_tried_again_on_request(server, tenant, connect):
+    app = await stored_app(server, tenant, webhooks=[{"url": f"http://{server.address}/not-for-tenants"}])
+    url = f"apps/{app.id}/deliveries"
+
+    def refused(after):
+        return [
+            d for d in ok(tenant.get(url))["deliveries"] if d["status"] == "refused" and d["time"] > after
+        ]
+
+    await (await connect(server, app)).subscribe("room")
+    (first,) = await eventually(lambda: refused(0))
+    ok(tenant.post(f"{url}/{first['id']}/retry"))
+    (second,) = await eventually(lambda: refused(first["time"]))
+    assert second["id"] == first["id"]
+    assert refusal(tenant.post(f"apps/1/deliveries/{first['id']}/retry")) == (404, "not_found")
+
+
+async def test_an_app_made_through_the_api_serves_until_it_is_disabled(server, operator, connect):
+    client = await connect(server, await stored_app(server, operator))
+    ok(operator.patch(f"apps/{client.app.id}", json={"enabled": False}))
     assert await client.closed() == 4003

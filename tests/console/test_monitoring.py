@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.console.support import client_of, ok, refusal
 from tests.support.api import fetch
-from tests.support.server import ADMIN_TOKEN, Server
+from tests.support.server import ADMIN_TOKEN, Server, is_alive
 from tests.support.services import ROOT, require
 from tests.support.waiting import eventually, wait_until
 
@@ -143,7 +143,7 @@ def test_the_console_yields_the_processor_to_the_worker(server):
     console, worker = (
         os.getpriority(os.PRIO_PROCESS, server.child_pid(name)) for name in ("console", "worker")
     )
-    assert console == min(worker + 10, 19)
+    assert console == min(worker + 5, 19)
 
 
 def test_the_first_link_goes_to_standard_output_once_and_a_restart_is_counted(serve, tmp_path):
@@ -160,3 +160,28 @@ def test_the_first_link_goes_to_standard_output_once_and_a_restart_is_counted(se
     assert server.stop() == 0
     assert output.read_text().count("/#/link/") == 1
     assert secret not in server.logs
+
+
+async def test_no_poll_fails_during_an_upgrade(server, operator):
+    old = server.child_pid("console")
+    upgrade = asyncio.create_task(asyncio.to_thread(server.upgrade))
+    while is_alive(old) or not upgrade.done():
+        kept_alive, fresh = ok(operator.get(f"{operator.root}/stats")), server.stats()
+        assert kept_alive["totals"]["apps"] == fresh["totals"]["apps"]
+        await asyncio.sleep(0.01)
+    await upgrade
+
+
+def test_nothing_is_imported_once_it_serves_because_a_deploy_may_delete_its_release(serve):
+    server = serve(env={"PYTHONPROFILEIMPORTTIME": "1"})
+    wait_until(lambda: "/#/link/" in server.logs)
+    with client_of(server.console_address, ADMIN_TOKEN) as operator:
+        assert operator.get(operator.root).status_code == 200
+        start = len(server.logs)
+        ok(operator.post("accounts", json={"name": "acme"}))
+        ok(operator.put("accounts/acme/password", json={"password": "long enough"}))
+        assert refusal(operator.post("apps", json={"wrong": 1})) == (422, "invalid")
+        for path in ok(operator.get("openapi.json"))["paths"]:
+            assert operator.get(operator.root + path.replace("{app_id}", "1")).status_code < 500
+    assert "import time:" in server.logs[:start]
+    assert "import time:" not in server.logs[start:]

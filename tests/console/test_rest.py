@@ -126,6 +126,8 @@ def test_the_log_says_who_did_what_a_page_at_a_time(console, operator):
 
 def test_a_store_that_is_down_is_named(tmp_path):
     (tmp_path / "tenants.db").write_bytes(b"not a database" * 100)
+    (tmp_path / "charts-v1.db").write_bytes(b"not a database" * 100)
     with Console(tmp_path) as console:
+        assert "charts-v1.db, cannot be used" in console.operator.get("charts").json()["error"]
         assert refusal(console.operator.get("apps")) == (503, "store_down")
         assert refusal(console.client("kw_token").get("apps")) == (503, "store_down")

@@ -8,9 +8,11 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 
 import uvicorn
 import uvloop
+from fastapi.concurrency import run_in_threadpool
 
 from keepwire.child import Child
 from keepwire.console.app import create_app
@@ -19,8 +21,11 @@ from keepwire.console.services import Services
 from keepwire.logs import log
 from keepwire.tenants.errors import StoreError
 
-NICENESS = 10
+NICENESS = 5  # Beside a saturated worker it gets a quarter of the core, enough for 100 polls a second.
 SYNC_INTERVAL = 0.2
+_LAST_REQUESTS_SECONDS = 0.5
+# Others would import these at first use, and by then a deploy may have deleted this release's folder.
+_IMPORTED_EARLY = ("argon2", "pydantic.dataclasses")
 _M_MMAP_THRESHOLD = -3
 
 
@@ -28,6 +33,15 @@ class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # They are the child's.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would at once close connections whose request is still on its way."""
+        for server in self.servers:
+            server.close()
+        self.server_state.default_headers.append((b"connection", b"close"))
+        if self.server_state.connections:
+            await asyncio.sleep(_LAST_REQUESTS_SECONDS)
+        await super().shutdown(sockets)
 
 
 def main() -> None:
@@ -49,6 +63,8 @@ def main() -> None:
         timeout_graceful_shutdown=2,
     )
     config.load()
+    for module in _IMPORTED_EARLY:
+        import_module(module)
     gc.freeze()
     # Only now, so that a busy worker cannot slow an upgrade. Threads inherit it when they start.
     os.nice(NICENESS)
@@ -62,6 +78,7 @@ async def _serve(child: Child, services: Services, server: uvicorn.Server) -> No
         target=_keep_in_sync, args=(services, listeners[0].dup(), stopping), daemon=True
     )
     syncing.start()
+    await run_in_threadpool(int)  # Its first use imports, too.
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.serve(listeners))
         recording = tasks.create_task(services.recorder.run())

@@ -9,7 +9,7 @@ import asyncio
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -18,6 +18,7 @@ from pydantic import BaseModel
 
 from keepwire.console.sampler import Sample, Sampler
 from keepwire.logs import log
+from keepwire.tenants.errors import StoreDown
 
 Span = Literal["30m", "24h", "30d"]
 
@@ -110,17 +111,16 @@ class Charts:
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:
-        if self._keep_open is None:
-            first = sqlite3.connect(self._path, check_same_thread=False)
-            first.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
-            self._keep_open = first
-        database = sqlite3.connect(self._path)
         try:
-            database.execute("PRAGMA synchronous = NORMAL")
-            with database:
+            if self._keep_open is None:
+                first = sqlite3.connect(self._path, check_same_thread=False)
+                first.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
+                self._keep_open = first
+            with closing(sqlite3.connect(self._path)) as database, database:
+                database.execute("PRAGMA synchronous = NORMAL")
                 yield database
-        finally:
-            database.close()
+        except sqlite3.Error as error:
+            raise StoreDown(f"the charts' file, {self._path.name}, cannot be used: {error}") from None
 
 
 class Recorder:
@@ -136,9 +136,12 @@ class Recorder:
         while True:
             try:
                 await self.record(time.time())
-            except Exception:  # noqa: BLE001 - a full disk costs a gap, and must not end the recording.
+            except StoreDown as error:
+                log.occasionally("cannot record the charts", error=str(error))
+            except Exception:  # noqa: BLE001 - a fault costs a gap, and must not end the recording.
                 log.exception("cannot record the charts")
-            await asyncio.sleep(PERIOD - time.time() % PERIOD + 0.05)
+            # Just after the next period begins, but a rate needs at least a second to be taken over.
+            await asyncio.sleep(max(PERIOD - time.time() % PERIOD + 0.05, 1))
 
     async def record(self, now: float) -> None:
         sample = await self._sampler.fresh()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from keepwire.console.memory import Memory, read_memory
@@ -12,6 +12,7 @@ from keepwire.console.workers import Json, Workers
 # A worker stops delivering while it describes its apps, so the more it has, the longer it is left alone.
 _REST_PER_APP = 0.0003
 _LONGEST_REST = 1.0
+_MACHINE_SECONDS = 0.1  # The keeper's status and the memory are reused this long, to keep fast polling cheap.
 
 _OCCUPANCY = ("channels", "subscriptions", "presence_channels", "presence_subscriptions", "presence_members")
 _HEADCOUNTS = ("connections", "authenticated_connections", "users", "connections_with_meta")
@@ -23,6 +24,7 @@ class Sample:
     workers: dict[str, Json]
     keeper: Json
     memory: Memory | None
+    distinct: dict[str, Json] = field(default_factory=dict)  # By app: what must not be added up.
 
     @cached_property
     def error(self) -> str | None:
@@ -36,7 +38,10 @@ class Sample:
         for answer in self.workers.values():
             for app in answer.get("apps", ()):
                 parts.setdefault(app["app_id"], []).append(app)
-        return {app_id: found[0] if len(found) == 1 else add_up(found) for app_id, found in parts.items()}
+        apps = {app_id: found[0] if len(found) == 1 else add_up(found) for app_id, found in parts.items()}
+        for app_id, true in self.distinct.items():
+            apps[app_id] = apps[app_id] | true | {"occupancy": apps[app_id]["occupancy"] | true["occupancy"]}
+        return apps
 
     @cached_property
     def totals(self) -> Json:
@@ -94,10 +99,10 @@ class Sampler:
         self._latest: Sample | None = None
         self._next: asyncio.Task[Sample] | None = None
         self._reading = asyncio.Lock()
-        self._rested_at = 0.0
+        self._rested_at = self._machine_read_at = 0.0
 
     async def fresh(self) -> Sample:
-        """A reading that began after this call, so it misses nothing that the caller has seen happen."""
+        """A reading of the workers that began after this call, so it misses nothing the caller has seen."""
         if self._next is None:
             self._next = asyncio.create_task(self._read())
         return await asyncio.shield(self._next)
@@ -113,9 +118,17 @@ class Sampler:
         async with self._reading:
             await asyncio.sleep(max(self._rested_at - time.monotonic(), 0))
             self._next = None
-            workers, keeper = await asyncio.gather(
-                self._workers.ask_all({"command": "stats"}), self._workers.keeper_status()
-            )
-            self._latest = sample = Sample(time.monotonic(), workers, keeper, read_memory())
+            workers = await self._workers.ask_all({"command": "stats"})
+            taken = time.monotonic()
+            used = {app["app_id"] for answer in workers.values() for app in answer.get("apps", ())}
+            distinct = {} if "Redis" in workers else await self._workers.distinct(list(used))
+            if "error" in distinct:
+                workers["Redis"] = distinct
+            if self._latest and taken - self._machine_read_at < _MACHINE_SECONDS:
+                keeper, memory = self._latest.keeper, self._latest.memory
+            else:
+                keeper, memory = await self._workers.keeper_status(), read_memory()
+                self._machine_read_at = time.monotonic()
+            self._latest = sample = Sample(taken, workers, keeper, memory, distinct.get("apps", {}))
             self._rested_at = sample.taken + min(len(sample.apps) * _REST_PER_APP, _LONGEST_REST)
             return sample

@@ -9,7 +9,7 @@ from keepwire.console.charts import Charts, Recorder
 from keepwire.console.credentials import Credentials
 from keepwire.console.doorman import Doorman
 from keepwire.console.sampler import Sampler
-from keepwire.console.workers import Workers
+from keepwire.console.workers import ClusterWorkers, Workers
 from keepwire.settings.server import Settings
 from keepwire.tenants.registry import Registry
 from keepwire.tenants.sync import Sync
@@ -23,7 +23,10 @@ class Services:
         self.credentials = Credentials(self.registry)
         self.doorman = Doorman(self.registry, self.credentials)
         self.workers = Workers(settings.data_dir / "run", settings.workers)
-        self.sampler = Sampler(self.workers)
+        self.sampler = self.machine_sampler = Sampler(self.workers)
+        if settings.redis:  # Only /metrics stays with this machine: Prometheus scrapes each, and adds up.
+            self.workers = ClusterWorkers(settings)
+            self.sampler = Sampler(self.workers)
         self.charts = Charts(settings.data_dir)
         self.recorder = Recorder(self.sampler, self.charts)
         self.refusals: Counter[str] = Counter()

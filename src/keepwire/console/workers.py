@@ -1,11 +1,15 @@
-"""The console's only way to its siblings: questions over the Unix sockets in the data folder."""
+"""The console's only way to workers: the Unix sockets in the data folder, and Redis for other machines."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from keepwire.settings.addresses import machine_name
+from keepwire.settings.server import Settings
 from keepwire.upgrade._sockets import connect_unix
 
 Json = dict[str, Any]
@@ -20,48 +24,89 @@ class Unanswered(Exception):
 
 
 class Workers:
-    """Every answer is a JSON object. A failure has "error", and if the cause is silence, "unanswered"."""
+    """This machine's. Every answer is a JSON object. A failure has "error", and for silence "unanswered"."""
 
-    def __init__(self, run_dir: Path, count: int) -> None:
-        self._paths = {f"worker-{index}": run_dir / f"worker-{index}.sock" for index in range(count)}
+    def __init__(self, run_dir: Path, count: int, prefix: str = "") -> None:
+        self._paths = {f"{prefix}worker-{index}": run_dir / f"worker-{index}.sock" for index in range(count)}
         self._keeper = run_dir / "control.sock"
         self._turns = {
             path: asyncio.Semaphore(_MAX_QUESTIONS) for path in (*self._paths.values(), self._keeper)
         }
 
-    def names(self) -> list[str]:
+    async def names(self) -> list[str]:
         return list(self._paths)
 
     async def ask(self, name: str, request: Json, *, repeatable: bool = True) -> Json:
-        return await self._ask(name, self._paths[name], request, repeatable)
+        return await _persist(name, partial(self._exchange, self._paths[name], request), repeatable)
 
     async def ask_one(self, request: Json, *, repeatable: bool = True) -> Json:
         """For what any worker does for the whole cluster: channels, members, a publish."""
-        return await self.ask("worker-0", request, repeatable=repeatable)
+        return await self.ask(next(iter(self._paths)), request, repeatable=repeatable)
 
     async def ask_all(self, request: Json) -> dict[str, Json]:
-        names = self.names()
+        try:
+            names, missing = await self.names(), {}
+        except Unanswered as error:
+            names, missing = list(self._paths), {"Redis": {"error": str(error), "unanswered": True}}
         answers = await asyncio.gather(*(self.ask(name, request) for name in names))
-        return dict(zip(names, answers, strict=True))
+        return dict(zip(names, answers, strict=True)) | missing
+
+    async def distinct(self, apps: Sequence[str]) -> Json:
+        """Under "apps", the figures of each for which a sum over the workers would be wrong."""
+        return {"apps": {}}
 
     async def keeper_status(self) -> Json:
-        return await self._ask("the keeper", self._keeper, {"command": "status"}, repeatable=True)
+        return await _persist("the keeper", partial(self._exchange, self._keeper, {"command": "status"}))
 
-    async def _ask(self, name: str, path: Path, request: Json, repeatable: bool) -> Json:
-        cause = f"no answer within {ANSWER_TIMEOUT:g} s"
-        try:
-            async with asyncio.timeout(ANSWER_TIMEOUT), self._turns[path]:
-                while True:
-                    try:
-                        return await _exchange(path, request)
-                    except (OSError, msgspec.DecodeError) as error:
-                        cause = getattr(error, "strerror", None) or str(error)
-                        if not repeatable:
-                            break
-                    await asyncio.sleep(0.1)  # In an upgrade, its successor is about to answer.
-        except TimeoutError:
-            pass
-        return {"error": f"{name} does not answer: {cause}", "unanswered": True}
+    async def _exchange(self, path: Path, request: Json) -> Json:
+        async with self._turns[path]:
+            return await _exchange(path, request)
+
+
+class ClusterWorkers(Workers):
+    """Every machine's. Each has the same name in all consoles, since a browser may meet any of them."""
+
+    def __init__(self, settings: Settings) -> None:
+        from keepwire.cluster.inquirer import Inquirer  # Its libraries are an extra.
+
+        super().__init__(settings.data_dir / "run", settings.workers, f"{machine_name(settings.data_dir)}/")
+        self._inquirer = Inquirer(settings.redis or "")
+
+    async def names(self) -> list[str]:
+        posts = answered(await self._ask_redis("posts", self._inquirer.posts))["posts"]
+        return sorted({*posts, *self._paths})
+
+    async def ask(self, name: str, request: Json, *, repeatable: bool = True) -> Json:
+        if name in self._paths:
+            return await super().ask(name, request, repeatable=repeatable)
+        return await _persist(name, partial(self._inquirer.ask, name, request), repeatable)
+
+    async def distinct(self, apps: Sequence[str]) -> Json:
+        return await self._ask_redis("apps", partial(self._inquirer.distinct, apps))
+
+    @staticmethod
+    async def _ask_redis(key: str, question: Callable[[], Awaitable[object]]) -> Json:
+        async def attempt() -> Json:
+            return {key: await question()}
+
+        return await _persist("Redis", attempt, repeatable=False)
+
+
+async def _persist(name: str, attempt: Callable[[], Awaitable[Json]], repeatable: bool = True) -> Json:
+    cause = f"no answer within {ANSWER_TIMEOUT:g} s"
+    try:
+        async with asyncio.timeout(ANSWER_TIMEOUT):
+            while True:
+                try:
+                    return await attempt()
+                except (OSError, msgspec.DecodeError) as error:
+                    cause = getattr(error, "strerror", None) or str(error)
+                    if not repeatable:
+                        break
+                await asyncio.sleep(0.1)  # In an upgrade, its successor is about to answer.
+    except TimeoutError:
+        pass
+    return {"error": f"{name} does not answer: {cause}", "unanswered": True}
 
 
 def answered(answer: Json) -> Json:

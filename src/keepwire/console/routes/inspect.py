@@ -55,14 +55,14 @@ async def list_slowest_connections(app: OwnApp, console: Console) -> Response:
 
 @router.get("/events")
 async def watch_events(
-    app: OwnApp, console: Console, after: Annotated[str, Query(max_length=4000)] = ""
+    app: OwnApp, console: Console, after: Annotated[str, Query(max_length=20_000)] = ""
 ) -> Response:
     """The debug console. Poll with the last answer's `next`: workers record only until 5 s after a poll.
 
     `skipped` counts all the events that were left out under load since the recording began.
     """
     cursors, workers = _parse_cursors(after), console.workers
-    names = workers.names()
+    names = await workers.names()
     asked = (
         workers.ask(name, {"command": "tap", "app": app.id, "after": cursors.get(name, 0)}) for name in names
     )

@@ -33,7 +33,7 @@ async def stats(_: Operator, console: Console) -> Response:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def prometheus_metrics(_: Operator, console: Console) -> Response:
-    sample = await console.sampler.fresh()
+    sample = await console.machine_sampler.fresh()
     text = await asyncio.to_thread(metrics.render, sample, _console_status(console))
     return Response(text, media_type=metrics.CONTENT_TYPE)
 

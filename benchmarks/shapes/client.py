@@ -90,5 +90,5 @@ class Client:
         self._process.stdin.flush()
         if line := self._process.stdout.readline():
             return line
-        self.__exit__()
+        self._process.wait()
         raise RunFailed("the load client gave up, for the reason above")

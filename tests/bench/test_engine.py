@@ -157,3 +157,11 @@ async def test_a_tester_that_cannot_keep_up_says_so():
         await eventually(lambda: load.tally.late_seconds)
         assert "bottleneck" in judge(load.take()).warning
     assert judge(Tally(seconds=10, cpu_seconds=2)).warning is None
+
+
+async def test_a_repeat_of_the_bytes_that_a_neighbour_read_is_still_a_repeat():
+    async with load_on(faulty.Repeats(), fanout=3) as load:
+        await publish_in_turn(load, 3)
+        await load.settle()
+        tally = load.take()
+    assert (tally.failures, tally.received) == ({("delivery", "repeated"): 3}, 9)

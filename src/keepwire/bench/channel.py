@@ -20,6 +20,7 @@ class Channel:
         self.name, self.app = name, app
         self.mark = b"kw%x:" % index
         self.subscribers: set[Subscriber] = set()
+        self.last_read: tuple[bytes, int, list[float]] = b"", 0, []  # Bytes, first number, due times.
         self.sent = 0
         self.unanswered: set[int] = set()
         self.refused: dict[int, int] = {}

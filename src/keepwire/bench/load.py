@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from keepwire.bench.api import Answer, Api
 from keepwire.bench.channel import Channel
-from keepwire.bench.subscriber import TICK_US, Subscriber
+from keepwire.bench.subscriber import TICK, Subscriber
 from keepwire.bench.tally import Tally
 from keepwire.bench.target import Target, cause_of, raise_descriptor_limit
 
@@ -35,7 +35,7 @@ class Load:
         self.api = Api(publish_to or target, timeout)
         self.channels: list[Channel] = []
         self.tally = Tally()
-        self.delays: defaultdict[int, int] = defaultdict(int)
+        self.delays: defaultdict[float, int] = defaultdict(int)
         self._name = f"bench-{secrets.token_hex(4)}"
         self._turns = itertools.count()
         self._accounted = time.monotonic(), time.process_time()
@@ -166,7 +166,7 @@ class Load:
     def _account(self) -> None:
         tally, (wall, cpu) = self.tally, self._accounted
         for ticks, times in self.delays.items():
-            tally.latency.record(ticks * TICK_US, times)
+            tally.latency.record(round(ticks * TICK * 1e6), times)
             tally.received += times
         self.delays.clear()
         self._accounted = time.monotonic(), time.process_time()

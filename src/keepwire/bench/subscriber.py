@@ -13,7 +13,7 @@ from keepwire.net.frames import CLOSE, CONTINUATION, PING, PONG, TEXT, encode
 if TYPE_CHECKING:
     from keepwire.bench.load import Load
 
-TICK_US = 10  # Delays are counted in units of this, and go into the histogram in batches.
+TICK = 1e-5  # Seconds. Delays are counted in units of this, and go into the histogram in batches.
 _MAX_MESSAGE = 16 << 20
 _MAX_HOLES = 10_000
 _WHOLE_TEXT = 0x80 | TEXT
@@ -100,13 +100,28 @@ class Subscriber(asyncio.Protocol):
         self.end(*self._error or ("connection lost", str(error or "the server sent no close frame")))
 
     def data_received(self, data: bytes) -> None:
-        """The hot path: an event that is next in line costs no call and no JSON."""
+        """The hot path. Most subscribers read the very bytes that a neighbour has just parsed."""
+        now = monotonic()
+        known, first, dues = self.channel.last_read
+        if data == known and first == self._next and not self._unread:
+            self._next += len(dues)
+        elif not (dues := self._parse(data)):
+            return
+        delays = self._load.delays
+        for due in dues:
+            delays[(now - due) // TICK] += 1
+        if now - self._last_event_at > self.longest_gap:
+            self.longest_gap = now - self._last_event_at
+        self._last_event_at = now
+
+    def _parse(self, data: bytes) -> list[float]:
+        """Returns the due times of the new events. One that is next in line needs no JSON."""
         if self._unread:
             data, self._unread = self._unread + data, b""
         if not self._upgraded:
             data = self._after_handshake(data)
-        now, mark, delays = monotonic(), self.channel.mark, self._load.delays
-        at, size, first = 0, len(data), self._next
+        dues, mark = [], self.channel.mark
+        at, size, first, only_events_in_line = 0, len(data), self._next, True
         while size - at >= 2:
             start, length = at + 2, data[at + 1]
             if length >= 126:
@@ -115,30 +130,31 @@ class Subscriber(asyncio.Protocol):
             end = start + length
             if end > size:
                 break
-            found = data.find(mark, start, end) if data[at] == _WHOLE_TEXT else -1
-            if found < 0:
+            if data[at] != _WHOLE_TEXT or (found := data.find(mark, start, end)) < 0:
+                only_events_in_line = False
                 self._on_frame(data[at], data[start:end])
             else:
                 found += len(mark)
                 try:
-                    stamp = int(data[found : found + 22], 16)
+                    number, due_us = divmod(int(data[found : found + 22], 16), 16**14)
                 except ValueError:
-                    return self.end("bad frame", repr(data[start:end]))
-                if stamp >> 56 == self._next:
+                    self.end("bad frame", repr(data[start:end]))
+                    break
+                if number == self._next:
                     self._next += 1
-                    delays[(int(now * 1e6) - (stamp & 0xFFFFFFFFFFFFFF)) // TICK_US] += 1
-                elif self._is_new(stamp >> 56):
-                    delays[(int(now * 1e6) - (stamp & 0xFFFFFFFFFFFFFF)) // TICK_US] += 1
+                    dues.append(due_us / 1e6)
+                else:
+                    only_events_in_line = False
+                    if self._is_new(number):
+                        dues.append(due_us / 1e6)
             at = end
-        if first and self._next != first:
-            if now - self._last_event_at > self.longest_gap:
-                self.longest_gap = now - self._last_event_at
-            self._last_event_at = now
         if at < size:
             self._unread = data[at:]
             if size - at > _MAX_MESSAGE:
                 self.end("bad frame", "a frame of over 16 MB")
-        return None
+        elif dues and only_events_in_line and len(self.channel.subscribers) > 1:
+            self.channel.last_read = data, first, dues
+        return dues
 
     def _is_new(self, number: int) -> bool:
         """Judges an event that is not next in line."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote
 
@@ -92,8 +93,9 @@ class Call:
         space.counters.api_requests += 1
         if refusal := space.tenant.refusal(action, self._now):
             raise refusal_error(refusal)
-        self.gateway.check_load(work)
-        if checks := rate_checks(space, rate, self.visitor.client_address):
+        if self.gateway.overload.level:
+            self.gateway.check_load(work)
+        if space.tenant.has_rates and (checks := rate_checks(space, rate, self.visitor.client_address)):
             self.gateway.limiter.take(checks, self._limited)
         else:
             self._handle()
@@ -106,14 +108,13 @@ class Call:
 
     def then(self, proceed: Callable[[T], None]) -> Done[T]:
         """A callback for the broker, which answers a refusal itself."""
+        return partial(self._unless_refused, proceed)
 
-        def done(result: T | Refusal) -> None:
-            if isinstance(result, Refusal):
-                self.visitor.refuse(refusal_error(result))
-            else:
-                proceed(result)
-
-        return done
+    def _unless_refused(self, proceed: Callable[[Any], None], result: Any) -> None:
+        if type(result) is Refusal:
+            self.visitor.refuse(refusal_error(result))
+        else:
+            proceed(result)
 
     def _handle(self) -> None:
         try:

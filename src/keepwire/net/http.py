@@ -13,6 +13,7 @@ import httptools
 
 MAX_HEAD = 16 * 1024
 _TARGET = re.compile(rb"/[!-~]*")
+_POST = re.compile(rb"POST (/[!-~]*+) ")
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})(?:[ \t]*;[^\r\n]{0,200})?")
 _MAX_CHUNKS = 16_384
 # A back end repeats one block of headers, but for the length, and parsing it is a fifth of a publish.
@@ -91,6 +92,8 @@ class Head:
 def parse_head(buffer: bytes | bytearray) -> tuple[Head, str, int] | None:
     """The head at the start of `buffer` as (head, target, where it ends), or None if it is incomplete."""
     end = buffer.find(b"\r\n\r\n", 0, MAX_HEAD) + 4
+    if (post := _POST.match(buffer, 0, end)) and (head := _known_heads.get(bytes(buffer[post.end() : end]))):
+        return head, post[1].decode(), end
     if end < 4:
         _check_unfinished(buffer)
         return None
@@ -98,13 +101,11 @@ def parse_head(buffer: bytes | bytearray) -> tuple[Head, str, int] | None:
     if len(parts) < 3 or not _TARGET.fullmatch(parts[1]):
         raise HttpError(400, "bad_http", "this is not valid HTTP: expected METHOD /path HTTP/1.1")
     method, target, rest = parts
-    head = _known_heads.get(rest) if method == b"POST" else None
-    if head is None:
-        head = Head(buffer[:end])
-        if method == b"POST" and len(rest) <= _KNOWN_HEAD_SIZE:
-            if len(_known_heads) >= _KNOWN_HEADS:
-                _known_heads.clear()
-            _known_heads[rest] = head
+    head = Head(buffer[:end])
+    if method == b"POST" and len(rest) <= _KNOWN_HEAD_SIZE:
+        if len(_known_heads) >= _KNOWN_HEADS:
+            _known_heads.clear()
+        _known_heads[rest] = head
     return head, target.decode(), end
 
 

@@ -1,6 +1,7 @@
 """Signatures on subscriptions, sign-ins and HTTP requests."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from hmac import compare_digest
@@ -9,6 +10,12 @@ from urllib.parse import quote, unquote
 
 MAX_CLOCK_SKEW = 600
 Pairs = list[tuple[str, str]]
+# How every SDK writes a publish. One that passes in this form needs no parsing; any other takes the long way.
+_USUAL_PUBLISH = re.compile(
+    r"auth_key=([^&]+)&(?:auth_signature=([0-9a-f]{64})&)?"
+    r"(auth_timestamp=([0-9]{10})&auth_version=1\.0&body_md5=([0-9a-f]{32}))"
+    r"(?(2)|&auth_signature=([0-9a-f]{64}))"
+)
 
 
 class SignatureError(Exception):
@@ -73,7 +80,18 @@ def signed_query(method: str, path: str, body: bytes, key: str, secret: str, now
 def check_request(
     method: str, path: str, query: str, body: bytes | None, key: str, secrets: Sequence[str], now: float
 ) -> Pairs:
-    """Returns the parameters as they were signed. `path` is decoded; `body` is None until it has come."""
+    """Returns any other parameters, as signed. `path` is decoded; `body` is None until it has come."""
+    if body and (usual := _USUAL_PUBLISH.fullmatch(query)):
+        given_key, early, rest, stamp, digest, late = usual.groups()
+        if (
+            given_key == key
+            and abs(int(stamp) - now) <= MAX_CLOCK_SKEW
+            and digest == hashlib.md5(body, usedforsecurity=False).hexdigest()
+            and compare_digest(
+                sign(secrets[0], f"{method}\n{path}\nauth_key={key}&{rest}"), early or late or ""
+            )
+        ):
+            return []
     pairs = parse_query(query)
     given = dict(pairs)
     try:

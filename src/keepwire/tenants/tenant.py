@@ -21,6 +21,9 @@ class Action(Enum):
     TELEMETRY = "telemetry"
 
 
+_CONNECT = Action.CONNECT  # Looking a member up is slow, and every publish would do it.
+
+
 class Refusal(NamedTuple):
     """`cause` is a stable name for counters. A refusal without `retry_after` does not end by itself."""
 
@@ -62,7 +65,17 @@ class Standing:
 class Tenant:
     """An app and its account. The object outlives changes to either, so connections may keep it."""
 
-    __slots__ = ("app", "blocks", "connections", "elsewhere", "messages", "rates", "standing", "stored")
+    __slots__ = (
+        "app",
+        "blocks",
+        "connections",
+        "elsewhere",
+        "has_rates",
+        "messages",
+        "rates",
+        "standing",
+        "stored",
+    )
 
     def __init__(self, app: App, standing: Standing, stored: bool) -> None:
         self.connections = 0  # In the whole cluster.
@@ -82,6 +95,7 @@ class Tenant:
             owners = ((f"app:{app.id}", app), (f"account:{account}", plan))
             rates = ((owner, getattr(limits, f"{action}_rate")) for owner, limits in owners)
             self.rates[action] = tuple(Check(f"{action}:{owner}", rate) for owner, rate in rates if rate)
+        self.has_rates = app.address_rate is not None or any(self.rates.values())
 
     def refusal(self, action: Action, now: float) -> Refusal | None:
         """Why the tenant may not act at `now`, in Unix seconds. Rates are for a `Limiter`: see `rates`."""
@@ -97,7 +111,7 @@ class Tenant:
             if action is Action.PUBLISH and allowance is not None and standing.messages_today >= allowance:
                 message = f"the plan's {allowance} messages a day are used up until 00:00 UTC"
                 return Refusal("message_quota", message, 429, _DAY - now % _DAY)
-        if action is Action.CONNECT:
+        if action is _CONNECT:
             if app.max_connections is not None and self.connections >= app.max_connections:
                 message = f"this app has all of its {app.max_connections} connections"
                 return Refusal("app_connections", message, 429, 15)

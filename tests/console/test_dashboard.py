@@ -155,7 +155,7 @@ def test_the_page_and_its_charts_outlast_an_upgrade_and_a_restart(page, serve):
     expect(past).to_be_visible()
 
     server.upgrade()
-    expect(page.get_by_role("region", name="Health")).to_contain_text("1 connection kept")
+    expect(page.get_by_role("region", name="Health")).to_contain_text("1 kept")
     client.close()
     server.stop()
     expect(page.get_by_text("Reconnecting…")).to_be_visible()

@@ -18,6 +18,7 @@ export type App = AppSummary & {
   previous_secret_until: string | null;
   max_connections: number | null;
   webhooks: Values[];
+  drop_metrics: string[];
 };
 
 export type Account = {

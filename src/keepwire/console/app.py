@@ -7,7 +7,7 @@ from keepwire import __version__
 from keepwire.console.errors import Failure, handle_errors
 from keepwire.console.guard import Guard
 from keepwire.console.pages import pages
-from keepwire.console.routes import accounts, apps, inspect, live, logins, monitoring, records
+from keepwire.console.routes import accounts, apps, inspect, live, logins, monitoring, records, telemetry
 from keepwire.console.services import Services
 
 API = "/api/v1"
@@ -27,7 +27,7 @@ def create_app(services: Services) -> ASGIApp:
     app.state.services = services
     handle_errors(app, services.refusals)
     app.include_router(monitoring.router)
-    for module in (live, inspect, apps, accounts, records, logins):
+    for module in (live, inspect, apps, accounts, records, logins, telemetry):
         app.include_router(module.router, prefix=API)
     app.include_router(pages())
     return Guard(app, services.refusals)

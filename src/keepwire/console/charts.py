@@ -140,8 +140,8 @@ class Recorder:
                 log.occasionally("cannot record the charts", error=str(error))
             except Exception:  # noqa: BLE001 - a fault costs a gap, and must not end the recording.
                 log.exception("cannot record the charts")
-            # Just after the next period begins, but a rate needs at least a second to be taken over.
-            await asyncio.sleep(max(PERIOD - time.time() % PERIOD + 0.05, 1))
+            # Just after the next period begins, unless that is too soon to give a fair rate.
+            await asyncio.sleep(max(PERIOD - time.time() % PERIOD + 0.05, PERIOD / 2))
 
     async def record(self, now: float) -> None:
         sample = await self._sampler.fresh()

@@ -37,7 +37,7 @@ class Workers:
         return list(self._paths)
 
     async def ask(self, name: str, request: Json, *, repeatable: bool = True) -> Json:
-        return await _persist(name, partial(self._exchange, self._paths[name], request), repeatable)
+        return await _persist(name, partial(self._in_turn, self._paths[name], request), repeatable)
 
     async def ask_one(self, request: Json, *, repeatable: bool = True) -> Json:
         """For what any worker does for the whole cluster: channels, members, a publish."""
@@ -56,9 +56,9 @@ class Workers:
         return {"apps": {}}
 
     async def keeper_status(self) -> Json:
-        return await _persist("the keeper", partial(self._exchange, self._keeper, {"command": "status"}))
+        return await _persist("the keeper", partial(self._in_turn, self._keeper, {"command": "status"}))
 
-    async def _exchange(self, path: Path, request: Json) -> Json:
+    async def _in_turn(self, path: Path, request: Json) -> Json:
         async with self._turns[path]:
             return await _exchange(path, request)
 

@@ -8,6 +8,7 @@ import { Debug } from "./debug";
 import { Keys } from "./keys";
 import { Settings } from "./settings";
 import { Summary } from "./summary";
+import { Telemetry } from "./telemetry";
 import { Webhooks } from "./webhooks";
 
 /** `url` is the app's place in the API, and after "#/" on this page. */
@@ -18,6 +19,7 @@ const TABS: [name: string, label: string, view: FunctionComponent<TabProps>][] =
   ["channels", "Channels", Channels],
   ["debug", "Debug console", Debug],
   ["webhooks", "Webhooks", Webhooks],
+  ["telemetry", "Telemetry", Telemetry],
   ["keys", "Keys", Keys],
   ["settings", "Settings", Settings],
 ];

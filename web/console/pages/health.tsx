@@ -1,6 +1,6 @@
 // The machine's health, for the operator.
 import { useLive } from "../api";
-import { ago, bytes, count, percent, plural, UNKNOWN } from "../format";
+import { ago, bytes, count, percent, sentence, UNKNOWN } from "../format";
 import { Badge, Card, Loaded, Notice, type Tone } from "../ui";
 
 type Worker = {
@@ -107,6 +107,6 @@ function Vitals({ memory, workers, keeper, console }: Report) {
 function describe(upgrade?: Upgrade | null): { value: string; note: string; tone?: Tone } {
   if (!upgrade) return { value: "None", note: "since the start" };
   if (upgrade.error) return { value: "Failed", note: upgrade.error, tone: "warn" };
-  const kept = `${plural(upgrade.connections ?? 0, "connection")} kept, ${count(upgrade.pause_ms)} ms pause`;
-  return { value: ago(upgrade.time), note: kept };
+  const kept = `${count(upgrade.connections)} kept, ${count(upgrade.pause_ms)} ms pause`;
+  return { value: sentence(ago(upgrade.time)), note: kept };
 }

@@ -33,8 +33,8 @@ export function Log() {
               rows={rows}
               empty="Nothing has been done yet."
               columns={[
-                ["When", (row) => moment(row.time)],
-                ["Who", (row) => row.actor],
+                ["When", (row) => moment(row.time), "time"],
+                ["Who", (row) => row.actor, "time"],
                 ["What", (row) => <code>{row.action}</code>],
                 ["To", (row) => row.target],
                 ["Detail", (row) => row.detail, "wide"],

@@ -27,6 +27,7 @@ TENANT_SETTINGS = (
     "when_slow",
     "channels",
     "webhooks",
+    "drop_metrics",
 )
 
 

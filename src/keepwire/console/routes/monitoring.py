@@ -10,6 +10,7 @@ from keepwire.console import metrics
 from keepwire.console.access import Operator
 from keepwire.console.sampler import Sample
 from keepwire.console.services import Console
+from keepwire.console.telemetry import intake_metrics
 from keepwire.console.workers import Json
 
 router = APIRouter(tags=["monitoring"])
@@ -35,6 +36,7 @@ async def stats(_: Operator, console: Console) -> Response:
 async def prometheus_metrics(_: Operator, console: Console) -> Response:
     sample = await console.machine_sampler.fresh()
     text = await asyncio.to_thread(metrics.render, sample, _console_status(console))
+    text += await intake_metrics(console.settings)
     return Response(text, media_type=metrics.CONTENT_TYPE)
 
 

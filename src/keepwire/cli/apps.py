@@ -1,6 +1,6 @@
 """`keepwire apps`"""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -106,6 +106,52 @@ def rotate(
     with opened(config, data_dir) as registry:
         app = registry.rotate_secret(app_id, seconds, actor=actor())
         records.print_record(described(registry, app), as_json, ["id", "secret", "previous_secret_until"])
+
+
+@apps.command()
+def token(
+    app_id: Id,
+    read: Annotated[bool, typer.Option("--read", help="For queries, instead of for agents.")] = False,
+    config: ConfigOption = None,
+    data_dir: DataDirOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Create a token for the telemetry intake, and print it this once."""
+    kind: Literal["read", "write"] = "read" if read else "write"
+    with opened(config, data_dir) as registry:
+        name, secret = registry.create_token(app_id, kind, actor=actor())
+    records.print_record({"id": name, "kind": kind, "token": secret}, as_json)
+
+
+@apps.command()
+def tokens(
+    app_id: Id, config: ConfigOption = None, data_dir: DataDirOption = None, as_json: JsonOption = False
+) -> None:
+    """List the ids of an app's tokens for the intake."""
+    from keepwire.settings.intake import TOKEN_SETTINGS, token_id
+
+    with opened(config, data_dir) as registry:
+        app = registry.app(app_id)
+    found = [
+        {"id": token_id(digest), "kind": kind}
+        for kind, setting in TOKEN_SETTINGS.items()
+        for digest in getattr(app, setting)
+    ]
+    records.print_records(found, ("id", "kind"), as_json)
+
+
+@apps.command()
+def revoke(
+    app_id: Id,
+    token_id: Annotated[str, typer.Argument(help="As `tokens` lists it.")],
+    config: ConfigOption = None,
+    data_dir: DataDirOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a token for the intake stop working."""
+    with opened(config, data_dir) as registry:
+        registry.revoke_token(app_id, token_id, actor=actor())
+    records.print_record({"revoked": token_id}, as_json)
 
 
 @apps.command()

@@ -4,24 +4,22 @@ import asyncio
 import base64
 import time
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from keepwire.intake.refusals import Refused
 from keepwire.limits.rate import Check, Limiter, Rate, Verdict
 from keepwire.logs import log
-from keepwire.settings.intake import token_digest, token_id
+from keepwire.settings.intake import TOKEN_SETTINGS, TokenKind, token_digest, token_id
 from keepwire.settings.server import Settings
 from keepwire.tenants import files
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.roster import Roster, read_roster, roster_path
 from keepwire.tenants.tenant import Action, Tenant
 
-Role = Literal["write", "read"]
-
 
 class Grant(NamedTuple):
     tenant: Tenant
-    role: Role
+    role: TokenKind
     token: str  # Its id, which is no secret.
 
 
@@ -51,12 +49,8 @@ class Access:
     def _index(self) -> None:
         self._grants = {}
         for tenant in self.directory:
-            kinds: dict[Role, tuple[str, ...]] = {
-                "write": tenant.app.intake_tokens,
-                "read": tenant.app.read_tokens,
-            }
-            for role, digests in kinds.items():
-                for digest in digests:
+            for role, setting in TOKEN_SETTINGS.items():
+                for digest in getattr(tenant.app, setting):
                     grant = Grant(tenant, role, token_id(digest))
                     if self._grants.setdefault(digest, grant) is not grant:
                         log.occasionally("a token is in use twice; the first use counts", app=tenant.app.id)
@@ -73,7 +67,7 @@ class Access:
             raise Refused("store_down", "the list of tenants cannot be read just now")
         raise Refused("bad_token", "the token is not valid")
 
-    def check(self, grant: Grant, role: Role) -> None:
+    def check(self, grant: Grant, role: TokenKind) -> None:
         if grant.role != role:
             raise Refused("wrong_token", f"this is a {grant.role} token, and this path needs a {role} token")
         self.check_standing(grant.tenant)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from aiohttp import web
 
 from keepwire.intake import bodies, otlp, routes
-from keepwire.intake.access import Access, Grant, Role
+from keepwire.intake.access import Access, Grant
 from keepwire.intake.backends import Backends, Place
 from keepwire.intake.connections import Connection, Connections
 from keepwire.intake.ledger import NOBODY, Ledger, Ledgers
@@ -20,7 +20,7 @@ from keepwire.intake.routes import Read, Write
 from keepwire.intake.writes import PROTOBUF, Writer, check_format
 from keepwire.limits.bucket import Bucket
 from keepwire.logs import log
-from keepwire.settings.intake import Intake
+from keepwire.settings.intake import Intake, TokenKind
 
 # No status quiets every agent, but each waits for its answer. Beyond this pace, a refusal is held back.
 _REFUSAL_PACE = Bucket(per_second=2, burst=100)
@@ -82,7 +82,7 @@ class Front:
         grant = self._identify(visit)
         if route is None:
             raise Refused("not_found", "the intake has no such path")
-        role: Role = "write" if isinstance(route, Write) else "read"
+        role: TokenKind = "write" if isinstance(route, Write) else "read"
         self.access.check(grant, role)
         self.backends.require(route.signal)
         if route is routes.REMOTE_WRITE and request.method == "GET":

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from keepwire.settings.values import MB, Count, Delay, HttpUrl, Port, Seconds, Section, Size, Text, TextList
 
+TokenKind = Literal["write", "read"]
+TOKEN_SETTINGS: dict[TokenKind, str] = {"write": "intake_tokens", "read": "read_tokens"}
 READY_RULES = {"@kubernetes": "(apiserver|etcd|workqueue)_.*_bucket"}
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")

@@ -17,11 +17,12 @@ import msgspec
 from sqlalchemy import Connection, delete, insert, select, update
 
 from keepwire.logs import log
+from keepwire.settings.intake import TOKEN_SETTINGS, TokenKind, token_id
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.tenants import actions, files, passwords, schema, usage
 from keepwire.tenants.catalog import Catalog
-from keepwire.tenants.errors import Conflict, Invalid, StoreDown
+from keepwire.tenants.errors import Conflict, Invalid, NotFound, StoreDown
 from keepwire.tenants.roster import RosterFile, roster_path
 from keepwire.tenants.store import Store
 
@@ -96,6 +97,28 @@ class Registry:
             app = self._apps.change(db, app_id, changes)
             actions.record(db, actor, "app.rotate", app_id, app.account, f"overlap={overlap:.0f}s")
             return app
+
+    def create_token(self, app_id: str, kind: TokenKind, *, actor: str) -> tuple[str, str]:
+        """A token for the intake: its id, and the token itself, of which only a hash is kept."""
+        setting, token = TOKEN_SETTINGS[kind], f"kw{kind[0]}_{_random_text(40)}"
+        with self._change() as db:
+            app = self._apps.get(db, app_id)
+            if len(getattr(app, setting)) >= app.max_tokens:
+                raise Conflict(f"this app may have no more {kind} tokens (max_tokens = {app.max_tokens})")
+            app = self._apps.change(db, app_id, {setting: [*getattr(app, setting), token]})
+            name = token_id(getattr(app, setting)[-1])
+            actions.record(db, actor, "app.token.create", app_id, app.account, f"{kind} {name}")
+            return name, token
+
+    def revoke_token(self, app_id: str, name: str, *, actor: str) -> None:
+        with self._change() as db:
+            app = self._apps.get(db, app_id)
+            held = {setting: getattr(app, setting) for setting in TOKEN_SETTINGS.values()}
+            kept = {setting: tuple(t for t in held[setting] if token_id(t) != name) for setting in held}
+            if kept == held:
+                raise NotFound("this app has no token with that id")
+            self._apps.change(db, app_id, kept)
+            actions.record(db, actor, "app.token.revoke", app_id, app.account, name)
 
     def delete_app(self, app_id: str, *, actor: str) -> None:
         with self._change() as db:

@@ -39,7 +39,7 @@ def test_requests_are_signed_as_the_sdks_sign_them():
 
 @pytest.mark.parametrize("skew", [-600, 600])
 def test_the_clock_may_be_off_by_exactly_ten_minutes(skew):
-    assert check_request("POST", "/apps/1/events", QUERY, BODY, "key1", ["secret1"], NOW + skew)
+    assert check_request("POST", "/apps/1/events", QUERY, BODY, "key1", ["secret1"], NOW + skew) == []
     with pytest.raises(SignatureError, match="clock"):
         check_request("POST", "/apps/1/events", QUERY, BODY, "key1", ["secret1"], NOW + skew * 1.01)
 

@@ -44,7 +44,7 @@ class Cached(Struct, frozen=True, gc=False, tag="cached"):
     expires: float  # Unix seconds.
 
 
-class Stored(NamedTuple):
+class Stored(Struct, gc=False):
     seq: int
     time: float
     sender: str | None

@@ -1,12 +1,14 @@
 """A SQLite file that the loop uses without waiting for it."""
 
-import asyncio
 import os
 import sqlite3
+import threading
+from asyncio import Future, get_running_loop
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -21,6 +23,7 @@ def connect(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
     db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
     db.execute("PRAGMA journal_mode = WAL")
     db.execute("PRAGMA synchronous = NORMAL")  # Survives the process's death, though not the machine's.
+    db.execute("PRAGMA wal_autocheckpoint = 4000")  # Each checkpoint syncs, and commits wait for it.
     (version,) = db.execute("PRAGMA user_version").fetchone()
     for number, script in enumerate(migrations[version:], version + 1):
         db.executescript(f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {number}; COMMIT")
@@ -28,15 +31,42 @@ def connect(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
 
 
 class Disk:
-    """Runs jobs in order on one thread. Callers bound their own work, by keeping one job in flight."""
+    """Runs jobs in order on one thread. Callers bound their own work, by keeping one job in flight.
+
+    An executor would do, but its bookkeeping costs more than a small commit.
+    """
 
     def __init__(self, path: Path, migrations: Sequence[str]) -> None:
         self.db = connect(path, migrations)  # Use it directly only while no job runs.
-        self._thread = ThreadPoolExecutor(1, path.stem)
+        self._jobs: SimpleQueue[tuple[Callable[[sqlite3.Connection], Any], Future[Any]] | None] = (
+            SimpleQueue()
+        )
+        self._thread = threading.Thread(target=self._work, name=path.stem, daemon=True)
+        self._thread.start()
 
-    def run(self, job: Callable[[sqlite3.Connection], T]) -> "asyncio.Future[T]":
-        return asyncio.get_running_loop().run_in_executor(self._thread, job, self.db)
+    def run(self, job: Callable[[sqlite3.Connection], T]) -> "Future[T]":
+        future: Future[T] = get_running_loop().create_future()
+        self._jobs.put((job, future))
+        return future
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._jobs.put(None)
+        self._thread.join()
         self.db.close()
+
+    def _work(self) -> None:
+        # On a shared core, waking must not interrupt the loop, which is still gathering the next group.
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        for job, future in iter(self._jobs.get, None):
+            try:
+                outcome = future.set_result, job(self.db)
+            except Exception as error:  # noqa: BLE001 - it is the caller's
+                outcome = future.set_exception, error
+            with suppress(RuntimeError):  # The loop has closed.
+                future.get_loop().call_soon_threadsafe(_settle, future, *outcome)
+
+
+def _settle(future: "Future[Any]", setter: Callable[[Any], None], value: Any) -> None:
+    if not future.cancelled():
+        setter(value)

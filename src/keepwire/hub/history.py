@@ -11,7 +11,9 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from keepwire.hub import history_file
 from keepwire.hub.broker import Done, Event, Page, Stored
@@ -38,13 +40,13 @@ _UNAVAILABLE = Refusal(
 _BEHIND = Refusal("history_behind", "the disk is not keeping up with history", 503, 1)
 
 
-class Numbered(NamedTuple):
+class Numbered(Struct, gc=False):
     event: Event
     position: Position
     frame: bytes
 
 
-class _Append(NamedTuple):
+class _Append(Struct):
     tenant: Tenant
     events: list[Event]
     key: bytes | None
@@ -259,7 +261,8 @@ class History:
                 append.done(_UNAVAILABLE)
                 continue
             shelf = self._shelf(append.tenant.app.id)
-            for event, position, frame in numbered:
+            for each in numbered:
+                event, position, frame = each.event, each.position, each.frame
                 self._last_row += 1
                 stream = shelf.stream(event.channel, shelf.generation)
                 shelf.append(stream, self._last_row, position.seq, at, len(frame))

@@ -101,7 +101,7 @@ class Hub:
     def add_member(self, channel: Channel, user_id: str, info: bytes) -> None:
         if user_id not in channel.members:
             channel.members[user_id] = Raw(info)
-            self.announce(channel, outbound.member_added(channel.name, user_id, Raw(info)))
+            self.announce(channel, outbound.member_added(channel.name, user_id, info))
 
     def remove_member(self, channel: Channel, user_id: str) -> None:
         if channel.members.pop(user_id, None) is not None:

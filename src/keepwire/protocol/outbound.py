@@ -67,8 +67,8 @@ def subscribed(
     return _encode(_Message(name, channel, _encode(data).decode(), None, epoch, seq, recovered))
 
 
-def member_added(channel: str, user_id: str, info: Raw) -> bytes:
-    return _with_text("pusher_internal:member_added", channel, {"user_id": user_id, "user_info": info})
+def member_added(channel: str, user_id: str, info: bytes) -> bytes:
+    return _with_text("pusher_internal:member_added", channel, {"user_id": user_id, "user_info": Raw(info)})
 
 
 def member_removed(channel: str, user_id: str) -> bytes:

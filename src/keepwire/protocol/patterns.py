@@ -5,9 +5,10 @@ from collections.abc import Iterable
 
 def matches(pattern: str, text: str) -> bool:
     """Tenants write patterns, so this takes linear time where a regular expression could backtrack."""
-    if "*" not in pattern:
-        return pattern == text
-    first, *middle, last = pattern.split("*")
+    first, star, rest = pattern.partition("*")
+    if not rest:
+        return text.startswith(first) if star else text == first
+    *middle, last = rest.split("*")
     at, end = len(first), len(text) - len(last)
     if at > end or not text.startswith(first) or not text.endswith(last):
         return False

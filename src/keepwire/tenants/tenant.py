@@ -1,6 +1,7 @@
 """The one place that decides whether a tenant may act."""
 
 import math
+import sys
 from datetime import UTC, datetime, time, timedelta
 from enum import Enum
 from typing import NamedTuple
@@ -65,18 +66,6 @@ class Standing:
 class Tenant:
     """An app and its account. The object outlives changes to either, so connections may keep it."""
 
-    __slots__ = (
-        "app",
-        "blocks",
-        "connections",
-        "elsewhere",
-        "has_rates",
-        "messages",
-        "rates",
-        "standing",
-        "stored",
-    )
-
     def __init__(self, app: App, standing: Standing, stored: bool) -> None:
         self.connections = 0  # In the whole cluster.
         self.elsewhere = 0  # Those of them on other nodes.
@@ -90,6 +79,13 @@ class Tenant:
         self.app, self.standing, self.stored = app, standing, stored
         plan, account = standing.plan, standing.account.name if standing.account else ""
         self.blocks = "block" in (app.when_slow, *(rule.when_slow for rule in app.channels))
+        self.history_size = min(app.max_history_size, plan.max_history_size or app.max_history_size)
+        most = sys.maxsize if plan.max_history is None else plan.max_history
+        self._rules = [
+            (rule.match, Rule(rule.when_slow or app.when_slow, min(rule.history, most), rule.history_age))
+            for rule in app.channels
+        ]
+        self._other_channels = Rule(app.when_slow, 0, 0)
         self.rates: dict[str, tuple[Check, ...]] = {}
         for action in ("connect", "publish", "read"):
             owners = ((f"app:{app.id}", app), (f"account:{account}", plan))
@@ -147,15 +143,7 @@ class Tenant:
         return (app.secret,)
 
     def rule(self, channel: str) -> Rule:
-        app, cap = self.app, self.standing.plan.max_history
-        for rule in app.channels:
-            if matches(rule.match, channel):
-                history = rule.history if cap is None else min(rule.history, cap)
-                return Rule(rule.when_slow or app.when_slow, history, rule.history_age)
-        return Rule(app.when_slow, 0, 0)
-
-    @property
-    def history_size(self) -> int:
-        return min(
-            self.app.max_history_size, self.standing.plan.max_history_size or self.app.max_history_size
-        )
+        for pattern, rule in self._rules:
+            if matches(pattern, channel):
+                return rule
+        return self._other_channels

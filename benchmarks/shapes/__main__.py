@@ -43,7 +43,9 @@ def memory_kb(family):
 
 def one_run(start_server, shape):
     with start_server() as (pid, port):
-        time.sleep(1)
+        # A first connection loads code, which is no part of what each further one costs.
+        with Client(shape._replace(subscribers=1, channels=1), port, prefix="first"):
+            time.sleep(1)
         family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
         at_rest = memory_kb(family)
         with Client(shape, port) as client:

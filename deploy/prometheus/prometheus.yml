@@ -1,5 +1,5 @@
 # Scrapes one keepwire on this machine. The token file holds an operator's token.
-rule_files: [alerts.yml]
+rule_files: [alerts.yml, intake-alerts.yml]
 scrape_configs:
   - job_name: keepwire
     scrape_interval: 15s

@@ -5,6 +5,7 @@ import { type Field, Form } from "../form";
 import { count } from "../format";
 import type { Account, Activity, AppSummary, Figures, Values } from "../types";
 import { Badge, Card, type Column, contains, Dialog, Heading, Loaded, Search, Table } from "../ui";
+import { Backends } from "./backends";
 import { Health } from "./health";
 import { StandingNotice, Usage } from "./usage";
 
@@ -17,6 +18,7 @@ export function Overview() {
       {own && <StandingNotice name={own} />}
       <Charts url="charts" now={activity.data?.totals} error={activity.error} />
       {own ? <Usage account={own} /> : <Health />}
+      {!own && <Backends />}
       <Apps activity={activity.data} account={own ?? undefined} />
     </>
   );

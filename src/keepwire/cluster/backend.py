@@ -17,12 +17,14 @@ from msgspec import DecodeError, Struct, json
 
 from keepwire.cluster import messages, names
 from keepwire.cluster.broker import RedisBroker
+from keepwire.cluster.inquirer import distinct_figures
 from keepwire.cluster.limiter import SharedWindows
 from keepwire.cluster.member import Member
 from keepwire.cluster.membership import Membership
 from keepwire.cluster.messages import Marker, Question
-from keepwire.cluster.replica import Replica
+from keepwire.cluster.replica import Replica, pairs
 from keepwire.cluster.wire import Dialer, Failed, ignore
+from keepwire.hub.broker import Done
 from keepwire.hub.cluster_record import ClusterRecord
 from keepwire.hub.hub import Hub
 from keepwire.hub.space import Space
@@ -62,7 +64,7 @@ class Clustered(RedisBroker):
 
     @property
     def idle(self) -> bool:
-        return self.member.wire.idle and not self.parked
+        return self.member.wire.idle and not self._questions and not self.parked
 
     @property
     def joins_under_way(self) -> int:
@@ -102,6 +104,16 @@ class Clustered(RedisBroker):
         if len(self._reported) > len(self.member.hub.spaces):
             self._reported.clear()
 
+    def figures(self, space: Space, own: Json, done: Done[Json]) -> None:
+        def total(answer: Any) -> Json:
+            for node, figures in pairs(answer[0]):
+                if node.decode() != self.member.name:
+                    _add(own, json.decode(figures))
+            distinct = distinct_figures(answer[1])
+            return own | distinct | {"occupancy": own["occupancy"] | distinct["occupancy"]}
+
+        self._read(self._then(done, total), space, "figures")
+
     def history_size(self, app: str) -> int:
         return 0  # It is in Redis, and `figures` asks.
 
@@ -112,6 +124,8 @@ class Clustered(RedisBroker):
     def begin_handover(self) -> None:
         if not self.available:
             raise UpgradeError("Redis is away")
+        if self._membership.restoring:
+            raise UpgradeError("Redis has only just come back; try again in a few seconds")
         self._attempt = f"{self.member.name} {secrets.token_hex(4)}"
 
     async def freeze(self) -> None:
@@ -134,6 +148,8 @@ class Clustered(RedisBroker):
         )
 
     def cancel_handover(self) -> None:
+        if not self._attempt.startswith(self.member.name):  # A new wire has made up for those messages.
+            self._past_marker = None
         self._attempt = ""
         self._release_messages()
 
@@ -179,7 +195,7 @@ class Clustered(RedisBroker):
 
     def _wait_for_marker(self, topic: bytes, data: bytes) -> None:
         if topic.decode() == self._own_topic:
-            with suppress(DecodeError):
+            with suppress(DecodeError, UnicodeDecodeError):
                 if isinstance(message := messages.decode(data), Marker):
                     self._on_own_topic(message)
 
@@ -212,3 +228,11 @@ class Clustered(RedisBroker):
             member.attach(space.id)
             member.due.setdefault(space.id, monotonic() + _SWEEP_SECONDS)
             member.run(member.insist, space.id, "report", json.encode(report[1]))
+
+
+def _add(total: Json, other: Json) -> None:
+    for name, value in other.items():
+        if isinstance(value, dict):
+            _add(total.setdefault(name, {}), value)
+        elif isinstance(value, int):
+            total[name] = total.get(name, 0) + value

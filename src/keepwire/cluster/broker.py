@@ -23,7 +23,6 @@ from keepwire.protocol.names import CACHE_PREFIXES
 from keepwire.protocol.outbound import Position
 
 T = TypeVar("T")
-_MAX_UNREPORTED = 200_000
 
 
 def entry(channel: str, user_id: str | None = None) -> str:
@@ -37,7 +36,7 @@ class RedisBroker:
         self.replica = replica
         self.seats = Seats(member)
         self.parked: dict[Client, Callable[[], None]] = {}  # Joins and sign-ins that wait for Redis.
-        self.unreported: set[tuple[str, str]] = set()  # Apps and entries that were let go meanwhile.
+        self.unreported: set[tuple[str, str]] = set()  # Let go meanwhile: at most all that it held.
         self.joining: Counter[tuple[Channel, str | None]] = Counter()
         self._hub = member.hub
         self._reads: dict[tuple[str, str, int, int], list[Done[Page]]] = {}
@@ -185,22 +184,6 @@ class RedisBroker:
         self._reads[key] = [done]
         self._read(share, space, "read", channel, after, limit, *history_bounds(space.tenant.rule(channel)))
 
-    def figures(self, space: Space, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:
-        def total(answer: Any) -> dict[str, Any]:
-            for node, figures in pairs(answer[0]):
-                if node.decode() != self.member.name:
-                    _add(own, json.decode(figures))
-            # These are not sums: two nodes may have the same user or channel.
-            users, channels, members, presence_channels, history = answer[1]
-            own["occupancy"] |= {
-                "channels": channels,
-                "presence_channels": presence_channels,
-                "presence_members": members,
-            }
-            return own | {"users": users, "history_bytes": history}
-
-        self._read(self._then(done, total), space, "figures")
-
     def _tell(self, space: Space, channel: str, message: object, reply: Callable[[Any], None]) -> None:
         if self.available:
             told = partial(_counted_as_one, reply)
@@ -238,9 +221,13 @@ class RedisBroker:
         self.joining[channel, user_id] -= 1
         if not self.joining[channel, user_id]:
             del self.joining[channel, user_id]
-        if isinstance(answer, Failed) or not answer:
+        if isinstance(answer, Failed):  # Nothing to release: this name is about to be buried.
+            space.close_if_empty(channel)
+            self.join(join, done)
+            return
+        if not answer:
             self._undo(client, channel, user_id)
-            self.join(join, done) if answer else done(too_many_members(space))
+            done(too_many_members(space))
             return
         (members, window), info, count, last, missed = answer
         if first:
@@ -275,7 +262,7 @@ class RedisBroker:
     def _release(self, app: str, fallen: dict[str, int]) -> None:
         def released(answer: Any) -> None:
             self.member.insist(answer)
-            if isinstance(answer, Failed) and len(self.unreported) < _MAX_UNREPORTED:
+            if isinstance(answer, Failed):
                 self.unreported.update(
                     (app, each) for each, count in fallen.items() if not count and each[0] != "u"
                 )
@@ -296,11 +283,3 @@ def _cached(space: Space, channel: str, last: Any) -> Cached | None:
         return None
     frame = json.decode(last[0])
     return Cached(space.id, channel, frame["event"], frame["data"], last[1] / 1000)
-
-
-def _add(total: dict[str, Any], other: dict[str, Any]) -> None:
-    for name, value in other.items():
-        if isinstance(value, dict):
-            _add(total.setdefault(name, {}), value)
-        elif isinstance(value, int):
-            total[name] = total.get(name, 0) + value

@@ -32,8 +32,12 @@ class Location:
         parts = urlsplit(url.replace("[", "%5B").replace("]", "%5D"))  # It would refuse several IPv6 hosts.
         scheme, _, sentinel = parts.scheme.replace("valkey", "redis").partition("+")
         options = dict(parse_qsl(parts.query))
-        if unknown := options.keys() - _OPTIONS:
-            raise ValueError(f"unknown option {min(unknown)}; expected any of {', '.join(sorted(_OPTIONS))}")
+        if options.keys() - _OPTIONS:  # Not named, since it may be the end of a password.
+            raise ValueError(
+                f"expected no option but {', '.join(sorted(_OPTIONS))}; is a password's ? escaped?"
+            )
+        if scheme != "rediss" and any(name.startswith("ssl_") for name in options):
+            raise ValueError("expected rediss:// with the ssl_ options")
         login, _, netloc = parts.netloc.rpartition("@")
         username, _, password = login.partition(":")
         path = [] if scheme == "unix" else [unquote(part) for part in parts.path.split("/") if part]
@@ -41,10 +45,12 @@ class Location:
             if scheme not in ("redis", "rediss", "unix") or sentinel not in ("", "sentinel"):
                 raise ValueError
             master = path.pop(0) if sentinel else None
-            (db,) = map(int, path or [options.get("db", 0)])
+            (db,) = map(int, path or [options.get("db", "0")])
             hosts = [
                 _host(each, 26379 if sentinel else 6379) for each in netloc.split(",") if scheme != "unix"
             ]
+            if db < 0 or (len(hosts) > 1 and not sentinel) or not (hosts or parts.path):
+                raise ValueError
         except (ValueError, IndexError):
             raise ValueError(_FORMS) from None
         socket_path = unquote(parts.path) if scheme == "unix" else None
@@ -62,7 +68,7 @@ class Location:
     def sentinel(self) -> Sentinel:
         login = {name: self.options.get(f"sentinel_{name}") for name in ("username", "password")}
         quick = {"socket_timeout": 0.5, "socket_connect_timeout": 0.5, "retry": None}
-        return Sentinel(self.hosts, sentinel_kwargs=self._transport() | login | quick)  # type: ignore[no-untyped-call]
+        return Sentinel(self.hosts, sentinel_kwargs=self._transport() | login | quick)
 
     def client(self) -> Redis:
         options: dict[str, Any] = self._transport() | {

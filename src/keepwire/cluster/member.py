@@ -49,9 +49,9 @@ class Member:
     def attach(self, app: str) -> None:
         if app not in self.attached:
             self.attached.add(app)
-            self.wire.call(self.insist, "SADD", f"{NODES}apps:{self.name}", app)
+            self.wire.call(self.insist, *self.nodes_command("attach", app))
             self.subscribe(app)
-            self.run(self.insist, app, "attach", 0)
+            self.run(self.insist, app, "attach")
 
     def insist(self, answer: Any) -> None:
         """The reply to a call that must not fail."""

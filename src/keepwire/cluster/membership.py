@@ -2,18 +2,15 @@
 
 import asyncio
 import secrets
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from functools import partial
-from itertools import islice
 from time import monotonic
-from typing import Any
 
 from keepwire.cluster import names
-from keepwire.cluster.broker import RedisBroker, entry
+from keepwire.cluster.broker import RedisBroker
 from keepwire.cluster.names import NODES
-from keepwire.cluster.replica import history_bounds, page_of
-from keepwire.cluster.wire import Argument, Dialer, Failed, Wire
-from keepwire.hub.space import Channel, Space
+from keepwire.cluster.resync import Resync
+from keepwire.cluster.wire import Dialer, Failed, Wire
 from keepwire.logs import log
 
 LEASE_MS = 8000
@@ -21,7 +18,6 @@ _RETRY_SECONDS = 0.25
 _RENEW_SECONDS = 0.5
 # After an outage every node needs a moment to come back. Until then, none is taken for dead or absent.
 _SETTLE_SECONDS = 3.0
-_ENTRIES_A_CALL = 500
 
 
 class Membership:
@@ -31,16 +27,18 @@ class Membership:
         self._hub = broker.member.hub
         self._dialer = dialer
         self._post = post  # The machine and the worker's number: what all of this node's names start with.
-        self._born = b""
+        self._resync = Resync(broker)
+        self._data: tuple[str, bytes] | None = None  # The era and mark of the data that we last agreed with.
+        self.restoring = False  # Redis has lost data, and the other nodes may not have put theirs back yet.
         self._chores: set[asyncio.Task[None]] = set()
         self.tried = asyncio.Event()
 
     @property
     def identity(self) -> tuple[str, str, bytes]:
-        return self._member.name, self._member.era, self._born
+        return self._member.name, *(self._data or ("", b""))
 
     def assume(self, identity: tuple[str, str, bytes]) -> None:
-        self._member.name, self._member.era, self._born = identity
+        self._member.name, self._member.era, self._data = identity[0], identity[1], identity[1:]
 
     def adopt(self, wire: Wire) -> None:
         member, reactor = self._member, self._hub.reactor
@@ -77,52 +75,49 @@ class Membership:
             self._resume_parked(only_closed=True)
 
     async def leave(self) -> None:
+        """Another node finishes the burial, and so learns of the webhooks that are still to come."""
         await self._member.wire.ask(*self._member.nodes_command("leave"))
-        await self._bury(self._member.name)
+        for app in tuple(self._member.attached):
+            await self._take_back(app, self._member.name)
 
     async def _enter(self) -> None:
-        member, broker = self._member, self._broker
+        member, unreported = self._member, self._broker.unreported
         self.adopt(wire := await self._dialer.dial())
-        era = (await wire.ask("INFO", "server")).partition(b"run_id:")[2][:16].decode()
+        member.era = (await wire.ask("INFO", "server")).partition(b"run_id:")[2][:16].decode()
         member.name = f"{self._post}/{secrets.token_hex(4)}"
         born, earlier = await wire.ask(*member.nodes_command("enter", LEASE_MS))
-        data_lost = bool(member.era) and (era, born) != (member.era, self._born)
-        member.era = era
-        # From here to `stated` nothing else runs, so that every later change follows what is stated.
-        channels = [
-            (space, channel) for space in self._hub.spaces.values() for channel in space.channels.values()
-        ]
-        broker.replica.filling = {channel for _, channel in channels if channel.position}
-        for space in self._hub.spaces.values():
-            self._state(space, data_lost)
-        for app, gone in broker.unreported if data_lost else ():
-            member.run(member.insist, app, "forgotten", gone)
-        broker.unreported.clear()
-        member.stated = True
+        self.restoring = self._data not in (None, (member.era, born))
+        self._resync.state(restoring=self.restoring)
         renewing = self._start(self._renew_while_entering())
-        for name in earlier:
-            await self._bury(name.decode())
-        self._refresh_members(channels, removing=not data_lost)
-        await asyncio.gather(*(self._fill(*each) for each in channels if each[1].position))
+        for name in earlier:  # An old copy of the data holds people who left long ago, which is no news.
+            await self._bury(name.decode(), quietly=self.restoring)
+        gone = tuple(unreported)
+        if self.restoring:
+            for app, entry in gone:
+                member.run(member.insist, app, "forgotten", entry)
+        else:
+            self._resync.refresh()
+            if not earlier:  # Otherwise its burial has just sent the counts.
+                self._resync.recount(restoring=False)
+        await self._resync.fill_history()
         await wire.ask("PING")
         renewing.cancel()
-        self._born, member.synced = born, True
-        if data_lost:
-            self._start(self._refresh_members_later(channels))
+        unreported.difference_update(gone)
+        if self.restoring:
+            self._start(self._finish_restoring(born))
+        else:
+            self._data = member.era, born
+        member.synced = True
         log.info("joined the cluster", node=member.name)
         self.tried.set()
         self._resume_parked(only_closed=False)
 
-    def _state(self, space: Space, restoring: bool) -> None:
-        member, held = self._member, _held(space)
-        member.attach(space.id)
-        self._broker.seats.changed(space)
-        for name in space.channels:
-            member.subscribe(space.id, name)
-        while some := list(islice(held, _ENTRIES_A_CALL)):
-            member.run(
-                member.insist, space.id, "attach", int(restoring), *(part for each in some for part in each)
-            )
+    async def _finish_restoring(self, born: bytes) -> None:
+        await asyncio.sleep(_SETTLE_SECONDS)
+        self._resync.refresh()
+        self._resync.recount(restoring=True)
+        await self._member.wire.ask("PING")
+        self._data, self.restoring = (self._member.era, born), False
 
     async def _renew_while_entering(self) -> None:
         while True:
@@ -131,65 +126,31 @@ class Membership:
 
     async def _stay(self) -> None:
         member, wire, since = self._member, self._member.wire, monotonic()
-        if self._dialer.location.master:
-            self._start(self._follow_sentinels())
         while True:
             asked_at = monotonic()
             settled = asked_at - since > _SETTLE_SECONDS and self._hub.reactor.running
-            for name in await wire.ask(*member.nodes_command("renew", LEASE_MS, int(settled))):
+            expired, unfinished = await wire.ask(*member.nodes_command("renew", LEASE_MS, int(settled)))
+            for name in expired:
                 log.warning("burying a node whose lease has run out", node=name.decode())
                 self._hub.reactor.counters["buried_nodes"] += 1
+            for name in (*expired, *unfinished):
                 self._start(self._bury(name.decode()))
             if monotonic() - asked_at > 2 * _RENEW_SECONDS:  # If Redis stalled, nobody could renew.
                 since = monotonic()
             await asyncio.wait([lost := asyncio.create_task(wire.lost.wait())], timeout=_RENEW_SECONDS)
             lost.cancel()
 
-    async def _follow_sentinels(self) -> None:
-        """A master that was cut off does not know that it has been replaced."""
-        while True:
-            await asyncio.sleep(1)
-            try:
-                if await self._dialer.master() != self._member.wire.address:
-                    self._member.wire.drop("the sentinels have chosen another master")
-            except Failed as error:
-                log.occasionally("cannot ask the sentinels", cause=str(error))
-
-    async def _bury(self, name: str) -> None:
-        member = self._member
-        for app in await member.wire.ask("SMEMBERS", f"{NODES}apps:{name}"):
-            while await member.ask(app.decode(), "bury", name):
-                pass
+    async def _bury(self, name: str, *, quietly: bool = False) -> None:
+        member, apps = self._member, f"{NODES}apps:{name}"
+        for app in await member.wire.ask("SMEMBERS", apps):
+            member.attach(app.decode())  # If we die before its webhooks are due, our burial passes them on.
+            await self._take_back(app.decode(), name, quietly=quietly)
+            await member.wire.ask("SREM", apps, app)
         await member.wire.ask(*member.nodes_command("buried", name))
 
-    def _refresh_members(self, channels: list[tuple[Space, Channel]], *, removing: bool) -> None:
-        def apply(channel: Channel, state: Any) -> None:  # At once, before any later message.
-            self._member.insist(state)
-            if not isinstance(state, Failed):
-                self._broker.replica.set_members(channel, state[0], removing=removing)
-
-        for space, channel in channels:
-            if channel.kind.presence:
-                self._member.run(partial(apply, channel), space.id, "look", channel.name, 1, 0, 0)
-
-    async def _refresh_members_later(self, channels: list[tuple[Space, Channel]]) -> None:
-        await asyncio.sleep(_SETTLE_SECONDS)
-        self._refresh_members(channels, removing=True)
-
-    async def _fill(self, space: Space, channel: Channel) -> None:
-        member, replica = self._member, self._broker.replica
-
-        def apply(answer: Any) -> None:  # At once, before any later message.
-            member.insist(answer)
-            if not isinstance(answer, Failed):
-                replica.fill(space, channel, page_of(answer))
-
-        while channel in replica.filling and channel.position:
-            after = channel.position.seq
-            member.run(
-                apply, space.id, "read", channel.name, after, _ENTRIES_A_CALL, *history_bounds(channel.rule)
-            )
-            await member.wire.ask("PING")
+    async def _take_back(self, app: str, name: str, *, quietly: bool = False) -> None:
+        while await self._member.ask(app, "bury", name, int(quietly)):
+            pass
 
     def _resume_parked(self, *, only_closed: bool) -> None:
         parked = self._broker.parked
@@ -206,12 +167,3 @@ class Membership:
         self._chores.add(chore)
         chore.add_done_callback(ended)
         return chore
-
-
-def _held(space: Space) -> Iterator[tuple[Argument, ...]]:
-    for name, channel in space.channels.items():
-        yield entry(name), len(channel.subscribers), ""
-        for user_id in channel.sockets:
-            yield entry(name, user_id), 1, bytes(channel.members.get(user_id) or b"null")
-    for user_id in space.users:
-        yield f"u{user_id}", 1, ""

@@ -40,7 +40,7 @@ class Replica:
     def on_message(self, topic: bytes, data: bytes) -> None:
         try:
             message = messages.decode(data)
-        except DecodeError as error:
+        except (DecodeError, UnicodeDecodeError) as error:
             self._counters["unknown_cluster_messages"] += 1
             log.occasionally("passing over a message from another release", error=str(error))
             return
@@ -57,11 +57,11 @@ class Replica:
         elif isinstance(message, Terminate):
             hub.terminate(space, message.user_id)
 
-    def set_members(self, channel: Channel, flat: list[bytes], *, removing: bool = True) -> None:
+    def set_members(self, channel: Channel, flat: list[bytes]) -> None:
         members = {user_id.decode(): info for user_id, info in pairs(flat)}
         for user_id, info in members.items():
             self._hub.add_member(channel, user_id, info)
-        for user_id in channel.members.keys() - members.keys() if removing else ():
+        for user_id in channel.members.keys() - members.keys() - channel.sockets.keys():
             self._hub.remove_member(channel, user_id)
 
     def move_to(self, channel: Channel, position: Position) -> None:
@@ -101,7 +101,8 @@ class Replica:
         elif type(message) is MemberAdded:
             hub.add_member(channel, message.user_id, message.info.encode())
         elif type(message) is MemberRemoved:
-            hub.remove_member(channel, message.user_id)
+            if message.user_id not in channel.sockets:  # Otherwise we were taken for dead, and will be back.
+                hub.remove_member(channel, message.user_id)
         elif type(message) is Count and message.joined_on != self._member.name:
             hub.announce(channel, outbound.subscription_count(channel.name, message.count))
 

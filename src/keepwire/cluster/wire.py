@@ -152,6 +152,7 @@ class Dialer:
         self._scripts = scripts
         self._ssl = self.location.ssl_context()
         self._sentinel = self.location.sentinel() if self.location.master else None
+        self._following: set[asyncio.Task[None]] = set()
 
     async def master(self) -> tuple[str, int]:
         if self._sentinel is None:
@@ -173,7 +174,7 @@ class Dialer:
                 else:
                     await loop.create_unix_connection(lambda: wire, where.path)
         except OSError as error:
-            raise Failed(f"cannot connect: {error or 'timed out'}") from None
+            raise Failed(f"cannot connect: {str(error) or 'timed out'}") from None
         try:
             login = ("AUTH", where.username or "default", where.password) if where.password else ()
             hello = await wire.ask("HELLO", 3, *login)
@@ -188,4 +189,17 @@ class Dialer:
         except BaseException:
             wire.drop("it was not usable")
             raise
+        if self._sentinel:
+            self._following.add(task := asyncio.create_task(self._follow_sentinels(wire)))
+            task.add_done_callback(self._following.discard)
         return wire
+
+    async def _follow_sentinels(self, wire: Wire) -> None:
+        """A master that was cut off does not know that it has been replaced."""
+        while wire.open:
+            try:
+                if await self.master() != wire.address:
+                    wire.drop("the sentinels have chosen another master")
+            except Failed as error:
+                log.occasionally("cannot ask the sentinels", cause=str(error))
+            await asyncio.sleep(1)

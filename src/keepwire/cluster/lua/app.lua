@@ -13,11 +13,20 @@ local function channel_state(channel, want_members, count, age)
   return {members, count ~= '0' and window(channel, tonumber(count), tonumber(age)) or {}}
 end
 
--- Then entry, count and info, for all that it holds. `restoring` after a loss of data: nothing is news.
-function operations.attach(restoring)
-  quiet = restoring == '1'
+function operations.attach()
   call('HSET', app .. 'node:' .. node, '', 0)
+end
+
+-- Then entry, count and info, for all that it holds. `restoring` after a loss of data: nothing is news.
+function operations.state(restoring)
+  check_attached()
+  quiet = restoring == '1'
   for at = 8, #ARGV, 3 do hold(node, ARGV[at], tonumber(ARGV[at + 1]), ARGV[at + 2]) end
+end
+
+function operations.recount(channel, restoring)
+  hooking = hooking and restoring == '0'
+  send_count(channel, '')
 end
 
 -- Entries that were let go while Redis was losing them.
@@ -50,19 +59,28 @@ function operations.release()
   for at = 7, #ARGV, 2 do release(node, ARGV[at], tonumber(ARGV[at + 1])) end
 end
 
--- Then a watchlist. Returns those on it who are online.
-function operations.sign_in(user)
-  check_attached()
-  hold(node, 'u' .. user, 1)
+local function online_from(first)
   local online = {}
-  for at = 8, #ARGV do
+  for at = first, #ARGV do
     if call('HEXISTS', app .. 'users', ARGV[at]) == 1 then table.insert(online, ARGV[at]) end
   end
   return online
 end
 
+-- Then a watchlist. Both return those on it who are online.
+function operations.sign_in(user)
+  check_attached()
+  hold(node, 'u' .. user, 1)
+  return online_from(8)
+end
+
+function operations.online()
+  return online_from(7)
+end
+
 -- Takes back part of what a dead node held. Returns how much is left.
-function operations.bury(dead)
+function operations.bury(dead, quietly)
+  quiet = quietly == '1'
   local key = app .. 'node:' .. dead
   call('HDEL', key, '')
   call('HDEL', app .. 'figures', dead)
@@ -80,12 +98,15 @@ function operations.report(figures)
   call('HSET', app .. 'figures', node, figures)
 end
 
-function operations.figures()
-  local counts = {
+function operations.distinct()
+  return {
     call('HLEN', app .. 'users'), call('HLEN', app .. 'channels'), call('HLEN', app .. 'holders'),
     tonumber(call('HGET', app .. 'totals', 'presence_channels') or 0), tonumber(call('HGET', app .. 'history', '') or 0),
   }
-  return {call('HGETALL', app .. 'figures'), counts}
+end
+
+function operations.figures()
+  return {call('HGETALL', app .. 'figures'), operations.distinct()}
 end
 
 local function occupancy(channel, sockets)

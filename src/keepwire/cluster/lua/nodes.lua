@@ -33,18 +33,24 @@ if operation == 'enter' then
   call('SET', nodes .. 'born', clock[1] .. clock[2], 'NX')
   return {call('GET', nodes .. 'born'), earlier}
 elseif operation == 'buried' then
-  call('ZREM', nodes .. 'dead', ARGV[3])
-  return call('DEL', nodes .. 'apps:' .. ARGV[3])
+  return call('EXISTS', nodes .. 'apps:' .. ARGV[3]) == 0 and call('ZREM', nodes .. 'dead', ARGV[3])
 end
 
-if not call('ZSCORE', nodes .. 'leases', node) then return redis.error_reply('STALE this node was given up for dead') end
+local alive = call('ZSCORE', nodes .. 'leases', node)
+if operation == 'attach' then
+  -- The caller has already sent what makes its page in that app. So if it is dead, it needs another burial.
+  call('SADD', nodes .. 'apps:' .. node, ARGV[3])
+  if alive then return 1 end
+  condemn(node)
+end
+if not alive then return redis.error_reply('STALE this node was given up for dead') end
 
 if operation == 'renew' then
-  -- Returns the nodes that the caller must bury, if it offers to.
+  -- Returns those that the caller must bury, if it offers to: the newly dead, and the half buried.
   call('ZADD', nodes .. 'leases', now + ARGV[3], node)
-  local dead = {}
-  for _, key in ipairs(ARGV[4] == '1' and {'leases', 'dead'} or {}) do
-    for _, other in ipairs(call('ZRANGEBYSCORE', nodes .. key, '-inf', now)) do table.insert(dead, condemn(other)) end
+  local dead = {{}, {}}
+  for at, key in ipairs(ARGV[4] == '1' and {'leases', 'dead'} or {}) do
+    for _, other in ipairs(call('ZRANGEBYSCORE', nodes .. key, '-inf', now)) do table.insert(dead[at], condemn(other)) end
   end
   return dead
 elseif operation == 'seats' then

@@ -17,7 +17,7 @@ local function appear(entry, ...)
 end
 
 local function vanish(entry)
-  if hooking then call('ZADD', app .. 'due', 'NX', now + leave_delay, entry) end
+  if hooking and not quiet then call('ZADD', app .. 'due', 'NX', now + leave_delay, entry) end
 end
 
 local function split(entry)
@@ -30,7 +30,7 @@ end
 
 -- Returns the count if it was sent. On a large channel that is at most every five seconds.
 local function send_count(channel, joined_on)
-  if not counting or is_presence(channel) then return end
+  if quiet or not counting or is_presence(channel) then return end
   local count, throttle = tonumber(call('HGET', app .. 'channels', channel) or 0), app .. 'quiet:' .. channel
   if count > 100 and not call('SET', throttle, '', 'NX', 'PX', 5000) then
     call('ZADD', app .. 'due', 'NX', now + call('PTTL', throttle) + 1, 'q' .. channel)

@@ -1,23 +1,26 @@
-"""What every `Limiter` must do. To test another, add a maker that takes a clock to MAKERS."""
+"""What every `Limiter` must do: the one in memory, and the one that nodes share in Redis."""
 
 import asyncio
 import random
 
 import pytest
 
+from keepwire.cluster.limiter import SharedWindows
+from keepwire.cluster.names import LIMIT_SCRIPT
+from keepwire.cluster.wire import Dialer
 from keepwire.limits.rate import Check, Rate
 from keepwire.limits.window import SlidingWindows
+from tests.support.redis import Redis
 
-MAKERS = {"memory": lambda clock, request: SlidingWindows(clock)}
 PER_MINUTE = Check("app", Rate.parse("100/min"))
 
 
 class Driver:
     """A limiter and the fake clock that it reads."""
 
-    def __init__(self, make, request):
+    def __init__(self, make):
         self.now = 1000.0
-        self.limiter = make(lambda: self.now, request)
+        self.limiter = make(lambda: self.now)
 
     async def take(self, *checks):
         verdict = asyncio.get_running_loop().create_future()
@@ -32,9 +35,20 @@ class Driver:
         return passed
 
 
-@pytest.fixture(params=MAKERS)
+@pytest.fixture(params=["memory", pytest.param("redis", marks=pytest.mark.slow)])
 async def driver(request):
-    return Driver(MAKERS[request.param], request)
+    if request.param == "memory":
+        yield Driver(SlidingWindows)
+        return
+    with Redis() as redis:
+        wire = await Dialer(redis.url, LIMIT_SCRIPT).dial()
+        driver = Driver(lambda clock: SharedWindows(lambda: wire, clock))
+        yield driver
+        wire.drop("the test is over")
+        assert len(driver.limiter.alone) == 0, "Redis did not decide"
+        for key in redis.client.scan_iter():  # Redis's own clock has hardly moved.
+            assert redis.client.ttl(key) != -1, "a key that never expires"
+            assert redis.client.zcard(key) <= 100, "old entries are still there"
 
 
 async def test_half_the_rate_is_never_refused_however_long_it_goes_on(driver):

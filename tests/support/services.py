@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import subprocess
 import time
 from pathlib import Path
 
@@ -20,6 +21,17 @@ def require(program):
     if path is None:
         unavailable(f"{program} is not installed; `make test` installs scripts/debian-packages.txt")
     return path
+
+
+def from_conda_forge(package):
+    """The program of the same name: on PATH, or else installed in .tools/ on first use."""
+    own = ROOT / ".tools" / package / "bin" / package
+    if not (shutil.which(package) or own.exists()):
+        if not shutil.which("micromamba"):
+            unavailable(f"{package} is not installed, nor micromamba, which could install it")
+        create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"]
+        subprocess.run([*create, "--prefix", own.parents[1], package], check=True)
+    return shutil.which(package) or str(own)
 
 
 def unavailable(reason):

@@ -5,9 +5,10 @@ import time
 
 import uvloop
 
-from benchmarks.rig import PinnedServer, Scorecard, alternating, begin, median_ratio, show_rounds
+from benchmarks.rig import PinnedServer, Scorecard, alternating, begin, median_ratio, show, show_rounds
 from benchmarks.shapes.client import Client, Shape
 from keepwire.bench.load import Load
+from keepwire.bench.usage import usage_of
 from tests.support.server import APP
 
 
@@ -26,7 +27,8 @@ async def resume_at_once(server, options, card):
                 load.publish(channel)
             await load.settle()
 
-        start = time.monotonic()
+        card.at_most("failures before the resume", load.take().failures.total(), 0)
+        start, before = time.monotonic(), usage_of(server.worker_pid)
         places = [load.channels[number % options.channels] for number in range(options.clients)]
         clients = await asyncio.gather(*(load.subscribe(c, after=1, resume=positions[c]) for c in places))
         await load.settle()
@@ -37,6 +39,8 @@ async def resume_at_once(server, options, card):
     recovered = sum(client.acknowledgement.get("recovered", False) for client in clients)
     card.at_least("clients told that they recovered", recovered, options.clients)
     card.at_most("seconds until the last had every event", seconds, 10)
+    show("CPU seconds of the worker", usage_of(server.worker_pid).cpu_seconds - before.cpu_seconds)
+    show("CPU seconds of the clients", tally.cpu_seconds)
 
 
 def publish_flat_out(server, options, card):

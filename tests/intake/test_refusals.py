@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -208,6 +209,19 @@ def test_a_refused_body_is_read_counted_and_keeps_its_connection(server):
     connection.close()
     assert len(ports) == 1
     assert app.report()["refused_bytes"]["plan_expired"] == before + 1800 * KB
+
+
+@pytest.mark.slow
+def test_an_agent_that_retries_flat_out_is_made_to_wait(server):
+    app = server["noisy"]
+
+    def seconds_to_be_refused():
+        start = time.monotonic()
+        assert app.post("/api/v1/write", b"corrupt").status == 400
+        return time.monotonic() - start
+
+    assert any(seconds_to_be_refused() >= 0.99 for _ in range(1000))
+    assert app.write(series("up")).status == 204
 
 
 def test_heartbeat_says_402_once_the_plan_has_expired(server):

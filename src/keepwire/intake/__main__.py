@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 import uvloop
 
@@ -21,6 +22,7 @@ async def _serve(child: Child) -> None:
         shared = Shared(settings.redis)
     service = Service(settings, settings.intake, shared)
     gc.freeze()
+    sys.setswitchinterval(0.001)  # Beside a thread that decodes, the loop waits this long at each call.
     await service.start(child.listeners["intake"])
     os.nice(
         NICENESS

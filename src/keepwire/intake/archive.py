@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 
 from keepwire.intake.churn import Churn
-from keepwire.intake.ledger import Counts, Ledgers, Rules
+from keepwire.intake.ledger import Counts, Ledgers
 from keepwire.intake.series import SavedSeries
 from keepwire.logs import log
 from keepwire.tenants import files
@@ -93,4 +93,4 @@ class Archive:
         else:
             ledger.counts.update(as_counts(app.untold))
         await ledger.series.merge(app.series)
-        ledger.rules = Rules(())  # So that the gate applies the app's rules to what came in.
+        ledger.use_rules(())  # So that the gate applies the app's rules to what came in.

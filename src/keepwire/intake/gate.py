@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from keepwire.intake import remote_write
 from keepwire.intake.backends import TENANT_LABEL
-from keepwire.intake.ledger import Budget, Ledger, Rules
+from keepwire.intake.ledger import Budget, Ledger
 from keepwire.settings.intake import Intake
 from keepwire.tenants.tenant import Tenant
 
@@ -50,9 +50,7 @@ class Gate:
         if self._shared:
             await self._shared.catch_up(app.id, ledger)
         if ledger.rules.texts != app.drop_metrics:
-            ledger.rules = Rules(app.drop_metrics)
-            ledger.barred.clear()
-            ledger.waiting.clear()
+            ledger.use_rules(app.drop_metrics)
             metrics = await asyncio.to_thread(list, filter(ledger.rules.drop, ledger.series.by_metric()))
             gone = ledger.series.forget(metrics)
             if self._shared:

@@ -73,6 +73,11 @@ class Ledger:
         self._taken = 0
         self._marks = deque([(time.monotonic() - 1, 0)], maxlen=60)
 
+    def use_rules(self, texts: tuple[str, ...]) -> None:
+        self.rules = Rules(texts)
+        self.barred.clear()
+        self.waiting.clear()
+
     def take(self, unit: str, amount: int) -> None:
         self.counts["taken", unit] += amount
         if unit == "samples":

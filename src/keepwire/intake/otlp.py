@@ -68,6 +68,8 @@ def _series_of(metric: memoryview, shared: Labels, walker: Walker, now_ms: int) 
         message, samples_of = _KINDS[number]
         for encoded in walker.each(fields[number], 1):
             point = _parse(message, encoded)
+            if isinstance(point, metrics_pb2.ExponentialHistogramDataPoint):  # Empty buckets cost time too.
+                walker.spend(len(point.positive.bucket_counts) + len(point.negative.bucket_counts))
             labels = shared | _labels(point.attributes)
             stamp = point.time_unix_nano // 10**6 or now_ms
             for suffix, more, value in samples_of(point):
@@ -138,7 +140,7 @@ _KINDS: dict[int, tuple[Any, Callable[[Any], Samples]]] = {  # By their field in
 
 
 def _labels(attributes: Iterable[KeyValue]) -> Labels:
-    return {each.key.encode(): _text(_plain(each.value)).encode() for each in attributes}
+    return {each.key.encode(): text.encode() for each in attributes if (text := _text(_plain(each.value)))}
 
 
 def _plain(value: AnyValue) -> object:

@@ -44,13 +44,16 @@ class Walker:
         self._limit = limit
         self._left = 4 * limit  # An item has a few fields around it: its resource's, its metric's.
 
+    def spend(self, fields: int) -> None:
+        self._left -= fields
+        if self._left < 0:
+            raise too_many(self._limit)
+
     def spans(self, message: memoryview) -> Iterator[tuple[int, int, int]]:
         """The number, start and end of the content of each length-delimited field."""
         at, size = 0, len(message)
         while at < size:
-            self._left -= 1
-            if self._left < 0:
-                raise too_many(self._limit)
+            self.spend(1)
             tag, at = _read_varint(message, at)
             kind = tag & 7
             if tag < 8:

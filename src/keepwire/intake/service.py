@@ -57,6 +57,7 @@ class Service:
         self._monitor = Monitor(self._backends)
         self._memory = Memory(intake.max_body_size)
         self._connections = Connections(intake.max_connections, run_dir, self._ledgers[NOBODY].counts)
+        self._previewing = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, listeners: list[socket.socket]) -> None:
@@ -132,7 +133,8 @@ class Service:
                     async with ledger.decoding:
                         await Gate(self._intake, tenant, ledger, self._shared).catch_up()
                 if command == "preview":
-                    return await reports.preview(ledger, request["rule"])
+                    async with self._previewing:  # Or tenants could fill the threads that decode.
+                        return await reports.preview(ledger, request["rule"])
                 return reports.detail(tenant, ledger)
         return {"error": "unknown command; expected stats, app or preview"}
 

@@ -1,0 +1,256 @@
+"""The telemetry intake: samples a second beside vmagent, memory a series, and neighbours in a retry storm.
+
+The first part ends in a real VictoriaMetrics, which shares the load's core. The others end in a sink that
+discards what it gets. `--seconds 0`, `--series 0` and `--storm-seconds 0` each leave a part out.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import os
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import cycle
+from statistics import median
+
+import aiohttp
+import psutil
+import uvloop
+from aiohttp import web
+
+from benchmarks.rig import (
+    ON_SERVER_CORE,
+    PinnedServer,
+    Scorecard,
+    alternating,
+    begin,
+    median_ratio,
+    show,
+    show_rounds,
+)
+from keepwire.bench.fleet import total
+from keepwire.bench.load import Load, sleep_until
+from keepwire.bench.tally import Latencies
+from tests.intake.formats import REMOTE_WRITE, series, snappy
+from tests.intake.programs import Agent, running
+from tests.intake.stores import VictoriaMetrics
+from tests.support.api import App
+from tests.support.server import APP
+from tests.support.services import free_port, require
+from tests.support.waiting import wait_until
+
+BATCH = 10_000  # Series in a request, as vmagent sends them.
+SENDERS = 4
+NEIGHBOUR_RATE, NEIGHBOUR_BATCH = 100, 200
+PLACEHOLDER = b"@@@@@@"
+
+
+def batches(count, size=BATCH):
+    """Bodies of different series, each with eight labels and one sample."""
+    template = b"".join(
+        series(
+            f"http_server_metric_{n % 200}_total",
+            code=200 + n % 5,
+            container="application",
+            handler=f"/api/v1/resource/{n // 200}",
+            instance=f"node-{PLACEHOLDER.decode()}.example.com:9100",
+            job="kubernetes-pods",
+            namespace="production",
+            pod=f"application-7d9f8b6c5-{n % 97:05}",
+            value=n * 1.37,
+        )
+        for n in range(size)
+    )
+    return [snappy(template.replace(PLACEHOLDER, b"%06d" % number)) for number in range(count)]
+
+
+@contextmanager
+def intake_server(backend_url, max_series=10**6):
+    good = APP.config(intake_tokens=["good"], intake_rate="1000000/min", max_series=max_series)
+    expired = App.numbered(2).config(intake_tokens=["expired"], account="expired")
+    accounts = [{"name": "expired", "expires": "2020-01-31"}]
+    intake = {"port": 0, "metrics_url": backend_url}
+    with PinnedServer(apps=[good, expired], accounts=accounts, intake=intake) as server:
+        server.write_url = f"http://{server.status()['addresses']['intake'][0]}/api/v1/write"
+        server.intake = psutil.Process(server.child_pid("intake"))
+        yield server
+
+
+async def post(session, url, body, token="good"):
+    async with session.post(
+        url, data=body, headers=REMOTE_WRITE | {"Authorization": f"Bearer {token}"}
+    ) as answer:
+        await answer.read()
+        return "left out" if "X-Keepwire-Left-Out" in answer.headers else answer.status
+
+
+async def send_all(url, bodies, senders=SENDERS, token="good"):
+    statuses = Counter()
+
+    async def send(session):
+        for body in bodies:
+            statuses.update([await post(session, url, body, token)])
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        await asyncio.gather(*(send(session) for _ in range(senders)))
+    return statuses
+
+
+def repeated(bodies, seconds):
+    end = time.monotonic() + seconds
+    for body in cycle(bodies):
+        if time.monotonic() > end:
+            return
+        yield body
+
+
+def cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
+
+
+def compare_throughput(options, card):
+    bodies = batches(10)
+    with ExitStack() as stack:
+        victoria = stack.enter_context(VictoriaMetrics("-memory.allowedBytes=1GB"))
+        server = stack.enter_context(intake_server(victoria.url))
+        port, spool = free_port(), stack.enter_context(tempfile.TemporaryDirectory())
+        flags = [f"-httpListenAddr=127.0.0.1:{port}", f"-remoteWrite.url={victoria.url}/api/v1/write"]
+        flags += [f"-remoteWrite.tmpDataPath={spool}", "-remoteWrite.label=kw_tenant=2", "-loggerLevel=ERROR"]
+        vmagent = stack.enter_context(running([*ON_SERVER_CORE, require("vmagent"), *flags], port))
+        relays = {
+            "keepwire": (server.write_url, server.intake),
+            "vmagent": (f"http://127.0.0.1:{port}/api/v1/write", psutil.Process(vmagent.pid)),
+        }
+        statuses = Counter()
+
+        def stored():
+            return Agent(victoria.port).figure("vm_rows_inserted_total", "promremotewrite")
+
+        def relay(name, bodies):
+            """Samples a second, and a second of the relay's CPU. vmagent answers before it has relayed."""
+            url, process = relays[name]
+            before, cpu, start = stored(), cpu_seconds(process), time.monotonic()
+            answers = uvloop.run(send_all(url, bodies))
+            statuses.update(answers)
+            samples = answers[204] * BATCH
+            wait_until(lambda: stored() >= before + samples, 60)
+            return samples / (time.monotonic() - start), samples / (cpu_seconds(process) - cpu)
+
+        for name in relays:
+            relay(name, iter(bodies * 3))
+        rates, efficiencies = {name: [] for name in relays}, {name: [] for name in relays}
+        for name in alternating(list(relays), options.rounds):
+            rate, efficiency = relay(name, repeated(bodies, options.seconds))
+            rates[name].append(rate)
+            efficiencies[name].append(efficiency)
+    for name in relays:
+        show_rounds(f"{name}: samples a second into VictoriaMetrics", rates[name])
+        show_rounds(f"{name}: samples a second of its own CPU", efficiencies[name])
+    show("keepwire / vmagent", median_ratio(rates["keepwire"], rates["vmagent"]))
+    card.at_least("samples a second, of known series", median(rates["keepwire"]), 500_000)
+    card.at_most("requests that did not pass whole", statuses.total() - statuses[204], 0)
+
+
+def measure_memory(sink_url, options, card):
+    warm_up, *bodies = batches(1 + options.series // BATCH)
+    with intake_server(sink_url, options.series + BATCH) as server:
+        uvloop.run(send_all(server.write_url, iter([warm_up] * 20)))
+        before, cpu = server.intake.memory_info().rss, cpu_seconds(server.intake)
+        statuses = uvloop.run(send_all(server.write_url, iter(bodies)))
+        show("new series a second of CPU", round(len(bodies) * BATCH / (cpu_seconds(server.intake) - cpu)))
+        statuses += uvloop.run(send_all(server.write_url, iter(bodies)))
+        tracked = server._ask("intake.sock", {"command": "app", "app": APP.id})["active_series"] - BATCH
+        card.at_least("series tracked", tracked, len(bodies) * BATCH)
+        card.at_most("bytes a series", (server.intake.memory_info().rss - before) / tracked, 120)
+        card.at_most("requests that did not pass whole", statuses.total() - statuses[204], 0)
+
+
+async def neighbour(url, body, seconds, statuses):
+    """Writes on a schedule, whatever the server does. Returns the p99 in milliseconds."""
+    latencies, start = Latencies(), time.monotonic()
+
+    async def write(session, due):
+        statuses.update([await post(session, url, body)])
+        latencies.record(round((time.monotonic() - due) * 1e6))
+
+    async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as group:
+        for number in range(round(seconds * NEIGHBOUR_RATE)):
+            await sleep_until(due := start + number / NEIGHBOUR_RATE)
+            group.create_task(write(session, due))
+    return latencies.ms(99)
+
+
+async def weather_a_storm(server, options, card):
+    (body,), seconds = batches(1, NEIGHBOUR_BATCH), options.storm_seconds
+    writes, sockets = {"quiet": [], "storm": []}, {"quiet": [], "storm": []}
+    statuses, tallies = Counter(), []
+
+    def refused():
+        return server._ask("intake.sock", {"command": "app", "app": App.numbered(2).id})["refusals"]
+
+    async with Load(server.target()) as load:
+        await load.grow(1000)
+        gc.freeze()
+        await asyncio.gather(load.run(1, 1), neighbour(server.write_url, body, 1, statuses))
+        for arm in alternating(list(writes), options.rounds):
+            with in_background(storm, server.write_url, options.storm) if arm == "storm" else nullcontext():
+                before = refused().get("plan_expired", 0)
+                while arm == "storm" and refused().get("plan_expired", 0) < before + options.storm:
+                    await asyncio.sleep(0.05)
+                tallies.append(load.take())
+                tallies[-1].forget_strain()
+                p99, _ = await asyncio.gather(
+                    neighbour(server.write_url, body, seconds, statuses), load.run(seconds, 1)
+                )
+                tallies.append(load.take())
+            writes[arm].append(p99)
+            sockets[arm].append(tallies[-1].latency.ms(99))
+    card.faultless(total(tallies))
+    card.at_most("neighbour's writes that failed", statuses.total() - statuses[204], 0)
+    show(f"refusals, to {options.storm} connections that never pause", refused()["plan_expired"])
+    for name, p99 in (("neighbour's", writes), ("WebSocket", sockets)):
+        show_rounds(f"{name} p99 when quiet, ms", p99["quiet"])
+        show_rounds(f"{name} p99 in the storm, ms", p99["storm"])
+        card.at_most(f"{name} p99 ratio", median_ratio(p99["storm"], p99["quiet"]), 1.5)
+
+
+def storm(url, connections):
+    os.nice(19)  # A real one comes from another machine, and would not delay our measuring.
+    uvloop.run(send_all(url, repeated(batches(1), 120), connections, "expired"))
+
+
+def sink(port):
+    async def discard(request):
+        await request.read()
+        return web.Response(status=204)
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", discard)
+    web.run_app(app, host="127.0.0.1", port=port, print=None, access_log=None, loop=uvloop.new_event_loop())
+
+
+@contextmanager
+def in_background(function, *arguments):
+    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments, daemon=True)
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
+        process.join()
+
+
+if __name__ == "__main__":
+    options = begin(__doc__, seconds=4.0, series=1_000_000, storm_seconds=6.0, storm=32, rounds=5)
+    card, sink_port = Scorecard(), free_port()
+    if options.seconds:
+        compare_throughput(options, card)
+    with in_background(sink, sink_port):
+        if options.series:
+            measure_memory(f"http://127.0.0.1:{sink_port}", options, card)
+        if options.storm_seconds:
+            with intake_server(f"http://127.0.0.1:{sink_port}") as server:
+                uvloop.run(weather_a_storm(server, options, card))
+    card.exit()

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from statistics import median
 
@@ -24,6 +25,7 @@ def begin(doc, **defaults):
         sys.exit("the benchmarks need cores 0 and 1")
     os.sched_setaffinity(0, {LOAD_CORE})
     sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Leave no server behind.
     raise_descriptor_limit()
     return options
 

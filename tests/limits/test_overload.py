@@ -26,3 +26,7 @@ def test_one_long_stall_sheds_nothing():
 
 def test_short_spells_of_lag_shed_nothing():
     assert levels(([1] * 15 + [0] * 5) * 20) == [Shed.NOTHING]
+
+
+def test_long_fanouts_back_to_back_are_overload_although_each_starts_from_no_lag():
+    assert levels([tick / 10 for tick in range(20)] * 10)[-1] is Shed.PUBLISHES

@@ -20,6 +20,7 @@ def split(wire, cuts):
 class _Recorder:
     def __init__(self):
         reactor = SimpleNamespace(settings=SETTINGS, now=1.0, wheel=Wheel(1.0), inbox_reserved=0)
+        reactor.answers, reactor.half_read, reactor.half_read_size = {}, {}, 0
         reactor.soon = lambda callback: None
         super().__init__(reactor, 1, -1, "test")
         self.seen = []

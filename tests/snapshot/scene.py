@@ -66,8 +66,10 @@ def publish_request(channel, data, headers=""):
 
 
 @asynccontextmanager
-async def node_in(folder):
-    settings = Settings.model_validate({"data_dir": folder, "apps": [APP], "accounts": [{"name": "acme"}]})
+async def node_in(folder, **changes):
+    settings = Settings.model_validate(
+        {"data_dir": folder, "apps": [APP], "accounts": [{"name": "acme"}]} | changes
+    )
     node = Node(settings, 0, ())
     try:
         yield node

@@ -18,8 +18,6 @@ from keepwire.tenants.tenant import Action, Refusal
 if TYPE_CHECKING:
     from keepwire.gateway.session import Session
 
-SUBSCRIBES = ("pusher:subscribe", "pusher:unsubscribe")
-
 
 class _Refused(Exception):
     def __init__(self, cause: str, message: str, status: int = 403) -> None:
@@ -31,7 +29,7 @@ def handle(session: "Session", message: Message) -> None:
         if message.event == "pusher:subscribe":
             _subscribe(session, inbound.data_of(message, inbound.SUBSCRIBE))
         elif message.event == "pusher:unsubscribe":
-            session.gateway.hub.leave(session, inbound.data_of(message, inbound.SUBSCRIBE).channel)
+            _unsubscribe(session, inbound.data_of(message, inbound.SUBSCRIBE).channel)
         elif message.event == "pusher:signin":
             _sign_in(session, inbound.data_of(message, inbound.SIGN_IN))
         elif message.event.startswith("client-"):
@@ -51,6 +49,7 @@ def _subscribe(session: "Session", request: Subscribe) -> None:
         member = _authorize(session, request)
         if name in session.channels:  # The Swift client can ask twice.
             channel = session.space.channels[name]
+            session.charge_for(channel)
             if session not in channel.replaying:
                 hub.reactor.fanout.seal(channel)
                 hub.acknowledge(session, channel, False if request.resume else None)
@@ -58,6 +57,8 @@ def _subscribe(session: "Session", request: Subscribe) -> None:
         limit = session.space.tenant.app.max_channels_per_connection
         if len(session.channels) >= limit:
             raise _Refused("too_many_channels", f"a socket may have {limit} channels")
+        if session.space.subscriptions >= session.space.tenant.app.max_subscriptions:
+            raise _Refused("too_many_subscriptions", "this app has all of its max_subscriptions")
     except Invalid as error:
         _refuse_subscribe(session, name, Refusal("bad_subscribe", str(error), 400))
     except _Refused as refused:
@@ -68,6 +69,12 @@ def _subscribe(session: "Session", request: Subscribe) -> None:
             resume = inbound.Resume("", 0)  # No epoch is empty, so it is told that recovery failed.
         session.hold()
         hub.broker.join(Join(session, name, member, resume), partial(_joined, session, name))
+
+
+def _unsubscribe(session: "Session", name: str) -> None:
+    if name in session.channels:
+        session.charge_for(session.space.channels[name])
+        session.gateway.hub.leave(session, name)
 
 
 def _joined(session: "Session", name: str, refusal: Refusal | None) -> None:

@@ -4,7 +4,7 @@ import secrets
 
 from keepwire.gateway import commands
 from keepwire.gateway.gateway import Gateway
-from keepwire.hub.space import Client, Space
+from keepwire.hub.space import Channel, Client, Space
 from keepwire.limits.bucket import Bucket
 from keepwire.logs import log
 from keepwire.net.frames import FrameError, encode
@@ -13,8 +13,10 @@ from keepwire.protocol.names import Invalid
 
 _PONG = encode(outbound.PONG)
 _PINGS = Bucket(10, 40)
+_SUBSCRIBES_A_SECOND, _SUBSCRIBERS_A_TOKEN, _MAX_DEBT = 100, 25, 500
 _MAX_VIOLATIONS, _VIOLATION_SECONDS = 5, 10.0
 _MAX_WAITING_BYTES = 1024 * 1024
+_FRAME_CAUSES = {1009: "message_too_large", 4100: "inbox_budget"}
 _LOSSES = {
     "dropped_events": "dropping events for a slow client",
     "slow_disconnects": "closing a slow client",
@@ -55,6 +57,10 @@ class Session(Client):
         self.violations: tuple[float, ...] = ()
         self.held = False  # While the broker or the limiter owes it an answer.
         self.waiting: list[bytes] | None = None  # Messages that came meanwhile.
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or self.held or bool(self.waiting)
 
     def open(self) -> bytes:
         """Returns the first frame."""
@@ -122,7 +128,7 @@ class Session(Client):
         if message.event in ("pusher:ping", "pusher:pong"):
             if self.on_control() and message.event == "pusher:ping":
                 self.write_ahead(_PONG)
-        elif self._may_subscribe() if message.event in commands.SUBSCRIBES else self._may_send_frame():
+        elif self._may_send(message.event):
             if self.held or self.waiting or self.gateway.hub.deferring:
                 self._keep_waiting(payload)
             else:
@@ -136,9 +142,7 @@ class Session(Client):
         return full_at is not None
 
     def on_frame_error(self, error: FrameError) -> None:
-        self.space.count_refusal(
-            "message_too_large" if error.code == 1009 else "bad_frame", str(error), self.socket_id
-        )
+        self.space.count_refusal(_FRAME_CAUSES.get(error.code, "bad_frame"), str(error), self.socket_id)
         super().on_frame_error(error)
 
     def on_timer(self) -> None:
@@ -187,6 +191,11 @@ class Session(Client):
         if not self.closing:
             self.reactor.wheel.set(self, min(due, self.auth_by or due))
 
+    def _may_send(self, event: str) -> bool:
+        if event in ("pusher:subscribe", "pusher:unsubscribe"):
+            return self._may_subscribe(leaving=event == "pusher:unsubscribe")
+        return self._may_send_frame()
+
     def _may_send_frame(self) -> bool:
         app = self.space.tenant.app
         bucket = Bucket(app.frame_rate.limit / app.frame_rate.seconds, app.frame_burst)
@@ -196,10 +205,24 @@ class Session(Client):
             self.violate("frame_rate", f"this frame is over the limit of {app.frame_rate}, and was dropped")
         return full_at is not None
 
-    def _may_subscribe(self) -> bool:
+    def charge_for(self, channel: Channel) -> None:
+        """Leaving a presence channel, or asking for it again, is paid for by its size."""
+        seconds = (
+            len(channel.subscribers) * channel.kind.presence // _SUBSCRIBERS_A_TOKEN / _SUBSCRIBES_A_SECOND
+        )
+        most = self.reactor.now + (self._subscribe_burst + _MAX_DEBT) / _SUBSCRIBES_A_SECOND
+        self.subscribes_full_at = max(self.subscribes_full_at, min(self.subscribes_full_at + seconds, most))
+
+    @property
+    def _subscribe_burst(self) -> int:
         """Enough to join every channel that it may have, and leave them all again."""
-        burst = 2 * max(200, self.space.tenant.app.max_channels_per_connection)
-        full_at = Bucket(100, burst).take(self.subscribes_full_at, self.reactor.now)
+        return 2 * max(200, self.space.tenant.app.max_channels_per_connection)
+
+    def _may_subscribe(self, leaving: bool) -> bool:
+        burst = (
+            2 * self._subscribe_burst + _MAX_DEBT if leaving else self._subscribe_burst
+        )  # Debt bars only joins.
+        full_at = Bucket(_SUBSCRIBES_A_SECOND, burst).take(self.subscribes_full_at, self.reactor.now)
         self.subscribes_full_at = full_at or self.subscribes_full_at
         if full_at is None:
             self.violate("subscribe_rate", "too many subscribes and unsubscribes; this one was dropped")

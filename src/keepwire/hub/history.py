@@ -22,6 +22,7 @@ from keepwire.hub.hub import Hub
 from keepwire.hub.idempotency import KEEP_SECONDS, Keys
 from keepwire.hub.retention import Retention
 from keepwire.hub.streams import Shelf
+from keepwire.hub.tail import Tail
 from keepwire.logs import log
 from keepwire.net.frames import encode
 from keepwire.net.outbox import WRITE_SIZE
@@ -31,8 +32,8 @@ from keepwire.protocol.outbound import Position
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.tenant import Refusal, Tenant
 
-_TAIL_SIZE = 8 * 1024 * 1024  # Each of two generations.
-_PAGES_A_LOAD = 16  # Far less than the tail holds, so that they are still there when their readers look.
+_MAX_LOADS = 3  # For one read. Rows may be trimmed, or leave the tail, while it waits.
+_REOPEN_SECONDS = 5.0
 _QUEUE_SIZE = 64 * 1024 * 1024
 _UNAVAILABLE = Refusal(
     "history_unavailable", "history cannot be stored or read; see the server's log", 503, 5
@@ -66,34 +67,33 @@ class History:
         self._last_row = 0
         self._appends: deque[_Append] = deque()
         self._queued_size = 0
-        self._wanted_rows: set[int] = set()
-        self._wanted_pages = 0
-        self._readers: list[tuple[Callable[[], None], Done[Page]]] = []
-        self._tail: dict[int, Stored] = {}
-        self._older_tail: dict[int, Stored] = {}
-        self._tail_size = 0
+        self._tail = Tail()
+        self._reopen_at = 0.0
         self._loaded_last = False
         self.busy = False
 
     def open(self, *, taking_over: bool = False) -> None:
         """Blocks. A worker that is taking over only reads, and calls `catch_up` for what comes later."""
         try:
-            disk = Disk(self._path, history_file.MIGRATIONS)
-            self._epoch = (history_file.epoch if taking_over else history_file.begin)(disk.db)
-        except (sqlite3.Error, OSError) as error:
+            self._disk = Disk(self._path, history_file.MIGRATIONS)
+            self._epoch = (history_file.epoch if taking_over else history_file.begin)(self._disk.db)
+            self._read_index(self._disk.db)
+        except (sqlite3.Error, OSError) as error:  # Channels without history must work all the same.
             self._count_failure(error)
-            return
-        if not self._epoch:  # The old worker could not use the file either.
-            return
-        self._disk = disk
-        for app, generation in disk.db.execute("SELECT app, generation FROM generations"):
-            self._shelf(app).generation = generation
-        for app, channel, generation, seq, at in disk.db.execute("SELECT * FROM heads"):
+            if self._disk:
+                self._disk.close()
+            self._disk, self._last_row, self._reopen_at = None, 0, time.monotonic() + _REOPEN_SECONDS
+            self.shelves.clear()
+
+    def _read_index(self, db: sqlite3.Connection) -> None:
+        for app, generation, rules in db.execute("SELECT app, generation, rules FROM generations"):
+            self._shelf(app).generation, self._shelf(app).rules = generation, rules
+        for app, channel, generation, seq, at in db.execute(
+            "SELECT app, channel, generation, seq, at FROM heads"
+        ):
             stream = self._shelf(app).stream(channel, generation)
             stream.head, stream.written_at = seq, at
-        for key, at in disk.db.execute(
-            "SELECT key, at FROM keys WHERE at > ?", (time.time() - KEEP_SECONDS,)
-        ):
+        for key, at in db.execute("SELECT key, at FROM keys WHERE at > ?", (time.time() - KEEP_SECONDS,)):
             self.keys.add(key, at)
         self.catch_up()
 
@@ -128,6 +128,8 @@ class History:
         position = self.position(tenant.app.id, channel)
         if position is None or position.epoch != resume.epoch or not tenant.rule(channel).history:
             return False
+        if resume.seq == 0 and self._shelf(tenant.app.id).rules not in ("", tenant.history_rules):
+            return False  # The generation is about to change.
         return self._first(tenant, channel) - 1 <= resume.seq <= position.seq
 
     def append(
@@ -144,29 +146,31 @@ class History:
             self._appends.append(_Append(tenant, events, key, done, size))
             self._wake()
 
-    def read(self, tenant: Tenant, channel: str, after: int, limit: int, done: Done[Page]) -> None:
+    def read(
+        self, tenant: Tenant, channel: str, after: int, limit: int, done: Done[Page], loads: int = 0
+    ) -> None:
         position = self.position(tenant.app.id, channel)
         if position is None:
             done(_UNAVAILABLE)
             return
         stream = self._shelf(tenant.app.id).streams.get(channel)
         rows = stream.rows_after(after, limit, WRITE_SIZE) if stream else ()
-        events = [self._tail.get(row) or self._older_tail.get(row) for row in rows]
-        if all(events):
-            done(Page(position.epoch, self._first(tenant, channel), position.seq, events))  # type: ignore[arg-type]
-            return
-        if self._wanted_pages < _PAGES_A_LOAD and not self._wanted_rows.issuperset(rows):
-            self._wanted_rows.update(rows)
-            self._wanted_pages += 1
-        self._readers.append((partial(self.read, tenant, channel, after, limit, done), done))
-        self._wake()
+        if (events := self._tail.get(rows)) is not None:
+            done(Page(position.epoch, self._first(tenant, channel), position.seq, events))
+        elif loads >= _MAX_LOADS:
+            done(_UNAVAILABLE)
+        else:
+            self._tail.waiting.append(
+                (rows, partial(self.read, tenant, channel, after, limit, done, loads + 1))
+            )
+            self._wake()
 
     def tick(self) -> None:
         if self._disk and self.retention.sweep():
             self._wake()
 
     def reopen_if_broken(self) -> None:
-        if self._disk is None:
+        if self._disk is None and time.monotonic() >= self._reopen_at:
             self.open()
 
     def _shelf(self, app: str) -> Shelf:
@@ -182,18 +186,17 @@ class History:
             self._reactor.loop.call_soon(self._next_job)  # By then the turn's other publishes are here.
 
     def _next_job(self) -> None:
+        self.busy = False  # Until a job is really running, so that a fault here cannot stop all later ones.
         if self._disk is None:
-            self.busy = False
-        elif cleanup := self.retention.plan():
+            return
+        if cleanup := self.retention.plan():
             self._run(partial(history_file.clean, cleanup), partial(self._cleaned, cleanup))
-        elif self._wanted_rows and not (self._appends and self._loaded_last):  # Neither may starve.
+        elif self._tail.waiting and not (self._appends and self._loaded_last):  # Neither may starve.
             self._loaded_last = True
             self._load()
         elif self._appends:
             self._loaded_last = False
             self._commit()
-        else:
-            self.busy = False
 
     def _run(self, job: Callable[[sqlite3.Connection], Any], then: Callable[[bool, Any], None]) -> None:
         def finished(future: Future[Any]) -> None:
@@ -206,6 +209,7 @@ class History:
 
         assert self._disk
         self._disk.run(job).add_done_callback(finished)
+        self.busy = True
 
     def _cleaned(self, cleanup: history_file.Cleanup, succeeded: bool, _: None) -> None:
         self.retention.finish(cleanup, succeeded)
@@ -266,29 +270,22 @@ class History:
                 self._last_row += 1
                 stream = shelf.stream(event.channel, shelf.generation)
                 shelf.append(stream, self._last_row, position.seq, at, len(frame))
-                self._remember(self._last_row, Stored(position.seq, at, event.sender, frame))
+                self._tail.put(self._last_row, Stored(position.seq, at, event.sender, frame))
                 self.retention.appended(append.tenant, shelf, stream)
             if append.key and numbered:
                 self.keys.add(append.key, at)
             append.done(numbered)
 
     def _load(self) -> None:
-        rows, self._wanted_rows, self._wanted_pages = sorted(self._wanted_rows), set(), 0
-        self._run(partial(history_file.read, rows), partial(self._loaded, len(rows)))
+        rows, readers = self._tail.next_load()
+        self._run(partial(history_file.read, rows), partial(self._loaded, readers))
 
-    def _loaded(self, wanted: int, succeeded: bool, found: list[list[Any]] | None) -> None:
+    def _loaded(self, readers: list[Callable[[], None]], _: bool, found: list[list[Any]] | None) -> None:
         for row, channel, generation, seq, at, sender, name, data in found or ():
             frame = encode(outbound.event(name, channel, data, f"{self._epoch}{generation}", seq))
-            self._remember(row, Stored(seq, at, sender, frame))
-        readers, self._readers = self._readers, []
-        for again, done in readers:
-            self._reactor.soon(again if len(found or ()) == wanted else partial(done, _UNAVAILABLE))
-
-    def _remember(self, row: int, event: Stored) -> None:
-        if self._tail_size > _TAIL_SIZE:
-            self._older_tail, self._tail, self._tail_size = self._tail, {}, 0
-        self._tail[row] = event
-        self._tail_size += len(event.frame) + 200
+            self._tail.put(row, Stored(seq, at, sender, frame))
+        for reader in readers:
+            self._reactor.soon(reader)
 
     def _count_failure(self, error: BaseException) -> None:
         self._reactor.counters["history_failures"] += 1

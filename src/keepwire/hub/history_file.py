@@ -20,14 +20,15 @@ MIGRATIONS = [
         app TEXT NOT NULL, channel TEXT NOT NULL, generation INTEGER NOT NULL, seq INTEGER NOT NULL,
         at REAL NOT NULL, PRIMARY KEY (app, channel)
     ) WITHOUT ROWID;
-    CREATE TABLE generations (app TEXT PRIMARY KEY, generation INTEGER NOT NULL);
+    CREATE TABLE generations (app TEXT PRIMARY KEY, generation INTEGER NOT NULL, rules TEXT NOT NULL);
     -- A key must outlive an event that is trimmed early. The trigger keeps a commit to one statement.
     CREATE TABLE keys (key BLOB NOT NULL, at REAL NOT NULL);
     CREATE INDEX keys_by_age ON keys (at);
     CREATE TRIGGER keep_key AFTER INSERT ON events WHEN new.key IS NOT NULL
-    BEGIN INSERT INTO keys VALUES (new.key, new.at); END
+    BEGIN INSERT INTO keys (key, at) VALUES (new.key, new.at); END
     """
 ]
+_NAMES = "id, app, channel, generation, seq, at, size, key, sender, name, data"
 COLUMNS = 11
 MAX_ROWS = 32766 // COLUMNS  # SQLite's limit on parameters.
 _ROW = f"({','.join('?' * COLUMNS)})"
@@ -37,7 +38,7 @@ class Cleanup(NamedTuple):
     heads: list[tuple[str, str, int, int, float]]
     rows: list[int]
     forgotten: list[tuple[str, str]]
-    generations: list[tuple[str, int]]
+    generations: list[tuple[str, int, str]]
     keys_before: float
 
 
@@ -64,7 +65,9 @@ def epoch(db: sqlite3.Connection) -> str:
 
 def append(values: Sequence[Any], db: sqlite3.Connection) -> None:
     if values:
-        db.execute(f"INSERT INTO events VALUES {','.join([_ROW] * (len(values) // COLUMNS))}", values)
+        db.execute(
+            f"INSERT INTO events ({_NAMES}) VALUES {','.join([_ROW] * (len(values) // COLUMNS))}", values
+        )
 
 
 def read(rows: Sequence[int], db: sqlite3.Connection) -> list[list[Any]]:
@@ -82,7 +85,8 @@ def clean(cleanup: Cleanup, db: sqlite3.Connection) -> None:
     with db:
         db.execute("BEGIN IMMEDIATE")
         db.execute(
-            f"""REPLACE INTO heads {each}, json_extract(value, '$[2]'), json_extract(value, '$[3]'),
+            f"""REPLACE INTO heads (app, channel, generation, seq, at)
+            {each}, json_extract(value, '$[2]'), json_extract(value, '$[3]'),
             json_extract(value, '$[4]') FROM json_each(?)""",
             (json.dumps(cleanup.heads),),
         )
@@ -90,10 +94,14 @@ def clean(cleanup: Cleanup, db: sqlite3.Connection) -> None:
             "DELETE FROM events WHERE id IN (SELECT value FROM json_each(?))", (json.dumps(cleanup.rows),)
         )
         db.execute("DELETE FROM keys WHERE at < ?", (cleanup.keys_before,))
-        if cleanup.forgotten:
+        if cleanup.generations:
             forgotten, generations = json.dumps(cleanup.forgotten), json.dumps(cleanup.generations)
             db.execute(f"DELETE FROM heads WHERE (app, channel) IN ({each} FROM json_each(?))", (forgotten,))
-            db.execute(f"REPLACE INTO generations {each} FROM json_each(?)", (generations,))
+            db.execute(
+                f"""REPLACE INTO generations (app, generation, rules)
+                {each}, json_extract(value, '$[2]') FROM json_each(?)""",
+                (generations,),
+            )
 
 
 def _write_meta(db: sqlite3.Connection, **values: str) -> None:
@@ -102,7 +110,7 @@ def _write_meta(db: sqlite3.Connection, **values: str) -> None:
     try:
         with db:
             db.execute("BEGIN IMMEDIATE")
-            db.executemany("REPLACE INTO meta VALUES (?, ?)", values.items())
+            db.executemany("REPLACE INTO meta (name, value) VALUES (?, ?)", values.items())
     finally:
         db.execute("PRAGMA synchronous = NORMAL")
 

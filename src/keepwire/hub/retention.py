@@ -46,6 +46,11 @@ class Retention:
             self._round = ((shelf, stream) for shelf in shelves for stream in tuple(shelf.streams.values()))
         return self._due
 
+    def notice_new_rules(self) -> None:
+        for shelf in self._shelves.values():
+            if (tenant := self._directory.by_id.get(shelf.app)) and tenant.history_rules != shelf.rules:
+                self._untidy.add(shelf)
+
     def plan(self) -> Cleanup | None:
         if not self._due:
             return None
@@ -56,21 +61,17 @@ class Retention:
             cleanup.heads.extend(
                 (shelf.app, s.channel, s.generation, s.head, s.written_at) for s in shelf.emptied.values()
             )
-            if idle := [
-                name
-                for name in self._idle.pop(shelf, ())
-                if name in shelf.streams and not shelf.streams[name]
-            ]:
-                cleanup.forgotten.extend((shelf.app, name) for name in idle)
-                cleanup.generations.append((shelf.app, shelf.generation + 1))
+            self._plan_generation(shelf, cleanup)
             shelf.trimmed_rows, shelf.emptied = [], {}
         self._untidy.clear()
         return cleanup
 
     def finish(self, cleanup: Cleanup, succeeded: bool) -> None:
         if succeeded:
-            for app, _ in cleanup.generations:
-                self._shelves[app].forget([channel for owner, channel in cleanup.forgotten if owner == app])
+            for app, generation, rules in cleanup.generations:
+                shelf = self._shelves[app]
+                shelf.generation, shelf.rules = generation, rules
+                shelf.forget([channel for owner, channel in cleanup.forgotten if owner == app])
             return
         for app, channel, *_ in cleanup.heads:
             self._shelves[app].emptied[channel] = self._shelves[app].streams[channel]
@@ -83,6 +84,16 @@ class Retention:
     def _due(self) -> bool:
         return bool(self._untidy) and not self.suspended and time.monotonic() >= self._clean_at
 
+    def _plan_generation(self, shelf: Shelf, cleanup: Cleanup) -> None:
+        tenant, idle = self._directory.by_id.get(shelf.app), self._idle.pop(shelf, set())
+        if tenant and _is_crowded(tenant, shelf):  # New channels can come faster than the sweep.
+            idle.update(name for name in shelf.emptied if not self._hub.channel(shelf.app, name))
+        forgotten = [(shelf.app, name) for name in idle if name in shelf.streams and not shelf.streams[name]]
+        rules = tenant.history_rules if tenant else shelf.rules
+        if forgotten or rules != shelf.rules:
+            cleanup.forgotten.extend(forgotten)
+            cleanup.generations.append((shelf.app, shelf.generation + bool(forgotten or shelf.rules), rules))
+
     def _visit(self, shelf: Shelf, stream: Stream) -> None:
         tenant = self._directory.by_id.get(shelf.app)
         if tenant is None:
@@ -93,9 +104,11 @@ class Retention:
             # Events that passed without a number must not look like no events at all.
             unwanted = not tenant.rule(stream.channel).history
             if not stream and not self._hub.channel(shelf.app, stream.channel):
-                crowded = len(shelf.streams) * STREAM_OVERHEAD > tenant.history_size // 2
                 # Whole days, so that an app's generation changes at most once a day.
-                unwanted |= crowded or stream.written_at < time.time() // 86400 * 86400 - _HEAD_SECONDS
+                unwanted |= (
+                    _is_crowded(tenant, shelf)
+                    or stream.written_at < time.time() // 86400 * 86400 - _HEAD_SECONDS
+                )
         if unwanted:
             shelf.trim(stream, 0)
             self._idle.setdefault(shelf, set()).add(stream.channel)
@@ -110,3 +123,7 @@ class Retention:
         if len(stream) > keep:
             shelf.trim(stream, keep)
             self._untidy.add(shelf)
+
+
+def _is_crowded(tenant: Tenant, shelf: Shelf) -> bool:
+    return len(shelf.streams) * STREAM_OVERHEAD > tenant.history_size // 2

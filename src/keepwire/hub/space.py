@@ -88,7 +88,7 @@ class Space:
         self.tap: Tap | None = None
         self.verbose = verbose
         self.observed = verbose  # Check this before `note`, so that nobody pays for a closed tap.
-        self._signed_in = self._subscriptions = 0
+        self._signed_in = self.subscriptions = 0
         self._presence_channels = self._presence_subscriptions = self._presence_members = 0
 
     def open(self, name: str) -> Channel:
@@ -106,7 +106,7 @@ class Space:
     def subscribe(self, client: Client, channel: Channel, user_id: str | None) -> None:
         client.channels[channel.name] = user_id
         channel.subscribers[client] = None
-        self._subscriptions += 1
+        self.subscriptions += 1
         if user_id is not None:
             self._presence_subscriptions += 1
             self._presence_members += user_id not in channel.sockets
@@ -116,7 +116,7 @@ class Space:
         user_id = client.channels.pop(channel.name)
         del channel.subscribers[client]
         channel.replaying.pop(client, None)
-        self._subscriptions -= 1
+        self.subscriptions -= 1
         if user_id is not None:
             self._presence_subscriptions -= 1
             channel.sockets[user_id] -= 1
@@ -172,7 +172,7 @@ class Space:
             "connections_with_meta": 0,  # Pusher's protocol has no connection metadata.
             "occupancy": {
                 "channels": len(self.channels),
-                "subscriptions": self._subscriptions,
+                "subscriptions": self.subscriptions,
                 "presence_channels": self._presence_channels,
                 "presence_subscriptions": self._presence_subscriptions,
                 "presence_members": self._presence_members,

@@ -37,6 +37,7 @@ class Standalone(LocalBroker):
 
     async def open(self) -> None:
         self.log.open()
+        self.log.retention.notice_new_rules()
 
     async def close(self) -> None:
         await self.log.close()
@@ -49,6 +50,7 @@ class Standalone(LocalBroker):
         self.limiter.free_idle_keys()
         self.cache.expire()
         self.log.keys.expire()
+        self.log.retention.notice_new_rules()
         self.log.reopen_if_broken()
 
     def history_size(self, app: str) -> int:

@@ -67,12 +67,14 @@ class Shelf:
     """One app's streams.
 
     A stream that has been forgotten starts again from 1, so forgetting any raises `generation`, which
-    is part of the epoch of every stream made afterwards.
+    is part of the epoch of every stream made afterwards. So does a change in which channels have
+    history, since events may then have passed without a number.
     """
 
     def __init__(self, app: str) -> None:
         self.app = app
         self.generation = 0
+        self.rules = ""  # As of this generation.
         self.streams: dict[str, Stream] = {}
         self.size = 0
         self.trimmed_rows: list[int] = []  # Still in the file.
@@ -115,7 +117,6 @@ class Shelf:
                 self._in_heap.discard(heapq.heappop(self._by_age)[1])
 
     def forget(self, channels: list[str]) -> None:
-        self.generation += 1
         for channel in channels:
             del self.streams[channel]
         self.size -= STREAM_OVERHEAD * len(channels)

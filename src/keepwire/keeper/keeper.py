@@ -22,6 +22,7 @@ from keepwire.upgrade._errors import UpgradeError
 _TICK = 0.25
 _STEADY_AGE = 10.0  # A child that dies younger than this is restarted more and more slowly.
 _MAX_BACKOFF = 5.0
+_FREEZE_ALLOWANCE = 3.0  # A worker that is handing over sends no heartbeat for up to two seconds.
 
 
 class Keeper:
@@ -108,12 +109,13 @@ class Keeper:
 
     def _watch(self, process: Process, elapsed: float) -> None:
         process.age += elapsed
-        if self._succession and self._succession.frozen is process:
-            return
         process.silent_for += elapsed
+        allowed = self._settings["hang_timeout" if process.ready else "start_timeout"]
+        if self._succession and self._succession.frozen is process:
+            allowed += _FREEZE_ALLOWANCE
         if process.hung:
             process.signal(signal.SIGKILL)
-        elif process.silent_for > self._settings["hang_timeout" if process.ready else "start_timeout"]:
+        elif process.silent_for > allowed:
             process.hung = True
             process.signal(signal.SIGUSR1)  # It has until the next tick to write its stacks.
 

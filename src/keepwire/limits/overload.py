@@ -1,8 +1,10 @@
 """The limit of the whole node: what to refuse while the loop keeps running late."""
 
+import math
 from enum import IntEnum
 
 SUSTAINED_SECONDS = 2.0
+_DIP_SECONDS = 0.15
 
 
 class Shed(IntEnum):
@@ -26,9 +28,13 @@ class Overload:
         self.level = Shed.NOTHING
         self._late = False
         self._since = 0.0
+        self._late_at = -math.inf
 
     def observe(self, lag: float, now: float) -> None:
-        late = lag > self.max_lag
+        if lag > self.max_lag:
+            self._late_at = now
+        # Between two long fan-outs the lag starts again from nothing, which is no recovery.
+        late = now - self._late_at <= min(self.max_lag, 1.0) + _DIP_SECONDS
         if late != self._late:
             self._late, self._since = late, now
         elif now - self._since >= (SUSTAINED_SECONDS if late else SUSTAINED_SECONDS / 2):

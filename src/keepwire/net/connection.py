@@ -37,6 +37,11 @@ class Connection:
         self.closing = False
         self.due = 0
 
+    @property
+    def busy(self) -> bool:
+        """Whether it has input that it has not finished with, or has stopped reading."""
+        return bool(self.inbox) or not self.reading
+
     def on_data(self, data: bytes) -> None:
         raise NotImplementedError
 
@@ -87,9 +92,9 @@ class Connection:
         before = len(outbox)
         overflowed = False
         for frame in frames[at:]:
-            if type(frame) is Latest and outbox.supersede(frame):
+            if replaces := type(frame) is Latest and outbox.supersede(frame):
                 self.on_loss("dropped_events")
-            if outbox.has_room(frame, backlog.max_bytes, backlog.max_frames):
+            if outbox.has_room(frame, backlog.max_bytes, backlog.max_frames, replaces):
                 outbox.push(frame)
             elif isinstance(frame, Droppable):
                 self.on_loss("dropped_events")

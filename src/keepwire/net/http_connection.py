@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from keepwire.net import http
 from keepwire.net.connection import Connection
 from keepwire.net.http import Chunks, Head, HttpError
+from keepwire.net.outbox import WRITE_SIZE
 
 if TYPE_CHECKING:
     from keepwire.net.reactor import Reactor
@@ -28,6 +29,10 @@ class HttpConnection(Connection):
         self.idle_since = reactor.now
         self.deadline = reactor.now + reactor.settings.request_timeout  # 0.0 between requests.
         reactor.wheel.set(self, self.deadline)
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or self.handling is not None
 
     def body_limit(self, head: Head, target: str) -> int:
         """Asked before a body is buffered. May raise HttpError."""
@@ -110,7 +115,7 @@ class HttpConnection(Connection):
     def _take_requests(self) -> None:
         reactor = self.reactor
         while self.inbox:
-            if self.handling or self.outbox is not None:
+            if self.handling or self.outbox is not None or len(reactor.answers.get(self, b"")) > WRITE_SIZE:
                 self._wait()
                 return
             try:
@@ -145,6 +150,7 @@ class HttpConnection(Connection):
                 self._admit_body(parsed)
             found = self.chunks.read(buffer) if self.chunks else None
             if found is None:
+                self._reserve(head.length or len(buffer))
                 return None
             body, end = found
         else:
@@ -156,20 +162,23 @@ class HttpConnection(Connection):
 
     def _admit_body(self, parsed: tuple[Head, str, int]) -> None:
         head, target, start = parsed
-        reactor, limit = self.reactor, self.body_limit(head, target)
+        limit = self.body_limit(head, target)
         if head.length > limit:
             raise http.too_large(limit)
-        size = limit if head.chunked else head.length
-        if size > _SMALL_BODY:
-            if reactor.inbox_reserved and reactor.inbox_reserved + size > reactor.settings.inbox_budget:
-                raise HttpError(503, "inbox_budget", "too many large requests are arriving at once", 1)
-            self.reserved = size
-            reactor.inbox_reserved += size
+        self._reserve(head.length)
         self.unfinished = parsed
         self.chunks = Chunks(start, limit) if head.chunked else None
         if not self.continued and head.headers.get(b"expect", b"").lower() == b"100-continue":
             self.continued = True
             self._send(_CONTINUE)
+
+    def _reserve(self, size: int) -> None:
+        reactor = self.reactor
+        if size > max(_SMALL_BODY, self.reserved):
+            others = reactor.inbox_reserved - self.reserved
+            if others and others + size > reactor.settings.inbox_budget:
+                raise HttpError(503, "inbox_budget", "too many large requests are arriving at once", 1)
+            self.reserved, reactor.inbox_reserved = size, others + size
 
     def _forget_unfinished(self) -> None:
         self.reactor.inbox_reserved -= self.reserved

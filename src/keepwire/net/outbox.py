@@ -49,9 +49,9 @@ class Outbox:
     def fill(self, max_bytes: int, max_frames: int) -> float:
         return min(1.0, max(self.size / max_bytes, len(self.frames) / max_frames))
 
-    def has_room(self, frame: bytes, max_bytes: int, max_frames: int) -> bool:
+    def has_room(self, frame: bytes, max_bytes: int, max_frames: int, replaces: bool = False) -> bool:
         """One frame always fits, so that an event larger than the bound can still be sent."""
-        share = _DROPPABLE_SHARE if isinstance(frame, Droppable) else 1
+        share = _DROPPABLE_SHARE if isinstance(frame, Droppable) and not replaces else 1
         return not self.frames or (
             self.size + len(frame) <= max_bytes * share and len(self.frames) + 1 <= max_frames * share
         )

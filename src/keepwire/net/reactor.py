@@ -41,6 +41,8 @@ class Reactor:
         self.answers: dict[Connection, bytes] = {}
         self.counters: Counter[str] = Counter()
         self.inbox_reserved = 0
+        self.half_read: dict[Connection, int] = {}  # The size of each WebSocket's unfinished message.
+        self.half_read_size = 0
         self.last_id = 0
         self.running = False
         self._callbacks: deque[Callable[[], None]] = deque()
@@ -76,6 +78,7 @@ class Reactor:
 
     def forget(self, connection: Connection) -> None:
         self.wheel.cancel(connection)
+        self.half_read_size -= self.half_read.pop(connection, 0)
         self.poller.unregister(connection.fd)  # Before the close: epoll would keep a shared socket.
         del self.connections[connection.fd]
 

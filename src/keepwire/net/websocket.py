@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from keepwire.net.reactor import Reactor
 
 MAX_FRAGMENTS = 2048  # Empty ones would otherwise cost us time without limit.
+_SMALL_MESSAGE = 4096
 _PING = frames.encode(b"", PING)
 
 
@@ -63,6 +64,17 @@ class WebSocket(Connection):
             self.inbox = b""
         elif at or buffer is data:
             self.inbox = bytearray(buffer[at:])
+        if self.inbox or self.fragments or self in self.reactor.half_read:
+            self._account_for_unfinished()
+
+    def _account_for_unfinished(self) -> None:
+        """Anyone may connect, so what they can make us hold has a budget apart from back ends' requests."""
+        reactor, size = self.reactor, 0 if self.closing else len(self.inbox) + len(self.fragments)
+        reactor.half_read_size += size - reactor.half_read.pop(self, 0)
+        if size:
+            reactor.half_read[self] = size
+        if size > _SMALL_MESSAGE and reactor.half_read_size > reactor.settings.inbox_budget:
+            self.on_frame_error(FrameError("too many large messages are arriving at once", 4100))
 
     def _on_data_frame(self, final: bool, opcode: int, payload: bytes) -> None:
         if self.fragment_count:

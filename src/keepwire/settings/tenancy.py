@@ -72,6 +72,7 @@ class App(Section):
 
     max_connections: Count | None = None
     max_channels_per_connection: Count = 1000
+    max_subscriptions: Count = 250_000
     max_presence_members: Count = 10_000
     max_member_size: Size = 10 * KB
     max_event_size: Size = 100 * KB

@@ -24,7 +24,11 @@ def record(db: Connection, actor: str, action: str, target: str, account: str | 
     row = {"actor": actor, "action": action, "target": target, "detail": detail}
     row = {name: text[:1000] if text.isprintable() else ascii(text[:1000]) for name, text in row.items()}
     added = insert(actions).values(time=time.time(), account=account, **row).returning(actions.c.id)
-    db.execute(delete(actions).where(actions.c.id <= db.execute(added).scalar_one() - KEPT))
+    if db.execute(added).scalar_one() > KEPT:
+        # For each actor, so that a busy tenant cannot push out what anyone else has done.
+        own = actions.c.actor == row["actor"]
+        newest_unwanted = select(actions.c.id).where(own).order_by(actions.c.id.desc()).offset(KEPT).limit(1)
+        db.execute(delete(actions).where(own, actions.c.id <= newest_unwanted.scalar_subquery()))
 
 
 def latest(db: Connection, account: str | None, limit: int, before: int | None) -> list[AdminAction]:

@@ -85,6 +85,7 @@ class Tenant:
             (rule.match, Rule(rule.when_slow or app.when_slow, min(rule.history, most), rule.history_age))
             for rule in app.channels
         ]
+        self.history_rules = repr([(pattern, rule.history > 0) for pattern, rule in self._rules])
         self._other_channels = Rule(app.when_slow, 0, 0)
         self.rates: dict[str, tuple[Check, ...]] = {}
         for action in ("connect", "publish", "read"):

@@ -1,11 +1,11 @@
 """The old worker's side of a snapshot.
 
 Each round looks at everything and sends what differs from what it sent before, so no code that changes
-state has to know about upgrades. The last round, in the freeze, costs about a microsecond for each
-connection that has not changed.
+state has to know about upgrades.
 """
 
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from copy import copy
 from operator import attrgetter
 from typing import Any
@@ -35,12 +35,22 @@ _READERS = {
     record: attrgetter(*("space.id" if name == "app" else name for name in record.__struct_fields__))
     for record in (SocketRecord, VisitorRecord, SessionRecord)
 }
+# A connection with nothing under way changes only through its input, its timer, an outbox or a close.
+# Looking for just those signs keeps the last round, in the freeze, short.
+_SIGNS: defaultdict[type, Callable[[Any], Any]] = defaultdict(
+    lambda: attrgetter("direct"),
+    {
+        Session: attrgetter("heard_at", "due", "direct"),
+        Visitor: attrgetter("idle_since", "inbox", "reading", "due", "direct"),
+    },
+)
+_MUTABLE = {dict, list, bytearray}
 
 
 class Capture:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._connections: dict[int, tuple[Any, ...]] = {}
+        self._signs: dict[int, tuple[Any, ...] | None] = {}
         self._records: dict[Hashable, Any] = {}
         self._webhooks: dict[str, Any] = {}
         self._frames: dict[int, bytes] = {}  # Holding them keeps their ids from being reused.
@@ -66,16 +76,14 @@ class Capture:
 
     def _round(self, paused_at: float) -> Iterator[None]:
         """Yields after each change."""
-        node, sent = self._node, self._connections
+        node, sent = self._node, self._signs
         connections = {each.id: each for each in node.reactor.connections.values()}
         self._batch.closed += sent.keys() - connections.keys()
         for closed in self._batch.closed:
             del sent[closed]
         for connection_id, connection in connections.items():
-            kind = SocketRecord if connection.closing else _RECORDS[type(connection)]
-            values = _READERS[kind](connection)
-            if values != sent.get(connection_id) and connection.fd >= 0:
-                self._add_connection(connection, kind, values)
+            if _SIGNS[type(connection)](connection) != sent.get(connection_id) and connection.fd >= 0:
+                self._add_connection(connection)
                 yield
         for key, record in self._other_records(paused_at):
             if record != self._records.get(key):
@@ -86,18 +94,18 @@ class Capture:
         self._batch.webhooks = dict.fromkeys(before.keys() - self._webhooks.keys())
         self._batch.webhooks |= {key: each for key, each in self._webhooks.items() if each != before.get(key)}
 
-    def _add_connection(
-        self, connection: Connection, kind: type[SocketRecord], values: tuple[Any, ...]
-    ) -> None:
-        values = tuple([copy(each) if isinstance(each, dict | list | bytearray) else each for each in values])
-        record = kind(*values)
+    def _add_connection(self, connection: Connection) -> None:
+        kind = SocketRecord if connection.closing else _RECORDS[type(connection)]
+        record = kind(
+            *[copy(each) if type(each) in _MUTABLE else each for each in _READERS[kind](connection)]
+        )
         if connection.outbox is not None:
             record.outbox = self._outbox_record(connection.outbox)
-        if connection.id not in self._connections:
+        if connection.id not in self._signs:
             self._batch.descriptors.append(connection.id)
             self._fds.append(connection.fd)
-        # An outbox changes in place, so a connection that has one is always sent again.
-        self._connections[connection.id] = values if connection.outbox is None else ()
+        at_rest = connection.direct >= 0 and not connection.busy
+        self._signs[connection.id] = _SIGNS[type(connection)](connection) if at_rest else None
         self._batch.records.append(record)
 
     def _outbox_record(self, outbox: Outbox) -> OutboxRecord:

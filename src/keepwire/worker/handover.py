@@ -107,7 +107,7 @@ class Giving:
         if node.hub.deferring:
             node.hub.deferring = False
             for connection in node.reactor.connections.values():
-                if connection.inbox or not connection.reading or getattr(connection, "waiting", None):
+                if connection.busy:
                     node.reactor.soon(connection.resume)
 
     def _retire(self, paused_at: float) -> NoReturn:

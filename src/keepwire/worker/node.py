@@ -116,8 +116,9 @@ class Node:
         return Clustered(self.hub, self.directory, self.name, self.figures, self.admin.answer)
 
     def _should_leave_accepting(self) -> bool:
-        count, full = len(self.reactor.connections), self.listeners[0].full
-        return self._balance is not None and self._balance.should_wait(count, full)
+        return self._balance is not None and self._balance.should_wait(
+            len(self.reactor.connections), self.listeners[0].full
+        )
 
     def _all_said(self) -> bool:
         connections = self.reactor.connections.values()

@@ -148,7 +148,7 @@ class Restore:
             outbox = Outbox(record.outbox.head, record.outbox.progress_at)
             outbox.extend([self._frames[frame_id] for frame_id in record.outbox.frames])
             connection.open_outbox(outbox)
-        if record.inbox or not record.reading or getattr(record, "waiting", None):
+        if connection.busy:
             self._unfinished.add(connection)
 
     def _seat(self, session: Session, record: SessionRecord) -> None:

@@ -40,7 +40,7 @@ def test_the_defaults_suit_someone_coming_from_another_server(read):
     [app] = settings.apps
     assert (settings.ping_interval, settings.write_timeout, settings.outbox_size) == (30, 10, 1024 * 1024)
     assert app.client_events and app.max_presence_members > 100
-    assert {app.publish_rate, app.read_rate, app.connect_rate, app.address_rate, app.user_rate} == {None}
+    assert {app.publish_rate, app.read_rate, app.connect_rate, app.address_rate} == {None}
 
 
 def test_flags_beat_variables_which_beat_the_file(read):

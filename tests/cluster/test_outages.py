@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.cluster.rig import COUNTING, GAP, REMOVED, changes, received, until_ready, users
+from tests.cluster.rig import ADDED, COUNTING, GAP, REMOVED, changes, received, until_ready, users
 from tests.support.api import fetch
 from tests.support.client import SUBSCRIBED
 from tests.support.redis import Redis
@@ -45,6 +45,7 @@ async def test_while_redis_is_away_clients_stay_and_no_publish_is_accepted(
 ):
     (one, two), room = cluster.nodes, f"presence-{name}"
     bob, ann = await join(two, room, "bob"), await join(one, room, "ann")
+    await bob.expect(ADDED)
     OUTAGES[outage](cluster)
     answer = await one.api().try_publish(f"nowhere-{name}")  # Before the node can have noticed.
     assert (answer.status, answer.cause) == (503, "redis_away")
@@ -61,8 +62,8 @@ async def test_while_redis_is_away_clients_stay_and_no_publish_is_accepted(
     await cluster.heal()
     await late.expect(SUBSCRIBED)
     assert await users(two, room) == ["ann", "bob", "cy"]
-    assert changes([await ann.next(), *await received(two, ann, room)]) == ["+cy"]
-    assert changes(await bob.until("marker")) == ["+ann", "+cy"]
+    assert changes([await ann.next(), await bob.next()]) == ["+cy", "+cy"]
+    assert await received(two, ann, room) == await bob.until("marker") == []
     assert await cluster.webhooks(room) == [
         "channel_occupied",
         *(f"member_added {user}" for user in ("ann", "bob", "cy")),
@@ -123,7 +124,7 @@ async def test_after_a_loss_of_data_the_epoch_changes_and_presence_is_rebuilt_wi
         await join(two, room, "bob"),
         await join(one, room, "ann"),
     )
-    await bob.until("pusher_internal:member_added")
+    await bob.until(ADDED)
     hooks = await cluster.webhooks(room)
 
     await lose_data(cluster, loss, leaver.close)
@@ -186,7 +187,8 @@ async def test_a_node_that_was_cut_off_catches_up_and_reports_what_it_cannot(
     assert await received(two, reader, kept) == []
     gap = await loser.expect(GAP)
     assert (gap["epoch"], gap["seq"]) == (loser.ack["epoch"], 30)
-    assert sorted(changes(await received(two, ann, room))) == ["+bob", "-leaver"]
+    assert sorted(changes(await ann.take(2))) == ["+bob", "-leaver"]
+    assert await received(two, ann, room) == []
 
 
 async def test_nodes_load_their_scripts_again(cluster, join, name):

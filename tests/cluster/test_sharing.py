@@ -134,18 +134,6 @@ async def test_a_member_who_comes_straight_back_on_another_node_causes_no_webhoo
     assert await cluster.webhooks(room) == ["channel_occupied", "member_added ann"]
 
 
-async def test_a_node_that_stops_leaves_its_last_webhooks_to_another(cluster, join, name):
-    (one, two), room = cluster.nodes, f"presence-{name}"
-    two.kill()
-    await cluster.heal()  # So it has never heard of the app.
-    await join(one, room, "ann")
-    assert await asyncio.to_thread(one.stop) == 0
-    await eventually(lambda: {"name": "channel_vacated", "channel": room} in cluster.backend.events)
-    assert await users(two, room) == []
-    assert (await cluster.webhooks(room, [two])).count("member_removed ann") == 1
-    assert two.worker_stats()["counters"]["buried_nodes"] == 0
-
-
 async def test_an_unknown_message_is_counted_and_passed_over(cluster, join, name):
     node = cluster.nodes[0]
     client, before = await join(node, name), node.worker_stats()["counters"]
@@ -200,6 +188,18 @@ async def test_all_that_a_script_touches_is_in_the_slot_of_the_key_that_it_decla
         "cache",
         "key",
     }
+
+
+async def test_a_node_that_stops_leaves_its_last_webhooks_to_another(cluster, join, name):
+    (one, two), room = cluster.nodes, f"presence-{name}"
+    two.kill()
+    await cluster.heal()  # So it has never heard of the app.
+    await join(one, room, "ann")
+    assert await asyncio.to_thread(one.stop) == 0
+    await eventually(lambda: {"name": "channel_vacated", "channel": room} in cluster.backend.events)
+    assert await users(two, room) == []
+    assert (await cluster.webhooks(room, [two])).count("member_removed ann") == 1
+    assert two.worker_stats()["counters"]["buried_nodes"] == 0
 
 
 async def test_nodes_that_start_together_on_postgresql_share_apps_and_a_plans_messages(

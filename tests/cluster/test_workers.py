@@ -51,7 +51,7 @@ async def test_the_others_do_not_wait_for_a_frozen_worker(cluster, join, name):
     assert await received(node, clients[0], name) == []
 
 
-async def test_a_crash_costs_one_workers_connections_and_its_successor_takes_the_next(cluster, join, name):
+async def test_a_crash_costs_one_workers_connections_and_its_successor_catches_up(cluster, join, name):
     (node,) = cluster.nodes
     await eventually(lambda: sockets(node) == [0, 0, 0])
     for _ in range(60):
@@ -60,9 +60,9 @@ async def test_a_crash_costs_one_workers_connections_and_its_successor_takes_the
     os.kill(node.worker_pid, signal.SIGKILL)
     await eventually(lambda: cluster.names() - names)
     assert sockets(node) == [0, *before[1:]]
-    for _ in range(12):
+    for _ in range(50):
         await join(node, name)
-    assert sockets(node)[0] >= 9
+    assert sockets(node)[0] >= 25  # With only its share of the new ones it would have 17.
 
 
 async def test_a_full_worker_leaves_connections_to_the_others_until_all_are_full(serve, open_socket):

@@ -10,7 +10,8 @@ from pathlib import Path
 from time import monotonic
 
 _ENTRY = struct.Struct("dq")  # When it was written, and the count, which is negative for a full worker.
-_FRESH_SECONDS = 0.3  # A worker that has been silent for longer is not waited for.
+# A worker that has been silent for longer is not waited for. A full one waits longer: it could only refuse.
+_PATIENCE, _PATIENCE_WHEN_FULL = 0.3, 3.0
 
 
 class Balance:
@@ -26,11 +27,11 @@ class Balance:
 
     def should_wait(self, count: int, full: bool) -> bool:
         self.post(count, full)
-        now = monotonic()
+        now, patience = monotonic(), _PATIENCE_WHEN_FULL if full else _PATIENCE
         return any(
             index != self._index
             and other >= 0
-            and 0 <= now - at < _FRESH_SECONDS
+            and 0 <= now - at < patience
             and (full or count > other + 2 + other // 32)
             for index, (at, other) in enumerate(_ENTRY.iter_unpack(self._board))
         )

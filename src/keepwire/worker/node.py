@@ -61,6 +61,7 @@ class Node:
 
     def start(self, paused_for: float = 0.0) -> None:
         self.reactor.start(paused_for)
+        self._should_leave_accepting()  # The others need not wait for a tick to learn that we are here.
         self._schedule_tick()
 
     def pause(self) -> None:

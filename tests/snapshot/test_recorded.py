@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from keepwire.limits.overload import Shed
+from keepwire.upgrade import UpgradeError
 from keepwire.worker.records import FORMATS
 from tests.snapshot.scene import CUT, LAST_FRAGMENT, Peer, frame, node_in, publish_request, restore_into
 
@@ -46,3 +47,12 @@ async def test_fields_from_a_later_release_are_ignored_but_its_new_kinds_of_reco
         batch["records"].append({"type": "later"})
         with pytest.raises(msgspec.ValidationError, match="later"):
             await restore_into(node, msgspec.msgpack.encode(batch), [])
+
+
+async def test_a_new_worker_that_cannot_read_history_refuses_the_upgrade(tmp_path):
+    (tmp_path / "history-0.db").write_bytes(b"not a database" * 100)
+    batch = msgspec.msgpack.decode((FOLDER / "format-1.msgpack").read_bytes())
+    upkeep = [record for record in batch["records"] if record["type"] == "standalone"]
+    async with node_in(tmp_path) as node:
+        with pytest.raises(UpgradeError, match="history file"):
+            await restore_into(node, msgspec.msgpack.encode({"records": upkeep}), [])

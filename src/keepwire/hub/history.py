@@ -80,10 +80,18 @@ class History:
             self._read_index(self._disk.db)
         except (sqlite3.Error, OSError) as error:  # Channels without history must work all the same.
             self._count_failure(error)
-            if self._disk:
-                self._disk.close()
-            self._disk, self._last_row, self._reopen_at = None, 0, time.monotonic() + _REOPEN_SECONDS
-            self.shelves.clear()
+            self.give_up()
+
+    @property
+    def usable(self) -> bool:
+        return self._disk is not None
+
+    def give_up(self) -> None:
+        """Until `reopen_if_broken` succeeds."""
+        if self._disk:
+            self._disk.close()
+        self._disk, self._last_row, self._reopen_at = None, 0, time.monotonic() + _REOPEN_SECONDS
+        self.shelves.clear()
 
     def _read_index(self, db: sqlite3.Connection) -> None:
         for app, generation, rules in db.execute("SELECT app, generation, rules FROM generations"):

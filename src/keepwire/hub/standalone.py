@@ -7,6 +7,7 @@ from msgspec import Struct
 from keepwire.hub.broker import Cached
 from keepwire.hub.idempotency import DIGEST_SIZE
 from keepwire.hub.local import LocalBroker
+from keepwire.upgrade._errors import UpgradeError
 
 
 class KeySlot(Struct, frozen=True, gc=False, tag="keys"):
@@ -23,6 +24,7 @@ class Window(Struct, frozen=True, gc=False, tag="window"):
 class Upkeep(Struct, frozen=True, tag="standalone"):
     quiet_counts: list[tuple[tuple[str, str], tuple[float, bool]]]
     counters: dict[str, int]
+    history_usable: bool = True
 
 
 Record = Cached | KeySlot | Window | Upkeep
@@ -76,7 +78,7 @@ class Standalone(LocalBroker):
             yield ("keys", slot), KeySlot(slot, b"".join(keys))
         for key, seconds, stamps in tuple(self.limiter.capture()):
             yield ("window", key, seconds), Window(key, seconds, stamps)
-        yield "standalone", Upkeep(list(self.counts.quiet.items()), self.counters())
+        yield "standalone", Upkeep(list(self.counts.quiet.items()), self.counters(), self.log.usable)
 
     def cancel_handover(self) -> None:
         self.log.retention.suspended = False
@@ -93,7 +95,11 @@ class Standalone(LocalBroker):
                 self.log.keys.slots[slot] = keys
             case Window(key, seconds, stamps):
                 self.limiter.restore(key, seconds, stamps)
-            case Upkeep(quiet_counts, counters):
+            case Upkeep(quiet_counts, counters, history_usable):
+                if not history_usable:
+                    self.log.give_up()
+                elif not self.log.usable:
+                    raise UpgradeError("it cannot read the history file; see the server's log")
                 self.counts.quiet = dict(quiet_counts)
                 self.cache.evicted = counters["cache_evictions"]
                 self.log.keys.evicted = counters["idempotency_evictions"]

@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -68,12 +69,23 @@ def find_data_dir(config: Path | None) -> Path:
 
 def _read_file(config: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(read_text(config))
+        values = tomllib.loads(text := read_text(config))
     except tomllib.TOMLDecodeError as error:
-        raise SettingsError(f"{config}: not valid TOML: {error}") from None
+        raise SettingsError(
+            f"{config}: not valid TOML: {error}{_pasted_character(text, str(error))}"
+        ) from None
     if isinstance(folder := values.get("data_dir"), str):
         values["data_dir"] = config.parent / Path(folder).expanduser()
     return values
+
+
+def _pasted_character(text: str, error: str) -> str:
+    """Names what a web page or a word processor has left on the bad line, and no editor shows."""
+    number = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if found := re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d\ufeff]", line):
+        return f"; that line has a {unicodedata.name(found[0]).lower()}, so type it again"
+    return "; remove the ``` lines" if line.startswith("```") else ""
 
 
 def _add_variables(values: dict[str, Any], environ: Mapping[str, str]) -> dict[str, str]:

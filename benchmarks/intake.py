@@ -1,13 +1,15 @@
 """The telemetry intake: samples a second beside vmagent, memory a series, and neighbours in a retry storm.
 
-The first part ends in a real VictoriaMetrics, which shares the load's core. The others end in a sink that
-discards what it gets. `--seconds 0`, `--series 0` and `--storm-seconds 0` each leave a part out.
+The target for speed is judged into a sink that counts what it gets, since a VictoriaMetrics on the load's
+core could set the figure itself. The figures into a real one follow, beside those with no relay.
+`--seconds 0`, `--series 0` and `--storm-seconds 0` each leave a part out.
 """
 
 import asyncio
 import gc
 import multiprocessing
 import os
+import socket
 import tempfile
 import time
 from collections import Counter
@@ -16,6 +18,7 @@ from itertools import cycle
 from statistics import median
 
 import aiohttp
+import cramjam
 import psutil
 import uvloop
 from aiohttp import web
@@ -110,47 +113,62 @@ def cpu_seconds(process):
     return sum(process.cpu_times()[:2])
 
 
-def compare_throughput(options, card):
-    bodies = batches(10)
+def compare_relays(backend_port, seconds, rounds, card, direct=False):
+    """Returns each relay's samples a second, as counted by the back end."""
+    bodies, backend, statuses = batches(10), f"http://127.0.0.1:{backend_port}", Counter()
     with ExitStack() as stack:
-        victoria = stack.enter_context(VictoriaMetrics("-memory.allowedBytes=1GB"))
-        server = stack.enter_context(intake_server(victoria.url))
+        server = stack.enter_context(intake_server(backend))
         port, spool = free_port(), stack.enter_context(tempfile.TemporaryDirectory())
-        flags = [f"-httpListenAddr=127.0.0.1:{port}", f"-remoteWrite.url={victoria.url}/api/v1/write"]
-        flags += [f"-remoteWrite.tmpDataPath={spool}", "-remoteWrite.label=kw_tenant=2", "-loggerLevel=ERROR"]
-        vmagent = stack.enter_context(running([*ON_SERVER_CORE, require("vmagent"), *flags], port))
+        flags = [f"-httpListenAddr=127.0.0.1:{port}", f"-remoteWrite.url={backend}/api/v1/write"]
+        flags += [f"-remoteWrite.tmpDataPath={spool}", f"-remoteWrite.label=kw_tenant={APP.id}"]
+        command = [*ON_SERVER_CORE, require("vmagent"), *flags, "-loggerLevel=ERROR"]
+        vmagent = stack.enter_context(running(command, port))
         relays = {
             "keepwire": (server.write_url, server.intake),
             "vmagent": (f"http://127.0.0.1:{port}/api/v1/write", psutil.Process(vmagent.pid)),
         }
-        statuses = Counter()
+        if direct:
+            relays["no relay"] = f"{backend}/api/v1/write?extra_label=kw_tenant={APP.id}", None
 
-        def stored():
-            return Agent(victoria.port).figure("vm_rows_inserted_total", "promremotewrite")
+        def arrived():
+            return Agent(backend_port).figure("vm_rows_inserted_total", "promremotewrite")
 
         def relay(name, bodies):
             """Samples a second, and a second of the relay's CPU. vmagent answers before it has relayed."""
             url, process = relays[name]
-            before, cpu, start = stored(), cpu_seconds(process), time.monotonic()
+            before, cpu, start = arrived(), process and cpu_seconds(process), time.monotonic()
             answers = uvloop.run(send_all(url, bodies))
             statuses.update(answers)
             samples = answers[204] * BATCH
-            wait_until(lambda: stored() >= before + samples, 60)
-            return samples / (time.monotonic() - start), samples / (cpu_seconds(process) - cpu)
+            while arrived() < before + samples:
+                assert time.monotonic() < start + 40, f"{name} did not deliver everything"
+                time.sleep(0.1)
+            return samples / (time.monotonic() - start), process and samples / (cpu_seconds(process) - cpu)
 
         for name in relays:
-            relay(name, iter(bodies * 3))
-        rates, efficiencies = {name: [] for name in relays}, {name: [] for name in relays}
-        for name in alternating(list(relays), options.rounds):
-            rate, efficiency = relay(name, repeated(bodies, options.seconds))
-            rates[name].append(rate)
-            efficiencies[name].append(efficiency)
-    for name in relays:
-        show_rounds(f"{name}: samples a second into VictoriaMetrics", rates[name])
-        show_rounds(f"{name}: samples a second of its own CPU", efficiencies[name])
+            relay(name, iter(bodies * 2))
+        results = {name: [] for name in relays}
+        for name in alternating(list(relays), rounds):
+            results[name].append(relay(name, repeated(bodies, seconds)))
+    rates = {}
+    for name, pairs in results.items():
+        rates[name], per_cpu = zip(*pairs, strict=True)
+        show_rounds(f"{name}: samples a second", rates[name])
+        if relays[name][1]:
+            show_rounds(f"{name}: samples a second of its own CPU", per_cpu)
     show("keepwire / vmagent", median_ratio(rates["keepwire"], rates["vmagent"]))
-    card.at_least("samples a second, of known series", median(rates["keepwire"]), 500_000)
     card.at_most("requests that did not pass whole", statuses.total() - statuses[204], 0)
+    return rates
+
+
+def compare_throughput(sink_port, options, card):
+    print("Into a sink that unpacks and counts")
+    rates = compare_relays(sink_port, options.seconds, options.rounds, card)
+    card.at_least("samples a second, of known series", median(rates["keepwire"]), 500_000)
+    print("\nInto VictoriaMetrics, on the load's core")
+    with VictoriaMetrics("-memory.allowedBytes=1GB") as victoria:
+        compare_relays(victoria.port, options.seconds / 2, 3, card, direct=True)
+    print()
 
 
 def measure_memory(sink_url, options, card):
@@ -222,13 +240,24 @@ def storm(url, connections):
 
 
 def sink(port):
+    counted = Counter()
+
     async def discard(request):
-        await request.read()
+        body = await request.read()
+        counted["samples"] += bytes(cramjam.snappy.decompress_raw(body)).count(b"__name__")
         return web.Response(status=204)
 
-    app = web.Application()
-    app.router.add_route("*", "/{path:.*}", discard)
+    async def report(_):
+        return web.Response(text=f'vm_rows_inserted_total{{type="promremotewrite"}} {counted["samples"]}\n')
+
+    app = web.Application(client_max_size=2**25, handler_args={"auto_decompress": False})
+    app.add_routes([web.post("/api/v1/write", discard), web.get("/metrics", report)])
     web.run_app(app, host="127.0.0.1", port=port, print=None, access_log=None, loop=uvloop.new_event_loop())
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextmanager
@@ -243,11 +272,12 @@ def in_background(function, *arguments):
 
 
 if __name__ == "__main__":
-    options = begin(__doc__, seconds=4.0, series=1_000_000, storm_seconds=6.0, storm=32, rounds=5)
+    options = begin(__doc__, seconds=2.5, series=1_000_000, storm_seconds=5.0, storm=32, rounds=5)
     card, sink_port = Scorecard(), free_port()
-    if options.seconds:
-        compare_throughput(options, card)
     with in_background(sink, sink_port):
+        wait_until(lambda: is_listening(sink_port))
+        if options.seconds:
+            compare_throughput(sink_port, options, card)
         if options.series:
             measure_memory(f"http://127.0.0.1:{sink_port}", options, card)
         if options.storm_seconds:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from itertools import repeat
 from typing import TYPE_CHECKING
 
+import re2  # type: ignore[import-untyped]
 from xxhash import xxh3_64_intdigest
 
 from keepwire.intake import remote_write
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from keepwire.intake.shared import Shared
 
 _TENANT_LABEL = TENANT_LABEL.encode()
+_find_tenant_label = re2.compile(_TENANT_LABEL).search  # Several times as fast as `in`.
 _RESERVED = frozenset({_TENANT_LABEL, b"vm_account_id", b"vm_project_id"})
 _MAX_NAME = 256  # Beyond these VictoriaMetrics cuts a label short, or drops the series without a word.
 _MAX_VALUE = 4096
@@ -62,7 +64,7 @@ class Gate:
         self._room -= len(label_sets)
         series = self._ledger.series
         ids = list(map(xxh3_64_intdigest, label_sets, repeat(series.seed)))
-        if _TENANT_LABEL in together:  # Isolation must not rest on a fast hash having no collisions.
+        if _find_tenant_label(together):  # Isolation must not rest on a fast hash having no collisions.
             for place, label_set in enumerate(label_sets):
                 if _TENANT_LABEL in label_set:
                     strong = hashlib.blake2b(label_set, digest_size=8, key=series.seed.to_bytes(8))

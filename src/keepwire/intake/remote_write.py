@@ -8,7 +8,7 @@ runs for each label or sample:
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -78,14 +78,14 @@ def parts(request: bytes, max_series: int) -> Iterator[bytes]:
     yield request[begun:]
 
 
-def label_sets(request: bytes, room: int, max_series: int) -> tuple[bytes, list[bytes]]:
+def label_sets(request: bytes, room: int, max_series: int) -> tuple[bytes, Sequence[bytes]]:
     """The labels of all series together, and each one's: a TimeSeries that holds nothing else."""
     message = _parse("Labelled", request)
     if len(message.timeseries) > room:
         raise too_many(max_series)
     message.DiscardUnknownFields()
     together = message.SerializeToString()
-    return together, _parse("Opaque", together).timeseries[:]
+    return together, _parse("Opaque", together).timeseries  # Not a list, whose copies would cost fresh pages.
 
 
 def labels_of(label_set: bytes, at_most: int) -> list[tuple[bytes, bytes]]:

@@ -5,7 +5,20 @@ from typing import Annotated
 import typer
 
 from keepwire import __version__
-from keepwire.cli import accounts, apps, backup, bench, control, drill, importing, login, plans, serve, talk
+from keepwire.cli import (
+    accounts,
+    apps,
+    backup,
+    bench,
+    control,
+    doctor,
+    drill,
+    importing,
+    login,
+    plans,
+    serve,
+    talk,
+)
 
 app = typer.Typer(
     help="A Pusher-compatible realtime server that keeps its connections.",
@@ -23,6 +36,7 @@ app.command()(talk.publish)
 app.command()(talk.listen)
 app.command()(bench.bench)
 app.command()(drill.drill)
+app.command()(doctor.doctor)
 app.add_typer(apps.apps, name="apps")
 app.add_typer(accounts.accounts, name="accounts")
 app.add_typer(plans.plans, name="plans")

@@ -1,0 +1,86 @@
+"""What the running server says of itself."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from keepwire.doctor.finding import Finding
+from keepwire.net.sending import choose
+from keepwire.settings.server import Settings
+from keepwire.upgrade._control import ask
+
+_TIMEOUT = 10
+
+
+class Server:
+    """`status` is empty if none is running. Raises nothing."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._run = settings, settings.data_dir / "run"
+        self.status: dict[str, Any] = {}
+        self._error: str | None = None
+        try:
+            answer = ask(self._run / "control.sock", {"command": "status"}, _TIMEOUT)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return
+        except OSError as error:
+            answer = {"error": error.strerror or str(error)}
+        self._error = answer.get("error")
+        self.status = {} if self._error else answer
+
+    @property
+    def pid(self) -> int | None:
+        return self.status.get("pid")
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return [each["pid"] for each in self.status.get("children", ()) if each["name"].startswith("worker")]
+
+    def check_health(self) -> Iterator[Finding]:
+        status, folder = self.status, self._settings.data_dir
+        if self._error:
+            advice = "Run the doctor as the server's user. If you did, read the server's log."
+            yield Finding("problem", "server", f"the one on {folder} cannot be asked: {self._error}", advice)
+            return
+        if not status:
+            advice = "Start it, or name its --config or --data-dir. Until then these are this shell's limits."
+            yield Finding("warning", "server", f"none is running on {folder}", advice)
+            return
+        name = f"keepwire {status['version']}, pid {status['pid']}"
+        if status["ready"]:
+            yield Finding("ok", "server", f"{name}, is ready")
+        else:
+            yield Finding("problem", "server", f"{name}, is not ready", "See `keepwire status` and the log.")
+        if restarted := [
+            f"{each['name']} {each['restarts']}" for each in status["children"] if each["restarts"]
+        ]:
+            advice = "The log says why each one ended. A worker that ends closes its connections."
+            yield Finding("problem", "restarts", ", ".join(restarted), advice)
+        else:
+            yield Finding("ok", "restarts", "none since it started")
+        if (last := status["last_upgrade"]) and not last["ok"]:
+            advice = "The old code and settings still run. Mend the cause, and run `keepwire upgrade` again."
+            yield Finding("warning", "upgrade", f"the last one failed: {last['error']}", advice)
+
+    def check_send_path(self) -> Iterator[Finding]:
+        wanted = self._settings.send_path
+        try:
+            path = self._send_path_in_use() or choose(wanted)[0]
+        except OSError as error:
+            yield Finding("problem", "send path", str(error), 'Set send_path = "auto".')
+            return
+        if path != "python":
+            yield Finding("ok", "send path", "c, without io_uring" if path == "c" else path)
+        elif wanted == "python":
+            yield Finding("warning", "send path", "python, the slowest", 'Set send_path = "auto".')
+        else:
+            advice = "Install a C compiler and Python's headers, then install keepwire again."
+            yield Finding("warning", "send path", "python, the slowest: the C extension is missing", advice)
+
+    def _send_path_in_use(self) -> str | None:
+        with suppress(OSError):
+            if self.status:
+                return ask(self._run / "worker-0.sock", {"command": "stats", "apps": []}, _TIMEOUT).get(
+                    "send_path"
+                )
+        return None

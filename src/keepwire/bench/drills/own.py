@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -32,12 +33,80 @@ _START_SECONDS = 120
 async def own_scene(drill: Drill, given: Mapping[str, Any]) -> AsyncIterator[Scene]:
     app = {"id": "drill", "key": "drill", "secret": secrets.token_hex(), **drill.app}
     with TemporaryDirectory(prefix="keepwire-drill-") as name:
-        folder = Path(name)
-        async with _keepwire(folder, {"apps": [app]}) as status:
-            target = Target.parse(status["addresses"]["public"][0], app["id"], app["key"], app["secret"])
-            upgrade = shlex.join([*_KEEPWIRE, "upgrade", "--data-dir", str(folder / "data")])
-            rate = Rate.parse(app["publish_rate"]) if "publish_rate" in app else None
-            yield Scene(target, **{"pid": status["pid"], "command": upgrade, "rate": rate, **given})
+        start = _realtime if drill.subject == "realtime" else _telemetry
+        async with start(drill, Path(name), app, given) as scene:
+            yield scene
+
+
+@asynccontextmanager
+async def _realtime(
+    drill: Drill, folder: Path, app: dict[str, Any], given: Mapping[str, Any]
+) -> AsyncIterator[Scene]:
+    own: dict[str, Any] = {"command": shlex.join([*_KEEPWIRE, "upgrade", "--data-dir", str(folder / "data")])}
+    if "rate" in drill.needs:
+        own["rate"] = given.get("rate", Rate(100, 1))
+        app["publish_rate"] = str(own["rate"])
+    admin_token = secrets.token_hex()
+    async with _keepwire(folder, {"apps": [app], "admin_token": admin_token}) as status:
+        if "rate" not in drill.needs:  # To the limiter drill, a token means an intake.
+            own |= {"stats_url": f"http://{status['addresses']['console'][0]}/stats", "token": admin_token}
+        yield Scene(_target(status, "public", app), pid=status["pid"], **{**own, **given})
+
+
+@asynccontextmanager
+async def _telemetry(
+    drill: Drill, folder: Path, app: dict[str, Any], given: Mapping[str, Any]
+) -> AsyncIterator[Scene]:
+    token, spare_token, read_token, refused_token = (secrets.token_hex() for _ in range(4))
+    app |= {"intake_tokens": [token, spare_token], "read_tokens": [read_token]}
+    expired = {"id": "expired", "key": "expired", "secret": secrets.token_hex(), "account": "expired"}
+    async with _victoria_metrics(folder) as (backend, port):
+        settings = {
+            "apps": [app, expired | {"intake_tokens": [refused_token]}],
+            "accounts": [{"name": "expired", "expires": "2020-01-01"}],
+            "intake": {"port": 0, "metrics_url": f"http://127.0.0.1:{port}"},
+        }
+
+        def stop_backend() -> str:
+            backend.kill()
+            backend.wait()
+            return spare_token
+
+        async with _keepwire(folder, settings) as status:
+            yield Scene(
+                _target(status, "intake", app),
+                pid=backend.pid if drill.subject == "backend" else status["pid"],
+                token=token,
+                read_token=read_token,
+                refused_token=refused_token,
+                realtime=_target(status, "public", app),
+                stop_backend=stop_backend,
+                **given,
+            )
+
+
+def _target(status: dict[str, Any], listener: str, app: dict[str, Any]) -> Target:
+    return Target.parse(status["addresses"][listener][0], app["id"], app["key"], app["secret"])
+
+
+@asynccontextmanager
+async def _victoria_metrics(folder: Path) -> AsyncIterator[tuple["subprocess.Popen[bytes]", int]]:
+    program = shutil.which("victoria-metrics") or shutil.which("victoria-metrics-prod")
+    if not program:
+        raise CannotRun("a server of its own needs victoria-metrics on PATH; install it, or give --host")
+    flags = [
+        "-httpListenAddr=127.0.0.1:0",
+        f"-storageDataPath={folder}/metrics",
+        "-memory.allowedBytes=512MB",
+    ]
+    log = folder / "victoria-metrics.log"
+    with _running([program, *flags], log) as process:
+
+        def port() -> int | None:
+            sockets = psutil.Process(process.pid).net_connections("tcp")
+            return next((each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN), None)
+
+        yield process, await _started(process, log, port)
 
 
 @asynccontextmanager
@@ -67,9 +136,11 @@ def _running(command: Sequence[str], log: Path) -> Iterator["subprocess.Popen[by
     try:
         yield process
     finally:
-        family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        family = []
+        if process.returncode is None:  # Once it has been waited for, its id may be another's.
+            with suppress(psutil.Error, ProcessLookupError):
+                family = psutil.Process(process.pid).children(recursive=True)
+                os.killpg(process.pid, signal.SIGKILL)
         for member in family:
             with suppress(psutil.Error):
                 member.kill()
@@ -79,7 +150,7 @@ def _running(command: Sequence[str], log: Path) -> Iterator["subprocess.Popen[by
 async def _started(process: "subprocess.Popen[bytes]", log: Path, ready: Callable[[], T | None]) -> T:
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError):
+        with suppress(OSError, psutil.Error):
             if found := ready():
                 return found
         await asyncio.sleep(0.05)

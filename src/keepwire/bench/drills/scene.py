@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from keepwire.bench.drills.verdict import Verdict
 from keepwire.bench.target import Target
@@ -22,6 +22,18 @@ class Scene:
     pid: int | None = None
     command: str | None = None
     rate: Rate | None = None
+    stats_url: str | None = None
+    token: str | None = field(default=None, repr=False)
+    read_token: str | None = field(default=None, repr=False)
+    refused_token: str | None = field(default=None, repr=False)
+    # Only a server of its own has these two.
+    realtime: Target | None = None  # The public port beside the intake.
+    stop_backend: Callable[[], str] | None = None  # Returns a write token whose rate is unspent.
+
+    @property
+    def bearable(self) -> float:
+        """The p99, in seconds, beyond which a bystander has suffered."""
+        return self.timeout / 10
 
 
 @dataclass(frozen=True)
@@ -29,4 +41,7 @@ class Drill:
     run: Callable[[Scene, Verdict], Awaitable[None]]
     seconds: float
     load: int
+    needs: tuple[str, ...] = ()  # Fields of the Scene.
+    # What it tries. The last two are reached through the intake, and differ in which process is watched.
+    subject: Literal["realtime", "intake", "backend"] = "realtime"
     app: Mapping[str, Any] = field(default_factory=dict)  # Its app's settings, on a server of its own.

@@ -15,6 +15,7 @@ from keepwire.bench.drills.scene import CannotRun, Scene
 from keepwire.bench.drills.verdict import causes
 from keepwire.bench.load import Load, sleep_until
 from keepwire.bench.subscriber import Subscriber
+from keepwire.bench.target import raise_descriptor_limit
 
 BIG_EVENT = 9000  # Pusher allows 10 KB.
 _CHANNELS = 20
@@ -24,6 +25,8 @@ _COMMAND_SECONDS = 300
 @asynccontextmanager
 async def audience(scene: Scene, connections: int) -> AsyncIterator[Load]:
     """About that many subscribers, spread over a few channels."""
+    if (limit := raise_descriptor_limit()) < scene.load * 1.5 + 100:
+        raise CannotRun(f"this process may open {limit:,} files; raise `ulimit -Hn` or lower --load")
     async with Load(scene.target, timeout=scene.timeout) as load:
         await fill(load, connections)
         if not load.active:
@@ -64,10 +67,11 @@ async def churn(load: Load, rate: float, stay: float = 1) -> None:
         finally:
             visitor.close()
 
+    due = time.monotonic()
     async with asyncio.TaskGroup() as visits:
         while True:
-            due = time.monotonic() + 1 / rate
             visits.create_task(visit())
+            due = max(due + 1 / rate, time.monotonic() - 1)  # It makes up for a second at most.
             await sleep_until(due)
 
 

@@ -1,5 +1,6 @@
 """A drill's evidence, printed as it comes."""
 
+import math
 from collections.abc import Callable
 
 from keepwire.bench.tally import Stage, Tally
@@ -24,25 +25,31 @@ class Verdict:
     def none_failed(self, tally: Tally, stage: Stage, what: str) -> None:
         self.check(not tally.failed(stage), f"{tally.failed(stage):,} {what}{causes(tally, stage)}")
 
-    def no_damage(self, tally: Tally, whose: str = "") -> None:
-        """Clients that behave well must notice nothing."""
-        self.none_failed(tally, "connect", f"{whose}connects failed, and {tally.connected:,} succeeded")
-        self.none_failed(tally, "dropped", f"{whose}connections were closed")
-        self.none_failed(tally, "publish", f"{whose}publishes failed, and {tally.published:,} were accepted")
-        self.none_failed(tally, "delivery", f"{whose}deliveries went wrong")
-        self.check(tally.received > 0, f"{tally.received:,} {whose}deliveries arrived{delays(tally)}")
+    def no_damage(self, tally: Tally, bearable: float = math.inf) -> None:
+        """Clients that behave well must notice nothing, and their p99 must be within `bearable` seconds."""
+        self.none_failed(tally, "connect", f"connects failed, and {tally.connected:,} succeeded")
+        self.none_failed(tally, "dropped", "connections were closed")
+        self.none_failed(tally, "publish", f"publishes failed, and {tally.published:,} were accepted")
+        self.none_failed(tally, "delivery", "deliveries went wrong")
+        p99 = tally.latency.ms(99)
+        in_time = p99 is not None and p99 <= bearable * 1000
+        self.check(in_time, f"{tally.received:,} deliveries arrived{delays(tally)}")
         if tally.strain:
             self.note(f"The times may be the tester's own: {tally.strain}")
 
     def _line(self, mark: str, text: str) -> None:
-        # A server's answers are quoted here, and must not steer the terminal.
-        self._say(f"{mark:<6} " + "".join(letter if letter.isprintable() else " " for letter in text))
+        self._say(f"{mark:<6} {printable(text)}")
+
+
+def printable(text: str) -> str:
+    """A server's answers are quoted, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def causes(tally: Tally, stage: Stage) -> str:
     found = [(key, times) for key, times in tally.failures.most_common() if key[0] == stage]
     listing = "; ".join(f"{times:,} x {key[1]} ({tally.samples[key].strip()})" for key, times in found[:5])
-    return f": {listing}" if listing else ""
+    return f": {printable(listing)}" if listing else ""
 
 
 def delays(tally: Tally) -> str:

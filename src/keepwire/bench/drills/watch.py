@@ -50,9 +50,6 @@ class Watch:
     def memory(self) -> int:
         return self.samples[-1].usage.memory if self.samples else 0
 
-    def peak(self, since: float = 0) -> int:
-        return max((each.usage.memory for each in self.samples if each.time >= since), default=self.memory)
-
     @contextmanager
     def upgrade(self) -> Iterator[None]:
         """The processes of this moment may end without that being a restart."""
@@ -82,6 +79,10 @@ class Watch:
             verdict.note("Memory and restarts were not watched: give --pid")
             return
         verdict.check(not self.restarts, f"{self.restarts} processes ended or were restarted")
+        if memory := [each.usage.memory / MB for each in self.samples]:
+            verdict.note(
+                f"Memory: {memory[0]:,.0f} MB at first, {max(memory):,.0f} at most, {memory[-1]:,.0f} at last"
+            )
         if not self._seen:
             verdict.note(f"Process {self.pid} is gone, and what followed it was not watched")
 

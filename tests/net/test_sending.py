@@ -143,3 +143,9 @@ sys.exit(pytest.main([{__file__!r}, "-qs", "--noconftest", "-m", "not slow", "-k
     }
     run = subprocess.run([sys.executable, "-c", script], env=os.environ | env, cwd=ROOT, capture_output=True)
     assert run.returncode == 0, (run.stdout + run.stderr).decode()[-5000:]
+
+
+def test_each_connection_can_be_given_its_own_data(send, connection):
+    connections = (*(connection() for _ in range(300)), SimpleNamespace(direct=-1))
+    assert send(connections, tuple(b"%d" % n for n in range(301))) == [(connections[-1], 0)]
+    assert [received(each) for each in connections[:-1]] == [b"%d" % n for n in range(300)]

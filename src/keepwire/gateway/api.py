@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote
 
@@ -61,18 +61,16 @@ class Call:
         """Raises HttpError unless the request is signed. `body` is None while it is still on its way."""
         self.visitor, self.head, self.body = visitor, head, body or b""
         self.gateway = gateway = visitor.gateway
-        if path.startswith("/apps/"):
-            app_id, _, self._route = path[len("/apps/") :].partition("/")
-            tenant = gateway.directory.by_id.get(unquote(app_id) if "%" in app_id else app_id)
-        else:  # The Python SDK leaves the app out when it terminates a user.
-            self._route = path[1:]
+        app_id, signed_path, self._route, self.subject = _parse_path(path)
+        if app_id is None:  # The Python SDK leaves the app out when it terminates a user.
             tenant = gateway.directory.by_key.get(dict(parse_query(query)).get("auth_key", ""))
+        else:
+            tenant = gateway.directory.by_id.get(app_id)
         if tenant is None:
             raise HttpError(404, "unknown_app", "there is no such app")
         self.space = visitor.space = gateway.hub.space(tenant)
         self._now = now = time.time()
         try:
-            signed_path = unquote(path) if "%" in path else path
             self.params = check_request(
                 head.method, signed_path, query, body, tenant.app.key, tenant.secrets(now), now
             )
@@ -81,12 +79,6 @@ class Call:
 
     def start(self) -> None:
         space, route = self.space, self._route
-        self.subject = ""
-        if "/" in route:
-            parts = route.rstrip("/").split("/")
-            if len(parts) > 1:
-                self.subject, parts[1] = unquote(parts[1]), "*"
-            route = "/".join(parts)
         if (found := _ROUTES.get((self.head.method, route))) is None:
             raise _no_route(self.head.method, route)
         self._handler, (action, rate, work) = found
@@ -129,6 +121,17 @@ class Call:
             self._handle()
         else:
             self.visitor.refuse(rate_error(verdict))
+
+
+@lru_cache(maxsize=256)
+def _parse_path(path: str) -> tuple[str | None, str, str, str]:
+    """The app's id, the path as it is signed, the route, and its subject."""
+    parts, app_id, subject = path.rstrip("/").split("/")[1:], None, ""
+    if parts[0] == "apps":
+        app_id, parts = unquote("".join(parts[1:2])), parts[2:]
+    if len(parts) > 1:
+        subject, parts[1] = unquote(parts[1]), "*"
+    return app_id, unquote(path), "/".join(parts), subject
 
 
 def _no_route(method: str, route: str) -> HttpError:

@@ -1,4 +1,4 @@
-/* One buffer to many connections. sending.py holds the Python twin, and says what both promise. */
+/* Writes to many connections at once. sending.py holds the Python twin, and says what both promise. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>
@@ -13,12 +13,18 @@
 
 enum { BATCH = 256, SEND_FLAGS = MSG_DONTWAIT | MSG_NOSIGNAL };
 
-/* Fills sent[i] for every fds[i] that is not negative. Runs without the GIL. */
-typedef void (*Sender)(const int *fds, ssize_t *sent, int count, const char *data, size_t size);
+typedef struct {
+    int fd;
+    const char *data;
+    ssize_t size, sent;
+} Write;
 
-static void send_by_loop(const int *fds, ssize_t *sent, int count, const char *data, size_t size) {
-    for (int i = 0; i < count; i++)
-        if (fds[i] >= 0) sent[i] = send(fds[i], data, size, SEND_FLAGS);
+/* Sets `sent` of every write whose descriptor is not negative. Runs without the GIL. */
+typedef void (*Sender)(Write *writes, int count);
+
+static void send_by_loop(Write *writes, int count) {
+    for (Write *w = writes; w < writes + count; w++)
+        if (w->fd >= 0) w->sent = send(w->fd, w->data, w->size, SEND_FLAGS);
 }
 
 #ifdef IORING_SETUP_DEFER_TASKRUN
@@ -65,14 +71,14 @@ static int ring_open(void) {
     return 0;
 }
 
-/* MSG_DONTWAIT makes each send finish inside the call that submits it, so none outlives `data`. */
-static void send_by_ring(const int *fds, ssize_t *sent, int count, const char *data, size_t size) {
+/* MSG_DONTWAIT makes each send finish inside the call that submits it, so none outlives its data. */
+static void send_by_ring(Write *writes, int count) {
     unsigned start = *ring.sq_tail, tail = start, reaped = 0;
     for (int i = 0; i < count; i++)
-        if (fds[i] >= 0)
+        if (writes[i].fd >= 0)
             ring.sqes[tail++ & ring.sq_mask] = (struct io_uring_sqe){
-                .opcode = IORING_OP_SEND, .fd = fds[i], .addr = (uintptr_t)data,
-                .len = size, .msg_flags = SEND_FLAGS, .user_data = i};
+                .opcode = IORING_OP_SEND, .fd = writes[i].fd, .addr = (uintptr_t)writes[i].data,
+                .len = writes[i].size, .msg_flags = SEND_FLAGS, .user_data = i};
     __atomic_store_n(ring.sq_tail, tail, __ATOMIC_RELEASE);
     while (reaped < tail - start) {
         unsigned unsubmitted = tail - __atomic_load_n(ring.sq_head, __ATOMIC_ACQUIRE);
@@ -85,7 +91,7 @@ static void send_by_ring(const int *fds, ssize_t *sent, int count, const char *d
         }
         unsigned head = *ring.cq_head, end = __atomic_load_n(ring.cq_tail, __ATOMIC_ACQUIRE);
         for (; head != end; head++, reaped++)
-            sent[ring.cqes[head & ring.cq_mask].user_data] = ring.cqes[head & ring.cq_mask].res;
+            writes[ring.cqes[head & ring.cq_mask].user_data].sent = ring.cqes[head & ring.cq_mask].res;
         __atomic_store_n(ring.cq_head, head, __ATOMIC_RELEASE);
     }
 }
@@ -93,38 +99,42 @@ static void send_by_ring(const int *fds, ssize_t *sent, int count, const char *d
 
 static PyObject *direct_name;
 
-static int read_descriptors(PyObject *connections, Py_ssize_t at, int count, int *fds) {
-    for (int i = 0; i < count; i++) {
-        PyObject *direct = PyObject_GetAttr(PyTuple_GET_ITEM(connections, at + i), direct_name);
-        if (!direct) return -1;
-        long fd = PyLong_AsLong(direct);
-        Py_DECREF(direct);
-        if (fd == -1 && PyErr_Occurred()) return -1;
-        fds[i] = fd < 0 || fd > INT_MAX ? -1 : (int)fd;
+static int describe(Write *write, PyObject *connection, PyObject *data) {
+    if (!PyBytes_Check(data)) {
+        PyErr_SetString(PyExc_TypeError, "expected bytes, or a tuple of bytes for each connection");
+        return -1;
     }
+    PyObject *direct = PyObject_GetAttr(connection, direct_name);
+    if (!direct) return -1;
+    long fd = PyLong_AsLong(direct);
+    Py_DECREF(direct);
+    if (fd == -1 && PyErr_Occurred()) return -1;
+    *write = (Write){fd < 0 || fd > INT_MAX ? -1 : (int)fd, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data), 0};
     return 0;
 }
 
 static PyObject *send_with(Sender sender, PyObject *args) {
-    PyObject *connections, *buffer;
-    if (!PyArg_ParseTuple(args, "O!S", &PyTuple_Type, &connections, &buffer)) return NULL;
-    const char *data = PyBytes_AS_STRING(buffer);
-    Py_ssize_t size = PyBytes_GET_SIZE(buffer), total = PyTuple_GET_SIZE(connections);
+    PyObject *connections, *data;
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &connections, &data)) return NULL;
+    Py_ssize_t total = PyTuple_GET_SIZE(connections);
+    int one_each = PyTuple_Check(data) && PyTuple_GET_SIZE(data) == total;
     PyObject *shorts = PyList_New(0);
     if (!shorts) return NULL;
 
     for (Py_ssize_t at = 0; at < total; at += BATCH) {
-        int fds[BATCH], count = (int)Py_MIN(total - at, BATCH);
-        ssize_t sent[BATCH];
-        memset(sent, 0, count * sizeof *sent);
-        if (read_descriptors(connections, at, count, fds) < 0) goto failed;
+        Write writes[BATCH];
+        int count = (int)Py_MIN(total - at, BATCH);
+        for (int i = 0; i < count; i++) {
+            PyObject *own = one_each ? PyTuple_GET_ITEM(data, at + i) : data;
+            if (describe(&writes[i], PyTuple_GET_ITEM(connections, at + i), own) < 0) goto failed;
+        }
         Py_BEGIN_ALLOW_THREADS
-        sender(fds, sent, count, data, size);
+        sender(writes, count);
         Py_END_ALLOW_THREADS
         for (int i = 0; i < count; i++) {
-            if (sent[i] == size) continue;
-            PyObject *pair =
-                Py_BuildValue("On", PyTuple_GET_ITEM(connections, at + i), (Py_ssize_t)Py_MAX(sent[i], 0));
+            if (writes[i].sent == writes[i].size) continue;
+            Py_ssize_t sent = Py_MAX(writes[i].sent, 0);
+            PyObject *pair = Py_BuildValue("On", PyTuple_GET_ITEM(connections, at + i), sent);
             int status = pair ? PyList_Append(shorts, pair) : -1;
             Py_XDECREF(pair);
             if (status < 0) goto failed;

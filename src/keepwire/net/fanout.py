@@ -36,8 +36,9 @@ class Fanout:
     def broadcast(self, audience: Audience, frame: bytes, skip: Collection[Connection] = ()) -> None:
         if audience.pending is None:
             audience.pending = [frame]
+            if not self.unsealed:
+                self._wake()
             self.unsealed.append(audience)
-            self._wake()
         else:
             audience.pending.append(frame)
         if skip:
@@ -71,15 +72,30 @@ class Fanout:
 
     def run(self) -> bool:
         """Seals everything and runs one slice of the jobs. Returns whether all are done."""
+        jobs, budget = self.jobs, SLICE
+        lone: dict[Connection, bytes] = {}
         for audience in self.unsealed:
+            frames, subscribers = audience.pending, audience.subscribers
+            # A channel for each user is common. Their frames need no job, and go out in one call.
+            if frames and not jobs and len(frames) == len(subscribers) == 1 and budget and not audience.skips:
+                (connection,) = subscribers
+                if connection not in lone:
+                    lone[connection], audience.pending = frames[0], None
+                    budget -= 1
+                    continue
             self.seal(audience)
         self.unsealed.clear()
-        jobs, budget = self.jobs, SLICE
+        if lone:
+            self.write_each(lone)
         while jobs and budget > 0:
-            connections, frames = jobs.popleft()
+            connections, write = jobs.popleft()
             budget -= len(connections)
-            self._write(connections, frames)
+            self._write(connections, write)
         return not jobs
+
+    def write_each(self, frames: dict[Connection, bytes]) -> None:
+        for connection, sent in self._send(tuple(frames), tuple(frames.values())):
+            connection.queue((frames[connection],), sent)
 
     def _write(self, connections: tuple[Connection, ...], frames: Sequence[bytes]) -> None:
         if len(connections) == len(frames) == 1:

@@ -12,13 +12,11 @@ from http import HTTPStatus
 import httptools
 
 MAX_HEAD = 16 * 1024
-_TARGET = re.compile(rb"/[!-~]*")
-_POST = re.compile(rb"POST (/[!-~]*+) ")
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})(?:[ \t]*;[^\r\n]{0,200})?")
 _MAX_CHUNKS = 16_384
 # A back end repeats one block of headers, but for the length, and parsing it is a fifth of a publish.
 _KNOWN_HEADS, _KNOWN_HEAD_SIZE = 1024, 1024
-_known_heads: dict[bytes, "Head"] = {}
+_known_heads: dict[str, "Head"] = {}
 
 
 def response(
@@ -92,21 +90,21 @@ class Head:
 def parse_head(buffer: bytes | bytearray) -> tuple[Head, str, int] | None:
     """The head at the start of `buffer` as (head, target, where it ends), or None if it is incomplete."""
     end = buffer.find(b"\r\n\r\n", 0, MAX_HEAD) + 4
-    if (post := _POST.match(buffer, 0, end)) and (head := _known_heads.get(bytes(buffer[post.end() : end]))):
-        return head, post[1].decode(), end
     if end < 4:
         _check_unfinished(buffer)
         return None
-    parts = bytes(buffer[:end]).split(b" ", 2)
-    if len(parts) < 3 or not _TARGET.fullmatch(parts[1]):
+    parts = buffer[:end].decode("latin-1").split(" ", 2)
+    if len(parts) < 3 or not (parts[1].startswith("/") and parts[1].isascii() and parts[1].isprintable()):
         raise HttpError(400, "bad_http", "this is not valid HTTP: expected METHOD /path HTTP/1.1")
     method, target, rest = parts
+    if method == "POST" and (head := _known_heads.get(rest)):
+        return head, target, end
     head = Head(buffer[:end])
-    if method == b"POST" and len(rest) <= _KNOWN_HEAD_SIZE:
+    if method == "POST" and len(rest) <= _KNOWN_HEAD_SIZE:
         if len(_known_heads) >= _KNOWN_HEADS:
             _known_heads.clear()
         _known_heads[rest] = head
-    return head, target.decode(), end
+    return head, target, end
 
 
 def _check_unfinished(buffer: bytes | bytearray) -> None:

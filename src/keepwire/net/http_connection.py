@@ -113,9 +113,13 @@ class HttpConnection(Connection):
             self._take_requests()
 
     def _take_requests(self) -> None:
-        reactor = self.reactor
+        reactor, answers = self.reactor, self.reactor.answers
         while self.inbox:
-            if self.handling or self.outbox is not None or len(reactor.answers.get(self, b"")) > WRITE_SIZE:
+            if (
+                self.handling
+                or self.outbox is not None
+                or (self in answers and len(answers[self]) > WRITE_SIZE)
+            ):
                 self._wait()
                 return
             try:
@@ -194,10 +198,10 @@ class HttpConnection(Connection):
             self.outbox.waiters[:] = [self.resume]
 
     def _send(self, response: bytes) -> None:
-        reactor = self.reactor
-        answers = reactor.answers
+        answers = self.reactor.answers
+        if not answers:
+            self.reactor.wake()
         answers[self] = answers[self] + response if self in answers else response
-        reactor.wake()
 
     def _fail(self, error: HttpError) -> None:
         """Refuses a request whose end we cannot find, or will not wait for."""

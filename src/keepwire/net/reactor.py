@@ -153,8 +153,7 @@ class Reactor:
         try:
             if self.answers:
                 answers, self.answers = self.answers, {}
-                for connection, answer in answers.items():
-                    connection.write(answer)
+                self.fanout.write_each(answers)
             if self.fanout.run() and self._callbacks:
                 self.now = monotonic()
                 for _ in range(min(len(self._callbacks), _CALLBACKS_A_TURN)):

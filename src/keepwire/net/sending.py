@@ -1,27 +1,29 @@
 """The send loop, in its three forms.
 
-Each writes one buffer to the `direct` descriptor of every connection, without waiting, and returns
-those that took less than all of it, with how much they took. A negative descriptor or a failed socket
-takes nothing; epoll reports the failure.
+Each writes to the `direct` descriptor of every connection, without waiting: one buffer to all, or a
+tuple with one for each. It returns those that took less than all of theirs, with how much they took. A
+negative descriptor or a failed socket takes nothing; epoll reports the failure. No connection may
+appear twice, since a short write must not be followed by another.
 """
 
 import os
 import socket
 from collections.abc import Callable
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
-Send = Callable[[tuple[Any, ...], bytes], list[tuple[Any, int]]]
+Send = Callable[[tuple[Any, ...], bytes | tuple[bytes, ...]], list[tuple[Any, int]]]
 
 
-def by_python(connections: tuple[Any, ...], data: bytes) -> list[tuple[Any, int]]:
+def by_python(connections: tuple[Any, ...], data: bytes | tuple[bytes, ...]) -> list[tuple[Any, int]]:
     shorts = []
-    for connection in connections:
+    for connection, own in zip(connections, repeat(data) if isinstance(data, bytes) else data, strict=False):
         try:
-            sent = os.write(connection.direct, data) if connection.direct >= 0 else 0
+            sent = os.write(connection.direct, own) if connection.direct >= 0 else 0
         except OSError:
             sent = 0
-        if sent != len(data):
+        if sent != len(own):
             shorts.append((connection, sent))
     return shorts
 

@@ -12,9 +12,9 @@ MAX_CLOCK_SKEW = 600
 Pairs = list[tuple[str, str]]
 # How every SDK writes a publish. One that passes in this form needs no parsing; any other takes the long way.
 _USUAL_PUBLISH = re.compile(
-    r"auth_key=([^&]+)&(?:auth_signature=([0-9a-f]{64})&)?"
-    r"(auth_timestamp=([0-9]{10})&auth_version=1\.0&body_md5=([0-9a-f]{32}))"
-    r"(?(2)|&auth_signature=([0-9a-f]{64}))"
+    r"auth_key=([^&]+)&(?:auth_signature=(.{64})&)?"
+    r"(auth_timestamp=([0-9]{10})&auth_version=1\.0&body_md5=(.{32}))"
+    r"(?(2)|&auth_signature=(.{64}))"
 )
 
 
@@ -81,7 +81,7 @@ def check_request(
     method: str, path: str, query: str, body: bytes | None, key: str, secrets: Sequence[str], now: float
 ) -> Pairs:
     """Returns any other parameters, as signed. `path` is decoded; `body` is None until it has come."""
-    if body and (usual := _USUAL_PUBLISH.fullmatch(query)):
+    if body and query.isascii() and (usual := _USUAL_PUBLISH.fullmatch(query)):
         given_key, early, rest, stamp, digest, late = usual.groups()
         if (
             given_key == key

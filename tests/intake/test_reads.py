@@ -228,6 +228,16 @@ def test_queries_beyond_the_apps_share_wait_while_others_run(server, own, store)
     assert {answer.result().status for answer in answers} == {200}
 
 
+def test_a_query_that_gets_no_turn_in_time_is_refused(server, store):
+    store.open.clear()
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda _: server["brief"].read(LOGS, {"query": "*"}), range(8)))
+    assert {(each.status, each.cause) for each in answers} == {
+        (504, "query_timeout"),
+        (429, "too_many_queries"),
+    }
+
+
 def test_a_slow_query_is_ended_and_gives_up_its_turn(server, store):
     store.open.clear()
     answer = server["brief"].read(LOGS, {"query": "*", "timeout": "1h"})

@@ -51,7 +51,7 @@ def test_a_bad_change_names_its_setting_and_changes_nothing(registry):
         ({"account": "nobody"}, 'account: there is no account "nobody"'),
         ({"account": "a\0b"}, "control characters"),
         ({"name": "\ud800"}, "name: "),
-        ({"allowed_origins": ["x" * 400] * 400}, "64 KB"),
+        ({"webhooks": [{"url": "http://x/" + "x" * 70_000}]}, "64 KB"),
     ]:
         with pytest.raises(Invalid, match=message):
             registry.update_app(app.id, changes, **BY)

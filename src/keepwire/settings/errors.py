@@ -27,6 +27,8 @@ def explain(error: ValidationError, model: type[BaseModel]) -> list[tuple[str, s
             text = _unknown(model, location)
         elif problem["type"] == "missing":
             text = "is required"
+        elif problem["type"] == "too_long":  # Without the list, whose tables may hold secrets.
+            text = f"expected at most {problem['ctx']['max_length']} entries"
         else:
             text = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
             text = text.replace("a valid tuple", "a list")

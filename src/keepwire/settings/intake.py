@@ -15,6 +15,7 @@ READY_RULES = {"@kubernetes": "(apiserver|etcd|workqueue)_.*_bucket"}
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _ESCAPE = re.compile(r"\\[^1-9]")
+_WIDE_ESCAPES = {r"\u", r"\U", r"\N"}
 _NEEDS_BACKTRACKING = re.compile(r"\(\?(?:<?[=!]|P=|[>(])|\\[1-9]|[*+?}]\+")
 
 
@@ -41,6 +42,9 @@ def check_drop_rules(rules: tuple[str, ...]) -> tuple[str, ...]:
     for rule in rules:
         if rule.startswith("@") and rule not in READY_RULES:
             raise ValueError(f"{rule} is not a ready rule; there is {', '.join(READY_RULES)}")
+        # Python takes milliseconds over each wide range of characters, and workers parse tenants' rules too.
+        if not rule.isascii() or _WIDE_ESCAPES.intersection(_ESCAPE.findall(rule)):
+            raise ValueError(r"expected regular expressions in ASCII, without \u, \U or \N")
         try:
             with warnings.catch_warnings(action="ignore"):
                 re.compile(rule, re.ASCII)

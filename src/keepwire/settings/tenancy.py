@@ -13,12 +13,13 @@ from keepwire.settings.values import (
     Count,
     Delay,
     HttpUrl,
+    Pattern,
+    Patterns,
     RateLimit,
     Seconds,
     Section,
     Size,
     Text,
-    TextList,
 )
 
 WhenSlow = Literal["disconnect", "drop", "latest", "block"]
@@ -38,13 +39,13 @@ _HeaderValue = Annotated[str, StringConstraints(pattern=r"^[ -~]*$")]
 class Webhook(Section):
     url: HttpUrl
     events: tuple[WebhookKind, ...] = get_args(WebhookKind)
-    channels: TextList = ("*",)
+    channels: Patterns = Field(("*",), max_length=20)
     headers: dict[_HeaderName, _HeaderValue] = Field(default_factory=dict)
     batch: bool = False
 
 
 class ChannelRule(Section):
-    match: Text
+    match: Pattern
     history: Amount = 0
     history_age: Seconds = 3600
     when_slow: WhenSlow | None = None
@@ -63,7 +64,7 @@ class App(Section):
     client_events: bool = True
     subscription_count: bool = False
     watchlists: bool = True
-    allowed_origins: TextList = ()
+    allowed_origins: Patterns = Field((), max_length=100)
     auth_deadline: Seconds | None = None
     cache_ttl: Seconds = 1800
     when_slow: WhenSlow = "disconnect"
@@ -90,7 +91,7 @@ class App(Section):
     intake_tokens: Tokens = ()
     read_tokens: Tokens = ()
     max_tokens: Amount = Field(5, le=100)  # Of each kind, that can be made for a stored app.
-    intake_rate: RateLimit = Field("1200/min", validate_default=True)  # type: ignore[assignment]
+    intake_rate: RateLimit = Field("1200/min", validate_default=True)
     max_series: Amount | None = None
     max_new_series: Amount | None = None
     drop_metrics: DropRules = ()

@@ -23,6 +23,8 @@ KB = 1024
 MB = 1024 * KB
 _BYTES = {"": 1, "b": 1, "kb": KB, "kib": KB, "mb": MB, "mib": MB, "gb": KB * MB, "gib": KB * MB}
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_LONGEST = 36500 * 86400  # Any time must fit in a date, and in Redis as milliseconds.
+_MOST_STARS = 8
 
 
 class Section(BaseModel):
@@ -61,6 +63,12 @@ def _as_list(value: object) -> object:
     return value
 
 
+def _few_stars(pattern: str) -> str:
+    if pattern.count("*") > _MOST_STARS:
+        raise ValueError(f"expected a pattern with at most {_MOST_STARS} stars")
+    return pattern
+
+
 def _as_rate(value: object) -> Rate:
     return value if isinstance(value, Rate) else Rate.parse(str(value))
 
@@ -73,13 +81,16 @@ def _http_url(value: str) -> str:
 
 
 Size = Annotated[int, Field(gt=0), BeforeValidator(lambda value: int(_parse_bytes(value)))]
-Delay = Annotated[float, BeforeValidator(parse_seconds)]
-Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds)]
+Delay = Annotated[float, Field(le=_LONGEST), BeforeValidator(parse_seconds)]
+Seconds = Annotated[float, Field(gt=0, le=_LONGEST), BeforeValidator(parse_seconds)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Amount = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_not_boolean)]
 Text = Annotated[str, Field(min_length=1, max_length=500), BeforeValidator(_as_text)]
 TextList = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+# Tenants write patterns, and the worker that all share tries them one by one. So give each list a length.
+Pattern = Annotated[Text, AfterValidator(_few_stars)]
+Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_as_list)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 RateLimit = Annotated[
     Rate,

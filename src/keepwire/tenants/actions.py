@@ -1,13 +1,15 @@
 """The log of admin actions."""
 
+import re
 import time
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, func, insert, select
 
 from keepwire.tenants.schema import actions
 
 KEPT = 10_000
+_TOKEN = re.compile(r" \(token \w+\)$")
 
 
 class AdminAction(NamedTuple):
@@ -26,7 +28,10 @@ def record(db: Connection, actor: str, action: str, target: str, account: str | 
     added = insert(actions).values(time=time.time(), account=account, **row).returning(actions.c.id)
     if db.execute(added).scalar_one() > KEPT:
         # For each actor, so that a busy tenant cannot push out what anyone else has done.
-        own = actions.c.actor == row["actor"]
+        # Its tokens count with it, or each new one would bring a new allowance.
+        owner = _TOKEN.sub("", row["actor"])
+        by_token = func.substr(actions.c.actor, 1, len(f"{owner} (token ")) == f"{owner} (token "
+        own = (actions.c.actor == owner) | by_token
         newest_unwanted = select(actions.c.id).where(own).order_by(actions.c.id.desc()).offset(KEPT).limit(1)
         db.execute(delete(actions).where(own, actions.c.id <= newest_unwanted.scalar_subquery()))
 

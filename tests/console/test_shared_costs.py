@@ -1,0 +1,51 @@
+"""What a tenant may do must stay cheap for the node that it shares."""
+
+import pytest
+
+from keepwire.tenants import actions
+from tests.console.support import Console, ok, refusal
+
+HOOK = {"url": "https://example.com/hook"}
+
+
+@pytest.fixture(scope="module")
+def tenant(tmp_path_factory):
+    with Console(tmp_path_factory.mktemp("costs")) as console:
+        yield console.tenant("acme")
+
+
+@pytest.mark.parametrize(
+    ("setting", "most", "too_much"),
+    [
+        ("allowed_origins", ["a"] * 100, ["a"] * 101),
+        ("allowed_origins", ["*" * 8], ["*" * 9]),
+        ("channels", [{"match": "*" * 8}], [{"match": "*" * 9}]),
+        ("webhooks", [HOOK | {"channels": ["a"] * 20}], [HOOK | {"channels": ["a"] * 21}]),
+        ("cache_ttl", "36500d", 1e308),
+        ("auth_deadline", "36500d", "9" * 400),
+        ("channels", [{"match": "a", "history_age": "36500d"}], [{"match": "a", "history_age": 1e308}]),
+        ("drop_metrics", ["[ -~]"], ["[ -\uffff]"]),
+        ("drop_metrics", [r"\\u"], [r"[ -\uffff]"]),
+    ],
+)
+def test_a_tenants_settings_are_bounded(tenant, setting, most, too_much):
+    app = ok(tenant.post("apps", json={setting: most}))
+    response = tenant.patch(f"apps/{app['id']}", json={setting: too_much})
+    assert refusal(response) == (422, "invalid")
+    assert setting in response.json()["error"]
+
+
+def test_new_tokens_give_a_tenant_no_more_room_in_the_log(console, operator, monkeypatch):
+    monkeypatch.setattr(actions, "KEPT", 3)
+    tenant = console.tenant("acme")
+    for number in range(4):
+        token = ok(tenant.post("tokens", json={"name": "script"}))["token"]
+        ok(console.client(token).post("apps", json={"name": f"app {number}"}))
+    monkeypatch.undo()
+    actors = [action["actor"].split()[0] for action in ok(operator.get("actions"))]
+    assert actors == ["account"] * 3 + ["operator"] * 2
+
+
+def test_too_many_webhooks_are_refused_without_quoting_them(tenant):
+    response = tenant.post("apps", json={"webhooks": [{"url": "https://a:hunter2@example.com"}] * 21})
+    assert response.json()["error"] == "webhooks: expected at most 20 entries"

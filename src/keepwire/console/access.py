@@ -41,6 +41,7 @@ async def _signed_in(
     sent = request.headers.get(CSRF_HEADER, "").encode()
     if caller.csrf and request.method != "GET" and not hmac.compare_digest(sent, caller.csrf.encode()):
         raise Refused(403, "csrf", f"a change made with a login needs its {CSRF_HEADER} header")
+    request.state.is_operator = caller.account is None
     return caller
 
 

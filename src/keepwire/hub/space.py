@@ -60,19 +60,39 @@ class Client(WebSocket):
 class Channel(Audience):
     """Exists while it has a subscriber on this node, or one on its way."""
 
-    __slots__ = ("joining", "kind", "members", "name", "position", "replaying", "rule", "sockets")
+    __slots__ = (
+        "_rule",
+        "_rules",
+        "_space",
+        "joining",
+        "kind",
+        "members",
+        "name",
+        "position",
+        "replaying",
+        "sockets",
+    )
     subscribers: dict[Client, None]
 
-    def __init__(self, name: str, rule: Rule) -> None:
+    def __init__(self, name: str, space: "Space") -> None:
         super().__init__()
         self.name = name
         self.kind = kind_of(name)
-        self.rule = rule
+        self._space = space
+        self._rules, self._rule = space.tenant.rules, space.tenant.rule(name)
         self.joining = 0  # Subscribes that wait for the broker.
         self.position: Position | None = None  # Of the last numbered event that was sent live.
         self.replaying: dict[Client, Replay] = {}  # They get numbered events from history instead.
         self.members: dict[str, Raw] = {}  # In the whole cluster.
         self.sockets: dict[str, int] = {}  # Of each member, on this node.
+
+    @property
+    def rule(self) -> Rule:
+        """Follows a change at its next use. Matching all of an app's channels at once could take seconds."""
+        tenant = self._space.tenant
+        if self._rules is not tenant.rules:
+            self._rules, self._rule = tenant.rules, tenant.rule(self.name)
+        return self._rule
 
 
 class Space:
@@ -94,7 +114,7 @@ class Space:
     def open(self, name: str) -> Channel:
         channel = self.channels.get(name)
         if channel is None:
-            channel = self.channels[name] = Channel(name, self.tenant.rule(name))
+            channel = self.channels[name] = Channel(name, self)
             self._presence_channels += channel.kind.presence
         return channel
 

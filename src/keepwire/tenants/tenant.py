@@ -81,11 +81,11 @@ class Tenant:
         self.blocks = "block" in (app.when_slow, *(rule.when_slow for rule in app.channels))
         self.history_size = min(app.max_history_size, plan.max_history_size or app.max_history_size)
         most = sys.maxsize if plan.max_history is None else plan.max_history
-        self._rules = [
+        self.rules = [
             (rule.match, Rule(rule.when_slow or app.when_slow, min(rule.history, most), rule.history_age))
             for rule in app.channels
         ]
-        self.history_rules = repr([(pattern, rule.history > 0) for pattern, rule in self._rules])
+        self.history_rules = repr([(pattern, rule.history > 0) for pattern, rule in self.rules])
         self._other_channels = Rule(app.when_slow, 0, 0)
         self.rates: dict[str, tuple[Check, ...]] = {}
         for action in ("connect", "publish", "read"):
@@ -144,7 +144,7 @@ class Tenant:
         return (app.secret,)
 
     def rule(self, channel: str) -> Rule:
-        for pattern, rule in self._rules:
+        for pattern, rule in self.rules:
             if matches(pattern, channel):
                 return rule
         return self._other_channels

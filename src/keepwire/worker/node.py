@@ -83,11 +83,8 @@ class Node:
 
     def refresh_tenants(self) -> None:
         for tenant in self.roster.refresh():
-            if space := self.hub.spaces.get(tenant.app.id):
-                for channel in space.channels.values():
-                    channel.rule = tenant.rule(channel.name)
-                if self.reactor.running:
-                    self._enforce_standing(space)
+            if (space := self.hub.spaces.get(tenant.app.id)) and self.reactor.running:
+                self._enforce_standing(space)
 
     async def drain(self) -> None:
         """A real stop. Clients get events until their turn, and back ends are served to the last."""

@@ -1,0 +1,18 @@
+from keepwire.hub.space import Space
+from keepwire.settings.tenancy import App
+from keepwire.tenants.tenant import Standing, Tenant
+
+
+def app(when_slow):
+    return App(id="1", key="k", secret="s", channels=[{"match": "a*", "when_slow": when_slow}])
+
+
+def test_an_open_channel_follows_a_change_and_is_matched_only_when_next_used(monkeypatch):
+    tenant, matched = Tenant(app("drop"), Standing(), stored=True), []
+    space, rule = Space(tenant, verbose=False), tenant.rule
+    used, _ = space.open("a1"), space.open("a2")
+    assert used.rule.when_slow == "drop"
+    monkeypatch.setattr(tenant, "rule", lambda name: matched.append(name) or rule(name))
+    tenant.update(app("latest"), tenant.standing, stored=True)
+    assert [used.rule.when_slow for _ in range(2)] == ["latest", "latest"]
+    assert matched == ["a1"]

@@ -16,6 +16,7 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { JOINING_AT_ONCE = 100, PATIENCE_SECONDS = 20, UNREAD_MAX = 1024, EVENT_MARK = '~' };
 enum { TEXT = 0x81, CLOSE = 0x88, PING = 0x89, PONG = 0x8a };
@@ -30,7 +31,7 @@ struct peer {
 };
 
 static const char *prefix;
-static int epoll;
+static int publish_port, epoll;
 static long joined, answered, refused, deliveries, owed, *accepted, *audience;
 
 static _Noreturn void fail(const char *format, ...) {
@@ -130,6 +131,10 @@ static size_t take_response(struct peer *peer, const char *bytes, size_t availab
     }
     answered++;
     peer->state = FREE_TO_PUBLISH;
+    if (strcasestr(bytes, "\r\nconnection: close")) { /* Sockudo says so in every answer. */
+        close(peer->fd);
+        open_peer(peer, publish_port, FREE_TO_PUBLISH);
+    }
     return size;
 }
 
@@ -164,7 +169,8 @@ static void wait_until_joined(long count) {
 
 int main(int argc, char **argv) {
     if (argc != 12) fail("run this through client.py");
-    int port = atoi(argv[1]), publish_port = atoi(argv[2]);
+    int port = atoi(argv[1]);
+    publish_port = atoi(argv[2]);
     const char *key = argv[3];
     prefix = argv[4];
     int subscriber_count = atoi(argv[5]), channel_count = atoi(argv[6]), publisher_count = atoi(argv[7]);

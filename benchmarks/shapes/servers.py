@@ -21,7 +21,7 @@ SOCKUDO = {
     "RATE_LIMITER_ENABLED": "false",
     "METRICS_ENABLED": "false",
     "METRICS_HOST": "127.0.0.1",
-    "RUST_LOG": "warn",  # At its default it logs every connection.
+    "RUST_LOG": "off",  # Even at "error" it logs every connection that is reset.
     "SOCKUDO_DEFAULT_APP_ID": APP.id,
     "SOCKUDO_DEFAULT_APP_KEY": APP.key,
     "SOCKUDO_DEFAULT_APP_SECRET": APP.secret,

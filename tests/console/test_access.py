@@ -141,3 +141,17 @@ def test_a_tenant_cannot_change_its_own_terms(world):
         world.stranger.delete("accounts/stranger"),
     ):
         assert refusal(response) == (403, "operator_only")
+
+
+def test_a_token_cannot_make_one_that_outlives_it(world):
+    first = ok(world.stranger.post("tokens", json={"name": "for a day", "days": 1}))
+    second = ok(world.client(first["token"]).post("tokens", json={"name": "for ever"}))
+    assert second["expires"] == pytest.approx(first["expires"], abs=30)
+
+
+def test_a_suspended_account_cannot_make_apps(world):
+    ok(world.operator.patch("accounts/stranger", json={"suspended": True}))
+    try:
+        assert refusal(world.stranger.post("apps", json={"name": "more"})) == (403, "account_suspended")
+    finally:
+        ok(world.operator.patch("accounts/stranger", json={"suspended": False}))

@@ -28,6 +28,7 @@ class Caller(NamedTuple):
     actor: str  # For the log of admin actions.
     credential: str | None = None
     csrf: str | None = None  # Only a login has one: browsers send its cookie unasked.
+    expires: float | None = None  # Of a token.
 
     def owns(self, account: str | None) -> bool:
         return self.account is None or self.account == account
@@ -94,7 +95,9 @@ class Doorman:
         if found is None:
             return None
         if kind == "token":
-            return Caller(found.account, f"{_actor(found.account)} (token {found.id})", found.id)
+            return Caller(
+                found.account, f"{_actor(found.account)} (token {found.id})", found.id, expires=found.expires
+            )
         return Caller(found.account, _actor(found.account), found.id, digest(f"csrf:{secret}"))
 
     def _open_login(self, account: str | None, stamp: str | None, address: str) -> str:

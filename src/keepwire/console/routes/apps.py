@@ -57,6 +57,8 @@ def list_apps(account: Scope, console: Console) -> list[AppSummary]:
 @router.post("/apps", status_code=201)
 def create_app(body: AppChanges, caller: SignedIn, console: Console) -> AppDetail:
     """Generates the id, key and secret unless the operator gives them."""
+    if caller.account and console.registry.account(caller.account).suspended:
+        raise Refused(403, "account_suspended", "a suspended account cannot make apps")
     values = {"account": caller.account} | _permitted(body.given(), caller)
     return _detail(console.registry.create_app(values, actor=caller.actor), console)
 

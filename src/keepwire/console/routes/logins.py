@@ -1,5 +1,7 @@
 """Signing in and out, and tokens."""
 
+import math
+import time
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -95,7 +97,10 @@ def create_token(body: TokenRequest, caller: SignedIn, console: Console) -> NewT
         raise NotFound(f'there is no account "{account}"')
     if account is not None:
         console.registry.account(account)
-    issued, secret = console.credentials.issue("token", body.name, account, body.days and body.days * 86400)
+    seconds: float | None = body.days and body.days * 86400
+    if caller.expires is not None:  # Or a token could outlive itself.
+        seconds = min(seconds or math.inf, max(1.0, caller.expires - time.time()))
+    issued, secret = console.credentials.issue("token", body.name, account, seconds)
     console.registry.record_action(
         "token.create", issued.id, account=account, detail=body.name, actor=caller.actor
     )

@@ -188,3 +188,30 @@ def test_nodes_share_series_and_rates_and_carry_on_without_redis(start, stack, m
         return redis.client.zcard("kw:{7}:intake:series") == 3
 
     wait_until(refilled)
+
+
+def test_the_budget_follows_a_sentinel_failover(start, stack, mock_backends):
+    master = stack.enter_context(Redis("repl-diskless-sync-delay 0"))
+    replica = stack.enter_context(Redis(f"replicaof 127.0.0.1 {master.port}", "replica-read-only no"))
+    wait_until(lambda: replica.client.info()["master_link_status"] == "up")
+    sentinel = stack.enter_context(
+        Redis(f"sentinel monitor main 127.0.0.1 {master.port} 1", args=["--sentinel"])
+    )
+    url, key = f"redis+sentinel://127.0.0.1:{sentinel.port}/main", "kw:{7}:intake:series"
+    app = start(mock_backends, {"full": {"id": "7", "max_series": 3} | FAST}, {"redis": url})["full"]
+
+    def replica_knows_both():
+        assert app.left_out(many("up", 2)) is None
+        return replica.client.zcard(key) == 2
+
+    wait_until(replica_knows_both)
+    wait_until(lambda: [each["flags"] for each in sentinel.client.sentinel_slaves("main")] == ["slave"])
+    replica.client.zpopmin(key)  # As if it lagged.
+    sentinel.client.sentinel_failover("main")
+    wait_until(lambda: sentinel.client.sentinel_get_master_addr_by_name("main", True)[1] == replica.port)
+    # The intake moves with no request in progress, so no failure tells it that anything was lost.
+    wait_until(lambda: any(each["cmd"].startswith("script") for each in replica.client.client_list()))
+    wait_until(lambda: app.server.ask_intake("stats")["redis"]["up"])
+    wait_until(replica_knows_both)
+    replica.client.zadd(key, {"elsewhere": 2**40})  # As if another node had admitted a series.
+    assert app.left_out(many("up", 3)) == "max_series=1"

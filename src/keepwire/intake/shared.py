@@ -63,6 +63,7 @@ class Shared:
         self.failures = 0
         self._dialer = Dialer(url, LIMIT_SCRIPT, _SCRIPT)
         self._wire = Wire()
+        self._dialled_at = 0.0
         self.limiter = SharedWindows(lambda: self._wire)
 
     @property
@@ -72,6 +73,7 @@ class Shared:
     async def connect(self) -> None:
         try:
             self._wire = await self._dialer.dial()
+            self._dialled_at = time.monotonic()
         except Failed as error:
             log.occasionally("series and rates are not shared while Redis is away", cause=str(error))
 
@@ -126,7 +128,8 @@ class Shared:
             ledger.shared = None
             return None
         seed, was_empty, active, new, answers = answer
-        if was_empty or ledger.shared is None:  # Redis has lost our series, or has missed some.
+        # Redis has lost our series, has missed some, or may be a replica that lagged.
+        if was_empty or ledger.shared is None or ledger.shared_at < self._dialled_at:
             series.renew_all()
         ledger.shared, ledger.shared_at = (active, new), time.monotonic()
         return int(seed), answers

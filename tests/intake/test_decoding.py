@@ -59,6 +59,14 @@ def test_any_times_are_read_or_refused(given):
         assert names.count("start") == names.count("end") == 1
 
 
+def test_a_resource_in_pieces_has_the_limit_of_a_whole_one():
+    piece = field(1, field(1, field(1, b"k") + field(2, field(1, b"v" * 100_000))))
+    scope = field(2, field(2, field(1, b"up") + field(5, field(1, b""))))
+    assert len(list(otlp.metric_series(field(1, piece * 2 + scope), 1, 100))) == 1
+    with pytest.raises(Refused, match="a resource or a data point may take"):
+        list(otlp.metric_series(field(1, piece * 3 + scope), 1, 100))
+
+
 def test_a_large_request_is_cut_between_series_and_one_huge_series_is_refused():
     one = field(1, bytes(remote_write.PART_SIZE // 3 + 1))
     assert list(remote_write.parts(one * 5, 100)) == [one * 2, one * 2, one]

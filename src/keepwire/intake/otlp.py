@@ -53,9 +53,10 @@ def failure(message: str) -> bytes:
 def metric_series(request: bytes, now_ms: int, limit: int) -> Iterator[bytes]:
     walker = Walker(limit)
     for group in walker.each(memoryview(request), 1):
-        shared: Labels = {}
-        for resource in walker.each(group, 1):
-            shared |= _labels(_parse(Resource, resource).attributes)
+        resource = bytearray()
+        for piece in walker.each(group, 1):  # It may come in pieces, and the limit is on the whole.
+            resource += piece
+        shared = _labels(_parse(Resource, memoryview(resource)).attributes)
         for scope in walker.each(group, 2):
             for metric in walker.each(scope, 2):
                 yield from _series_of(metric, shared, walker, now_ms)

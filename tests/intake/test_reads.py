@@ -4,8 +4,10 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import pytest
 
+from keepwire.intake.backends import failure
 from tests.intake.formats import PATHS, PROTOBUF, gauge, otlp_metrics, series, snappy
 from tests.intake.rig import IntakeServer
 from tests.support.waiting import wait_until
@@ -177,6 +179,26 @@ def test_a_mistake_in_a_query_is_explained_without_the_stores_addresses(own):
     assert (answer.status, answer.cause) == (400, "bad_query")
     assert "sum(" in answer.json()["error"]
     assert b"127.0.0.1" not in answer.body + own.read("/api/v1/export", [("match[]", "{")]).body
+
+
+def test_a_query_cannot_make_the_store_seem_down(own):
+    assert own.read(QUERY, [("query", "auth error")]).cause == "bad_query"
+
+
+async def test_the_real_stores_400_for_a_wrong_address_counts_as_an_outage(victoria):
+    async with aiohttp.request("POST", f"{victoria.url}/wrong/api/v1/write?extra_label=a%3Db") as answer:
+        assert answer.status == 400
+        assert (await failure(answer, "metrics", "backend_rejected")).cause == "backend_down"
+
+
+def test_a_store_without_memory_to_spare_is_not_the_querys_fault(own, store):
+    words = (
+        "not enough memory for processing 9 data points across 3 time series; total available: 123456 bytes"
+    )
+    store.failure = 422, json.dumps({"error": f'cannot execute "up": {words}'}, separators=",:")
+    answer = own.read(LOGS, {"query": "*"})
+    assert (answer.status, answer.cause) == (429, "too_many_queries")
+    assert b"123456" not in answer.body
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,9 @@ TENANT_LABEL = "kw_tenant"
 Pairs = Iterable[tuple[str, str]]
 
 _ABOUT_THE_CONTENT = (400, 413, 422)
-_WRONG_ADDRESS = re.compile(r"unsupported path|unsupported URL|cannot parse path|auth error")  # Also 400s.
+# These are 400s too. After a quote or a bracket come the client's own words, which may say anything.
+_WRONG_ADDRESS = re.compile(r'[^"[]*(unsupported path|unsupported URL|cannot parse path|auth error)')
+_NO_MEMORY = re.compile(r"not enough memory for processing \d+ data points")
 _PRIVATE = re.compile(
     r'remoteAddr[:=] ?"[^"]*"[;,]? ?|requestURI[:=] ?\S+ ?|\b\d+(\.\d+){3}:\d+|\[[0-9a-f:]+:[0-9a-f:]+\]:\d+'
 )
@@ -107,8 +109,11 @@ def unavailable(signal: Signal, why: str) -> Refused:
 async def failure(answer: aiohttp.ClientResponse, signal: Signal, cause: str) -> Refused:
     """`cause` is for a fault in what the client sent. A back end's own words name addresses, so they go."""
     text = (await answer.content.read(16 * 1024)).decode(errors="replace")
-    if answer.status not in _ABOUT_THE_CONTENT or _WRONG_ADDRESS.search(text):
-        return unavailable(signal, f"it answered {answer.status}")
     if found := re.search(r'"error":"((?:[^"\\]|\\.)*)', text):
         text = re.sub(r'\\(["\\])', r"\1", found[1])
-    return Refused(cause, f"the store for {signal} says: {' '.join(_PRIVATE.sub('', text).split())[:500]}")
+    text = " ".join(_PRIVATE.sub("", text).split())
+    if answer.status not in _ABOUT_THE_CONTENT or _WRONG_ADDRESS.match(text):
+        return unavailable(signal, f"it answered {answer.status}")
+    if cause == "bad_query" and _NO_MEMORY.search(text):  # Alone, the same query may well succeed.
+        return Refused("too_many_queries", "the store has no memory to spare; try again, or ask for less")
+    return Refused(cause, f"the store for {signal} says: {text[:500]}")

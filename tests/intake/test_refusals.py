@@ -2,6 +2,7 @@
 
 import gzip
 import http.client
+import secrets
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,19 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.intake import programs
-from tests.intake.formats import PATHS, PROTOBUF, REMOTE_WRITE, field, many, series, snappy, varint, zstd
+from tests.intake.formats import (
+    PATHS,
+    PROTOBUF,
+    REMOTE_WRITE,
+    field,
+    gauge,
+    many,
+    otlp_metrics,
+    series,
+    snappy,
+    varint,
+    zstd,
+)
 from tests.intake.rig import IntakeServer
 from tests.intake.stores import call, exchange
 from tests.support.services import free_port
@@ -23,13 +36,15 @@ ACCOUNTS = [
     {"name": "in grace", "expires": str(datetime.now(UTC).date() - timedelta(1))},
     {"name": "suspended", "suspended": True},
 ]
+# With auth_request keepwire never sees a body.
+every_way_of_a_body = pytest.mark.parametrize("way", ["direct", "proxy"])
 every_path = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.url)
 
 
 @pytest.fixture(scope="module")
 def server(mock_backends):
     apps = {account["name"]: {"account": account["name"]} for account in ACCOUNTS}
-    apps |= {name: {} for name in ("plain", "oversize", "corrupt", "stranded", "greedy", "noisy")}
+    apps |= {name: {} for name in ("plain", "oversize", "bomber", "corrupt", "stranded", "greedy", "noisy")}
     apps |= {"disabled": {"enabled": False}, "hasty": {"intake_rate": "1/h"}}
     intake = mock_backends | LIMITS | {"max_app_requests": 20}
     with IntakeServer(intake, apps, {"accounts": ACCOUNTS}) as server:
@@ -167,16 +182,31 @@ def test_a_back_ends_400_is_passed_on_unless_it_is_about_our_address(server, sto
     assert outcome(server["plain"].send(path, "up"))[:2] == (503, "backend_down")
 
 
+@pytest.mark.parametrize("quoted", ['"auth error: no such user"', "[unsupported path]"])
+def test_a_back_end_that_quotes_the_body_is_not_taken_to_be_down(server, store, quoted):
+    store.failure = 400, f'remoteAddr: "10.1.2.3:4"; requestURI: /insert/jsonline; cannot parse {quoted}'
+    assert outcome(server["plain"].send(PATHS[3], "up")) == (400, "backend_rejected", None)
+
+
 @every_path
+@every_way_of_a_body
 @pytest.mark.parametrize("encoding", ["zstd", "gzip", "snappy"])
-def test_a_compression_bomb_is_refused(server, path, encoding):
+def test_a_compression_bomb_is_refused(client, path, encoding):
     zeros = bytes(2048 * KB)
     bomb = {"zstd": zstd(zeros), "gzip": gzip.compress(zeros), "snappy": varint(2**32 - 1) + b"\0"}[encoding]
-    answer = server["oversize"].post(path.url, bomb, path.headers | {"Content-Encoding": encoding})
+    answer = client("bomber").post(path.url, bomb, path.headers | {"Content-Encoding": encoding})
     if is_remote_write(path):
         assert outcome(answer)[:2] == ((415, "unsupported") if encoding == "gzip" else (400, "too_large"))
     else:
         assert outcome(answer)[:2] == (413, "too_large")
+
+
+def test_a_small_body_cannot_grow_beyond_its_share_of_memory(server, store):
+    wide = {f"l{n}": secrets.token_urlsafe(3000) for n in range(20)}  # Too far apart for snappy to match.
+    body = otlp_metrics(*[gauge("up")] * 50, **wide)
+    assert len(body) < 100 * KB
+    assert outcome(server["bomber"].post("/v1/metrics", body, PROTOBUF)) == (413, "too_large", None)
+    assert not store.seen
 
 
 @pytest.mark.parametrize(("encoding", "pack"), [("zstd", zstd), ("gzip", gzip.compress), ("snappy", snappy)])
@@ -244,15 +274,16 @@ def test_validate_token_answers_only_what_auth_request_understands(server):
     assert server["plain"].with_token("wrong").get("/validate-token").status == 401
 
 
-def test_one_apps_backlog_cannot_take_all_the_requests(server, store):
-    greedy = server["greedy"]
+@every_way_of_a_body
+def test_one_apps_backlog_cannot_take_all_the_requests(client, store):
+    greedy = client("greedy")
     store.open.clear()
     with ThreadPoolExecutor(21) as pool:
         held = [pool.submit(greedy.write, series("up")) for _ in range(20)]
         wait_until(lambda: len(store.seen) == 20)
         for path in PATHS:
             assert outcome(greedy.send(path, "up"))[:2] == (503, "busy")
-        held.append(pool.submit(server["plain"].write, series("up")))
+        held.append(pool.submit(client("plain").write, series("up")))
         wait_until(lambda: len(store.seen) == 21)
         store.open.set()
     assert {each.result().status for each in held} == {204}

@@ -1,4 +1,4 @@
-"""Decides which series pass: label checks, then drop rules, then the budget.
+"""Decides which series pass: drop rules, then label checks, then the budget.
 
 Only a series that is not yet known is decoded. What does not pass is left out of a request that still
 succeeds, because any refusal would make the agent hold back or discard its known series too.

@@ -113,6 +113,10 @@ def encode_series(labels: Mapping[bytes, bytes], value: float, milliseconds: int
     return field(1, b"".join(encoded))
 
 
+def too_large(limit: int) -> Refused:
+    return Refused("too_large", f"the series take more than {limit} bytes; send smaller batches")
+
+
 def gather(series: Iterable[bytes], max_size: int) -> Iterator[bytes]:
     """Joins what `encode_series` made into requests that are quick to check."""
     part, total = bytearray(), 0
@@ -120,7 +124,7 @@ def gather(series: Iterable[bytes], max_size: int) -> Iterator[bytes]:
         part += each
         total += len(each)
         if total > max_size:
-            raise Refused("too_large", f"the series take more than {max_size} bytes; send smaller batches")
+            raise too_large(max_size)
         if len(part) > PART_SIZE // 4:
             yield bytes(part)
             part.clear()

@@ -4,7 +4,8 @@ import asyncio
 import gzip
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from aiohttp import web
@@ -39,6 +40,7 @@ _LOG_OPTIONS = {  # VictoriaLogs takes each as a parameter or as a header.
     "extra_fields": "VL-Extra-Fields",
 }
 _OTLP_TIMEOUT = 8.0  # An OpenTelemetry SDK waits 10 s, and its retry must fit in too.
+_TURN_TIMEOUT = 5.0  # An agent that is told to come back is better off than one that times out.
 _GROWTH = 8  # Text and OTLP grow as series, since each repeats the labels that they share.
 
 
@@ -79,8 +81,7 @@ class Writer:
     ) -> web.Response:
         encoding = check_format(route, request.headers)
         body = await holding.read(request, self._settings.max_body_size)
-        # An app waits for its own turn first, so it never holds more than one of the shared ones.
-        async with ledger.decoding, self._decodes:
+        async with self._turn_to_decode(ledger):
             if request.transport is None:
                 raise Refused("busy", "the agent gave up waiting")
             holding.check()
@@ -96,6 +97,18 @@ class Writer:
         for cause, count in batch.left_out.items():
             ledger.counts["left_out", cause] += count
         return _success(route, batch.left_out)
+
+    @asynccontextmanager
+    async def _turn_to_decode(self, ledger: Ledger) -> AsyncIterator[None]:
+        """An app waits for its own turn first, so it never holds more than one of the shared ones."""
+        async with AsyncExitStack() as turns:
+            try:
+                async with asyncio.timeout(_TURN_TIMEOUT):
+                    await turns.enter_async_context(ledger.decoding)
+                    await turns.enter_async_context(self._decodes)
+            except TimeoutError:
+                raise Refused("busy", "earlier requests are still being decoded; try again") from None
+            yield
 
     async def _send(self, request: web.BaseRequest, route: Write, tenant: Tenant, batch: _Batch) -> None:
         options = []
@@ -129,6 +142,8 @@ class Writer:
             if passed := await gate.filter(part):
                 samples += remote_write.count_samples(passed)
                 bodies.append(body if passed is data and encoding == "snappy" else compression.snappy(passed))
+                if sum(map(len, bodies)) > limit:  # They wait for the back end in memory that all apps share.
+                    raise remote_write.too_large(limit)
         return _Batch(bodies, _REMOTE_WRITE_HEADERS, samples, gate.left_out)
 
     def _parts(self, route: Write, data: bytes) -> Iterator[bytes]:

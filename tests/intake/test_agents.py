@@ -77,6 +77,21 @@ def test_agents_keep_what_is_refused_for_now_and_move_on_from_the_rest(server, s
     victoria.wait_for(f"tick{server['plain'].selector}", 2)
 
 
+def test_agents_move_on_from_a_batch_that_is_too_large(start, mock, mock_backends, stack):
+    server = start(mock_backends | {"max_body_size": 64}, {"app": {}})
+    sites = stack.enter_context(programs.nginx(server.intake_address, mock.address))
+    clients = [server["app"].through(way) for way in (server.intake_address, *sites)]
+    prometheus = stack.enter_context(programs.prometheus(*clients))
+    vmagent = stack.enter_context(programs.vmagent(*clients))
+    for place in range(len(clients)):
+        dropped = "vmagent_remotewrite_packets_dropped_total", f'"{place + 1}:secret-url"'
+        failed = "prometheus_remote_storage_samples_failed_total", f'"q{place}"'
+        wait_until(lambda: vmagent.figure(*dropped) >= 2 and prometheus.figure(*failed), LONG)  # noqa: B023
+    assert vmagent.figure("vmagent_remotewrite_retries_count_total") == 0
+    assert prometheus.figure("prometheus_remote_storage_samples_retried_total") == 0
+    assert server["app"].report()["refusals"].keys() == {"too_large"}
+
+
 def test_once_renewed_an_expired_tenants_backlog_arrives_whole(server, sites, victoria):
     server.cli("accounts", "create", "late", "expires=2020-01-31")
     app_id = json.loads(server.cli("apps", "create", "late", "--account", "late", "--json").stdout)["id"]

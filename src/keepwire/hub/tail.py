@@ -33,7 +33,8 @@ class Tail:
     def next_load(self) -> tuple[list[int], list[Callable[[], None]]]:
         """The rows that the longest-waiting readers want, and those readers."""
         wanted: set[int] = set()
-        readers, pages = [], 0
+        readers: list[Callable[[], None]] = []
+        pages = 0
         while self.waiting and pages < _PAGES_A_LOAD and max(len(wanted), len(readers)) < _ROWS_A_LOAD:
             rows, reader = self.waiting.popleft()
             readers.append(reader)

@@ -72,3 +72,8 @@ def test_a_worker_that_restarted_does_not_take_messages_away_from_another():
         return Sample(taken, {f"worker-{n}": {"apps": [app]} for n, app in enumerate(apps)}, {}, None)
 
     assert message_rates(sample(0, 1000, 1000), sample(5, 1050, 10)) == {"a": 12}
+
+
+def test_the_files_are_for_their_owner_alone(charts, tmp_path):
+    charts.record(T, {"a": Point(1, 1, 1)})
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("charts-v1.db*")} == {0o600}

@@ -113,13 +113,14 @@ class Charts:
     def _database(self) -> Iterator[sqlite3.Connection]:
         try:
             if self._keep_open is None:
+                self._path.touch(0o600)  # SQLite gives its side files the same mode.
                 first = sqlite3.connect(self._path, check_same_thread=False)
                 first.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
                 self._keep_open = first
             with closing(sqlite3.connect(self._path)) as database, database:
                 database.execute("PRAGMA synchronous = NORMAL")
                 yield database
-        except sqlite3.Error as error:
+        except (OSError, sqlite3.Error) as error:
             raise StoreDown(f"the charts' file, {self._path.name}, cannot be used: {error}") from None
 
 

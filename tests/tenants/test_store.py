@@ -146,7 +146,7 @@ def test_a_bad_database_url_is_explained_without_its_password(open_registry, url
 
 def test_a_missing_driver_names_the_extra(open_registry, monkeypatch):
     monkeypatch.setattr(store, "find_spec", lambda name: None)
-    with pytest.raises(Invalid, match=r"pip install 'keepwire\[postgres\]'"):
+    with pytest.raises(Invalid, match=r'pip install "\.\[postgres\]"'):
         open_registry(database="postgresql://127.0.0.1/x")
 
 

@@ -105,7 +105,7 @@ def postgres_engine(address: str) -> Engine:
     if "@" in (url.host or ""):
         raise Invalid(("database", "write an @ in the password as %40"))
     if not find_spec("psycopg"):
-        raise Invalid(("database", "PostgreSQL needs a driver: pip install 'keepwire[postgres]'"))
+        raise Invalid(("database", 'PostgreSQL needs a driver: pip install ".[postgres]" in a checkout'))
     url = url.set(drivername="postgresql+psycopg", query={**_POSTGRES_DEFAULTS, **url.query})
     # Prepared statements do not survive a pooler such as PgBouncer.
     return create_engine(url, pool_pre_ping=True, pool_size=2, connect_args={"prepare_threshold": None})

@@ -36,7 +36,7 @@ def restamped(request):
 @pytest.mark.parametrize("name", REQUESTS)
 def test_the_recorded_signature_was_good_at_the_time_and_only_with_this_secret(name):
     then = int(re.search(r"auth_timestamp=(\d+)", REQUESTS[name])[1])
-    assert check_request(*parts(REQUESTS[name]), APP.key, [APP.secret], then)
+    check_request(*parts(REQUESTS[name]), APP.key, [APP.secret], then)  # It raises if not.
     with pytest.raises(SignatureError, match="invalid auth_signature"):
         check_request(*parts(REQUESTS[name]), APP.key, ["another"], then)
 

@@ -39,7 +39,7 @@ DERIVED = {
     "Overload": {WIRING: "max_lag", FRESH: "_late _late_at _since"},
     "Hub": {WIRING: "hooks _fanout", IDLE: "deferring", FRESH: "_tapped"},
     "Space": {WIRING: "tenant verbose", "the console's next question opens the tap again": "tap observed"},
-    "Channel": {WIRING: "kind rule", IDLE: "pending skips joining"},
+    "Channel": {WIRING: "kind _rule _rules _space", IDLE: "pending skips joining"},
     "Standalone": {},
     "SlidingWindows": {WIRING: "_clock _max_keys"},
     "Cache": {WIRING: "_budget"},

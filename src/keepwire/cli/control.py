@@ -23,7 +23,7 @@ def upgrade(config: ConfigOption = None, data_dir: DataDirOption = None, as_json
         print(json.dumps(report))
     else:
         print(f"Upgraded from {report['from_version']} to {report['to_version']} ({report['python']}).")
-        print(f"Moved {report['connections']} connections, with a pause of {report['pause_ms']:.0f} ms.")
+        print(f"Connections moved: {report['connections']}, with a pause of {report['pause_ms']:.0f} ms.")
 
 
 def status(config: ConfigOption = None, data_dir: DataDirOption = None, as_json: JsonOption = False) -> None:

@@ -67,7 +67,8 @@ def two_nodes(request):
 
 
 @pytest.fixture(
-    scope="session", params=[one_node, portable_node, pytest.param(two_nodes, marks=pytest.mark.slow)]
+    scope="session",
+    params=[one_node, *(pytest.param(each, marks=pytest.mark.slow) for each in (portable_node, two_nodes))],
 )
 def nodes(request):
     with request.param(request) as servers:

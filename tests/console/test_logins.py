@@ -10,6 +10,8 @@ from keepwire.tenants.errors import Conflict
 from tests.console.support import PASSWORD, Console, ok, refusal
 from tests.support.postgres import database_url, postgres  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 UNAUTHENTICATED = (401, "unauthenticated")
 
 
@@ -100,7 +102,6 @@ def test_guessing_is_throttled_by_address_even_when_a_guess_is_right(console):
     ok(attempt(client, "acme", PASSWORD, **{"X-Forwarded-For": "192.0.2.1"}))
 
 
-@pytest.mark.slow
 def test_guessing_from_many_addresses_is_throttled_by_account(console):
     client = console.client()
     statuses = [attempt(client, "acme", **{"X-Forwarded-For": f"192.0.2.{n}"}).status_code for n in range(31)]
@@ -184,7 +185,6 @@ def test_a_malformed_login_does_not_repeat_the_password(console):
     assert PASSWORD not in response.text
 
 
-@pytest.mark.slow
 def test_logins_tokens_and_links_are_shared_through_postgresql(tmp_path, database_url):  # noqa: F811
     with (
         Console(tmp_path / "a", database=database_url) as a,

@@ -12,6 +12,8 @@ from tests.intake.formats import PATHS, PROTOBUF, gauge, otlp_metrics, series, s
 from tests.intake.rig import IntakeServer
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 QUERY, LOGS, JAEGER = "/api/v1/query", "/select/logsql/query", "/select/jaeger/api"
 EVERYTHING = '{__name__!=""}'
 
@@ -270,7 +272,6 @@ def test_a_slow_query_is_ended_and_gives_up_its_turn(server, store):
     wait_until(lambda: server["brief"].read(LOGS, {"query": "*"}).status == 200)
 
 
-@pytest.mark.slow
 def test_a_cluster_is_read_by_account_and_a_flag_that_mixes_tenants_closes_label_queries(
     start, store, mock_backends
 ):

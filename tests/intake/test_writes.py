@@ -24,6 +24,8 @@ from tests.intake.formats import (
 from tests.intake.rig import IntakeServer
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 TEXT = "/api/v1/import/prometheus"
 
 
@@ -93,7 +95,6 @@ def test_a_request_without_series_is_fine(app, body):
     assert app.write(body).status == 204
 
 
-@pytest.mark.slow
 def test_a_body_of_several_parts_arrives_whole(app, metric, victoria):
     body = b"".join(series(metric, n=n, padding="x" * 2000) for n in range(4500))
     assert app.write(body).status == 204
@@ -293,7 +294,6 @@ def test_the_report_names_heavy_metrics_and_changing_labels_and_previews_a_rule(
     assert (preview["series"], preview["of"]) == (5000, 5003)
 
 
-@pytest.mark.slow
 def test_what_was_stored_is_metered(server, store):
     app = server["counted"]
     two_samples = series("up", at=1_000)[2:] + field(2, b"\x10\x01")

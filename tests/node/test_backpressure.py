@@ -8,6 +8,8 @@ from tests.support.client import CLOSE, PING, PONG, TEXT, frame
 from tests.support.server import APP, Server
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 KB = 1024
 RULES = [{"match": f"*{policy}-*", "when_slow": policy} for policy in ("drop", "latest", "block")]
 DROPPING = App.numbered(2)
@@ -190,7 +192,6 @@ async def test_block_holds_the_publisher_until_there_is_room_and_other_channels_
     await publisher
 
 
-@pytest.mark.slow
 async def test_block_answers_in_the_end_though_the_client_has_not_read(server, stalled, publish, name):
     channel, before = f"block-{name}", server.worker_stats()["counters"]["held_publishes"]
     slow, sent = await stalled(server, channel), 0
@@ -210,7 +211,6 @@ async def test_block_lets_the_publisher_go_when_the_slow_client_leaves(server, s
     assert await counter(server, "slow_disconnects") == before
 
 
-@pytest.mark.slow
 async def test_an_outbox_can_be_bounded_in_messages_and_many_evictions_make_one_log_line(
     serve, stalled, publish
 ):
@@ -224,7 +224,6 @@ async def test_an_outbox_can_be_bounded_in_messages_and_many_evictions_make_one_
     assert len(await eventually(lambda: [r for r in server.log_records() if "slow" in r["message"]])) == 1
 
 
-@pytest.mark.slow
 async def test_the_budget_evicts_the_furthest_behind_first(serve, stalled, publish):
     server = serve({"outbox_budget": "1MB", "write_timeout": 60})
     far, near, last = [await stalled(server, channel) for channel in "abc"]
@@ -236,7 +235,6 @@ async def test_the_budget_evicts_the_furthest_behind_first(serve, stalled, publi
     assert numbers(await near.take(20) + await last.take(40)) == [*range(20), *range(40)]
 
 
-@pytest.mark.slow
 async def test_a_socket_that_takes_nothing_is_closed_but_one_that_trickles_is_not(serve, stalled, publish):
     server = serve({"write_timeout": 2})
     dead, trickling = await stalled(server, "a"), await stalled(server, "a")

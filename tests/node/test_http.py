@@ -7,6 +7,8 @@ from tests.support.client import Client, RawSocket, frame, handshake
 from tests.support.server import APP, Server
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 MODEST = App.numbered(3)
 EVENT = b'{"name":"e","channel":"%s","data":"hello"}'
 

@@ -7,6 +7,8 @@ import pytest
 
 from keepwire.settings.sources import load
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parent / "samples"
 
 

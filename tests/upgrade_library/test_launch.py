@@ -11,6 +11,8 @@ import keepwire
 from keepwire.upgrade._launch import describe_exit, name_descriptors, spawn, take_descriptors
 from tests.support.waiting import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 SERVER = """\
 import sys
 from keepwire.upgrade import Upgrader

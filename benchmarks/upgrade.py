@@ -1,7 +1,8 @@
-"""Upgrades in a row under load, and then a few at a half and a quarter of the connections."""
+"""Upgrades in a row under load; a few at a half and a quarter of the connections; a few with more state."""
 
 import asyncio
 import gc
+import json
 from statistics import median
 
 import uvloop
@@ -10,8 +11,8 @@ from benchmarks.rig import PinnedServer, Scorecard, begin, show, show_rounds
 from keepwire.bench.load import Load
 from keepwire.bench.usage import usage_of
 from keepwire.cli.common import ask_keeper
-from tests.support.server import is_alive
-from tests.support.waiting import wait_until
+from tests.support.server import APP, is_alive
+from tests.support.waiting import eventually, wait_until
 
 FANOUT = 10
 PROBE_INTERVAL = 0.004  # One client gets events this often, so that its longest gap is the pause.
@@ -27,11 +28,38 @@ def upgrade(server):
     return answer["pause_ms"]
 
 
-async def measure(server, connections, upgrades, rate, card):
-    print(f"\n{connections:,} connections, {upgrades} upgrades")
+def send_signed(client, event, signed, **data):
+    data["auth"] = APP.auth(client.socket_id, *signed)
+    client.send(json.dumps({"event": f"pusher:{event}", "data": data}).encode())
+
+
+async def settle_in(server, clients):
+    """Each signs in, and joins a channel of its own and a presence channel of ten."""
+    for number, client in enumerate(clients):
+        own, room = f"private-user-{number}", f"presence-room-{number // FANOUT}"
+        user = json.dumps({"id": str(number)})
+        member = json.dumps({"user_id": str(number), "user_info": {"name": f"User {number}"}})
+        send_signed(client, "signin", ("", "user", "", user), user_data=user)
+        send_signed(client, "subscribe", (own,), channel=own)
+        send_signed(client, "subscribe", (room, member), channel=room, channel_data=member)
+        if number % 100 == 0:
+            await asyncio.sleep(0.05)
+
+    async def all_in():
+        stats = await server.api().get("stats")
+        return stats["users"] == stats["occupancy"]["presence_members"] == len(clients)
+
+    await eventually(all_in)
+
+
+async def measure(server, connections, upgrades, rate, card, *, lived_in=False):
+    state = ", with sign-ins, presence and history" if lived_in else ""
+    print(f"\n{connections:,} connections{state}, {upgrades} upgrades")
     gaps, pauses, memory, descriptors = [], [], [], []
     async with Load(server.target()) as load:
         await load.grow(connections // FANOUT, FANOUT)
+        if lived_in:
+            await settle_in(server, list(load.subscribers()))
         crowd = list(load.channels)
         probe = await load.subscribe(load.add_channel())
         gc.freeze()
@@ -77,6 +105,10 @@ if __name__ == "__main__":
                 gaps[share] = uvloop.run(
                     measure(server, options.connections // share, upgrades, options.rate, card)
                 )
+    if options.smaller_upgrades:
+        with PinnedServer(apps=[APP.config(channels=[{"match": "*", "history": 100}])]) as server:
+            upgrades = 2 * options.smaller_upgrades
+            uvloop.run(measure(server, options.connections, upgrades, options.rate, card, lived_in=True))
     print()
     for share in sorted(gaps.keys() - {1}):
         card.at_most(

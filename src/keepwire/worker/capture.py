@@ -14,6 +14,7 @@ from msgspec import msgpack
 
 from keepwire.gateway.session import Session
 from keepwire.gateway.visitor import Visitor
+from keepwire.hub.space import Channel, Space
 from keepwire.net.connection import Connection
 from keepwire.net.outbox import Droppable, Outbox
 from keepwire.worker.node import Node
@@ -29,7 +30,8 @@ from keepwire.worker.records import (
     VisitorRecord,
 )
 
-_SLICE = 200  # Records between two visits to the loop: a few milliseconds.
+# Between two visits to the loop, so many records are made or things looked at: a few milliseconds.
+_RECORDS_A_SLICE, _LOOKS_A_SLICE = 200, 4000
 _RECORDS: dict[type, type[SocketRecord]] = {Session: SessionRecord, Visitor: VisitorRecord}
 _READERS = {
     record: attrgetter(*("space.id" if name == "app" else name for name in record.__struct_fields__))
@@ -51,6 +53,7 @@ class Capture:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._signs: dict[int, tuple[Any, ...] | None] = {}
+        self._channels: dict[Channel, tuple[Any, ...] | None] = {}
         self._records: dict[Hashable, Any] = {}
         self._webhooks: dict[str, Any] = {}
         self._frames: dict[int, bytes] = {}  # Holding them keeps their ids from being reused.
@@ -59,8 +62,8 @@ class Capture:
 
     def slices(self) -> Iterator[tuple[bytes, list[int]]]:
         """One round, for a worker that goes on serving in between."""
-        for _ in self._round(0.0):
-            if len(self._batch.records) >= _SLICE:
+        for looks, _ in enumerate(self._round(0.0), 1):
+            if len(self._batch.records) >= _RECORDS_A_SLICE or looks % _LOOKS_A_SLICE == 0:
                 yield self._take()
         yield self._take()
 
@@ -75,7 +78,7 @@ class Capture:
         return taken
 
     def _round(self, paused_at: float) -> Iterator[None]:
-        """Yields after each change."""
+        """Yields after each thing that it looks at."""
         node, sent = self._node, self._signs
         connections = {each.id: each for each in node.reactor.connections.values()}
         self._batch.closed += sent.keys() - connections.keys()
@@ -84,12 +87,17 @@ class Capture:
         for connection_id, connection in connections.items():
             if _SIGNS[type(connection)](connection) != sent.get(connection_id) and connection.fd >= 0:
                 self._add_connection(connection)
+            yield
+        for space in tuple(node.hub.spaces.values()):
+            for channel in [each for each in space.channels.values() if each.members or each.position]:
+                if channel.replaying or (channel.position, channel.members) != self._channels.get(channel):
+                    self._add_channel(space, channel)
                 yield
         for key, record in self._other_records(paused_at):
             if record != self._records.get(key):
                 self._records[key] = record
                 self._batch.records.append(record)
-                yield
+            yield
         before, self._webhooks = self._webhooks, dict(node.webhooks.capture())
         self._batch.webhooks = dict.fromkeys(before.keys() - self._webhooks.keys())
         self._batch.webhooks |= {key: each for key, each in self._webhooks.items() if each != before.get(key)}
@@ -108,6 +116,14 @@ class Capture:
         self._signs[connection.id] = _SIGNS[type(connection)](connection) if at_rest else None
         self._batch.records.append(record)
 
+    def _add_channel(self, space: Space, channel: Channel) -> None:
+        self._channels[channel] = None if channel.replaying else (channel.position, channel.members.copy())
+        members = {user_id: bytes(info) for user_id, info in channel.members.items()}
+        replaying = [(client.id, each.after, each.senders) for client, each in channel.replaying.items()]
+        self._batch.records.append(
+            ChannelRecord(space.id, channel.name, channel.position, members, replaying)
+        )
+
     def _outbox_record(self, outbox: Outbox) -> OutboxRecord:
         ids = list(map(id, outbox.frames))
         if not all(map(self._frames.__contains__, ids)):
@@ -124,15 +140,6 @@ class Capture:
         node, reactor = self._node, self._node.reactor
         for app, space in tuple(node.hub.spaces.items()):
             yield ("space", app), SpaceRecord(app, copy(space.counters), dict(space.refusals))
-            for channel in [each for each in space.channels.values() if each.members or each.position]:
-                members = {user_id: bytes(info) for user_id, info in channel.members.items()}
-                replaying = [
-                    (client.id, each.after, each.senders) for client, each in channel.replaying.items()
-                ]
-                yield (
-                    ("channel", app, channel.name),
-                    ChannelRecord(app, channel.name, channel.position, members, replaying),
-                )
         yield from node.backend.capture()
         yield "meter", node.meter.capture()
         yield (

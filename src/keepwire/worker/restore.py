@@ -32,15 +32,8 @@ from keepwire.worker.records import (
 )
 
 _DECODER = msgpack.Decoder(Batch)
-_NOT_COPIED = {
-    "app",
-    "channels",
-    "inbox",
-    "outbox",
-    "reading",
-    "user",
-    "watchlist",
-}  # They need more than that.
+# Fields that need more than to be copied to the attribute of their name.
+_NOT_COPIED = {"app", "channels", "inbox", "outbox", "reading", "user", "watchlist"}
 
 
 class Restore:

@@ -1,0 +1,48 @@
+"""What the later rounds of a snapshot send, and that a round without changes still lets the worker serve."""
+
+from msgspec import Raw, msgpack
+
+from keepwire.protocol.outbound import Position
+from keepwire.worker.capture import Capture
+from keepwire.worker.records import Batch, ChannelRecord
+from tests.snapshot.scene import node_in
+
+
+def channels_in(state):
+    records = msgpack.decode(state, type=Batch).records
+    return {record.name: record for record in records if isinstance(record, ChannelRecord)}
+
+
+async def test_the_last_round_has_just_the_channels_that_changed(tmp_path):
+    async with node_in(tmp_path) as node:
+        space = node.hub.space(node.directory.by_id["1"])
+        for name in ("same", "moved"):
+            space.open(name).position = Position("e", 1)
+        for name in ("presence-same", "presence-swapped", "presence-reopened"):
+            space.open(name).members["7"] = Raw(b"{}")
+        capture = Capture(node)
+        assert sum(len(channels_in(state)) for state, _ in capture.slices()) == 5
+
+        space.channels["moved"].position = Position("e", 2)
+        members = space.channels["presence-swapped"].members
+        members["8"] = members.pop("7")
+        space.close_if_empty(space.channels["presence-reopened"])
+        space.open("presence-reopened").members["9"] = Raw(b"{}")
+
+        sent = channels_in(capture.final(0.0)[0])
+        assert {name: (each.position, list(each.members)) for name, each in sent.items()} == {
+            "moved": (Position("e", 2), []),
+            "presence-swapped": (None, ["8"]),
+            "presence-reopened": (None, ["9"]),
+        }
+
+
+async def test_a_round_that_finds_no_change_is_cut_into_slices_too(tmp_path):
+    async with node_in(tmp_path) as node:
+        space = node.hub.space(node.directory.by_id["1"])
+        for number in range(20_000):
+            space.open(f"user-{number}").position = Position("e", 1)
+        capture = Capture(node)
+        assert sum(len(channels_in(state)) for state, _ in capture.slices()) == 20_000
+        again = [channels_in(state) for state, _ in capture.slices()]
+        assert len(again) >= 5 and not any(again)

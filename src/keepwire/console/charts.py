@@ -22,11 +22,8 @@ from keepwire.tenants.errors import StoreDown
 
 Span = Literal["30m", "24h", "30d"]
 
-STEPS: dict[Span, tuple[int, int]] = {
-    "30m": (5, 360),
-    "24h": (300, 288),
-    "30d": (7200, 360),
-}  # Seconds, points.
+# Seconds a point, and points.
+STEPS: dict[Span, tuple[int, int]] = {"30m": (5, 360), "24h": (300, 288), "30d": (7200, 360)}
 PERIOD = STEPS["30m"][0]
 _SERVER = ""  # No app has this id.
 

@@ -219,9 +219,8 @@ class Session(Client):
         return 2 * max(200, self.space.tenant.app.max_channels_per_connection)
 
     def _may_subscribe(self, leaving: bool) -> bool:
-        burst = (
-            2 * self._subscribe_burst + _MAX_DEBT if leaving else self._subscribe_burst
-        )  # Debt bars only joins.
+        # Debt bars only joins.
+        burst = 2 * self._subscribe_burst + _MAX_DEBT if leaving else self._subscribe_burst
         full_at = Bucket(_SUBSCRIBES_A_SECOND, burst).take(self.subscribes_full_at, self.reactor.now)
         self.subscribes_full_at = full_at or self.subscribes_full_at
         if full_at is None:

@@ -24,9 +24,8 @@ class Hub:
         self.reactor = reactor
         self.hooks = hooks
         self.spaces: dict[str, Space] = {}
-        self.deferring = (
-            False  # Just before an upgrade's freeze, clients' messages are left for the new worker.
-        )
+        # Just before an upgrade's freeze, clients' messages are left for the new worker.
+        self.deferring = False
         self._fanout = reactor.fanout
         self._tapped: set[Space] = set()
 

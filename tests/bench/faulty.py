@@ -12,10 +12,12 @@ from aiohttp import web
 class Faulty:
     """Has no fault. A subclass overrides `admit`, `accept` or `deliver`."""
 
+    activity_timeout = 120
+
     def __init__(self):
         self.channels = defaultdict(list)
         self.counts = defaultdict(int)
-        self.connections = 0
+        self.connections = self.pings = 0
 
     async def admit(self, socket):
         return True
@@ -33,8 +35,13 @@ class Faulty:
         await socket.prepare(request)
         self.connections += 1
         if await self.admit(socket):
-            await socket.send_json({"event": "pusher:connection_established", "data": '{"socket_id":"1.2"}'})
+            greeting = json.dumps({"socket_id": "1.2", "activity_timeout": self.activity_timeout})
+            await socket.send_json({"event": "pusher:connection_established", "data": greeting})
             async for message in socket:
+                if message.json()["event"] == "pusher:ping":
+                    self.pings += 1
+                    await socket.send_json({"event": "pusher:pong", "data": {}})
+                    continue
                 channel = message.json()["data"]["channel"]
                 self.channels[channel].append(socket)
                 await socket.send_json(

@@ -6,12 +6,13 @@ import ssl
 import subprocess
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.bench import faulty
-from tests.support.server import APP, KEEPWIRE
+from tests.support.server import APP, KEEPWIRE, is_alive
 from tests.support.services import free_port
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +61,7 @@ def test_keepwire_passes_with_several_processes_and_sources(serve, bench):
 
 @pytest.mark.parametrize(("flag", "cause"), [("--app-secret", "key or secret"), ("--app-key", "no app")])
 def test_wrong_credentials_are_named(serve, bench, flag, cause):
-    result = bench(serve().port, flag, "wrong")
+    result = bench(serve().port, flag, "wrong one")
     assert result.returncode == 1
     assert cause in result.report["verdict"]
 
@@ -107,7 +108,8 @@ def test_tls_works_and_checks_the_certificate(bench, tmp_path):
         assert "not trusted" in bench(port, "--tls").report["verdict"]
 
 
-def test_a_terminal_gets_a_bar_and_an_interrupt_keeps_the_result(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_terminal_gets_a_bar_and_an_interrupt_keeps_the_result(tmp_path, number):
     ours, theirs = pty.openpty()
     with faulty.Faulty().running() as port:
         flags = ["--step-dur", "1h", "--json", tmp_path / "out.json"]
@@ -116,8 +118,10 @@ def test_a_terminal_gets_a_bar_and_an_interrupt_keeps_the_result(tmp_path):
         shown = b""
         while b"holding 4" not in shown:
             shown += os.read(ours, 4096)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(PATIENCE) == 1
+        family = psutil.Process(process.pid).children()
+        process.send_signal(number)
+        assert process.wait(PATIENCE) == 130
+    wait_until(lambda: not any(is_alive(each.pid) for each in family))
     os.close(ours)
     assert "interrupted" in json.loads((tmp_path / "out.json").read_text())["verdict"]
 
@@ -129,6 +133,8 @@ def test_a_terminal_gets_a_bar_and_an_interrupt_keeps_the_result(tmp_path):
         ("--steps", "50,10"),
         ("--step-dur", "soon"),
         ("--host", "127.0.0.1:port"),
+        ("--source", "127.0.0.0.1"),
+        ("--source", "::1"),
         ("--html", "missing/folder/out.html"),
     ],
 )

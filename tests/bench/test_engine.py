@@ -2,8 +2,10 @@ import asyncio
 import json
 from contextlib import asynccontextmanager
 
+import msgspec
 import pytest
 
+from keepwire.bench.display import columns_of
 from keepwire.bench.load import Load
 from keepwire.bench.results import Figures, Step
 from keepwire.bench.subscriber import Subscriber
@@ -103,6 +105,47 @@ async def test_a_dropped_connection_is_counted_by_its_close_code():
         assert (load.active, load.take().samples) == (0, {("dropped", "code 4200"): "restarting"})
 
 
+async def test_a_quiet_subscriber_pings_as_often_as_the_server_asks():
+    server = faulty.Faulty()
+    server.activity_timeout = 0.1
+    async with load_on(server) as load:
+        await eventually(lambda: server.pings >= 2)
+        await publish_in_turn(load, 1)
+        await load.settle()
+        before = server.pings
+        await eventually(lambda: server.pings > before + 1)
+        assert not load.take().failures
+
+
+async def test_a_schedule_that_the_tester_cannot_keep_ends_and_blames_the_tester():
+    async with load_on(faulty.Faulty()) as load:
+        load.timeout = 0
+        await asyncio.wait_for(load.schedule(seconds=0.01, interval=1e-12), PATIENCE)
+        tally = load.take()
+    assert tally.failed("publish", "not sent") == 10**10 - load.channels[0].sent
+    assert "not the server" in judge(tally).likely_cause
+
+
+async def test_publishes_that_wait_for_the_testers_own_connections_are_warned_of():
+    async with load_on(faulty.Stalls(3600)) as load:
+        for _ in range(65):
+            load.publish(load.channels[0])
+        await eventually(lambda: load.tally.queued_seconds)
+    assert "free connection 50% of the time" in judge(Tally(seconds=10, queued_seconds=5)).warning
+
+
+async def test_any_words_in_a_servers_error_can_be_kept_in_a_file():
+    class Garbles(faulty.Faulty):
+        async def admit(self, socket):
+            await socket.send_json(
+                {"event": "pusher:error", "data": {"code": "9" * 999, "message": "\ud83d!"}}
+            )
+
+    async with load_on(Garbles()) as load:
+        (failure,) = json.loads(msgspec.json.encode(judge(load.take())))["failures"]
+    assert (len(failure["cause"]), failure["sample"]) == (60, "?!")
+
+
 class Wire(asyncio.Transport):
     def write(self, data):
         pass
@@ -146,6 +189,11 @@ def test_many_good_deliveries_do_not_hide_refused_connections():
     assert "not the server" in judge(tally).likely_cause
 
 
+def test_a_share_of_100_percent_means_every_delivery():
+    tally = Tally(expected=10_000, received=9_999)
+    assert columns_of(judge(tally).figures)["received"] == "9,999 (99.9%)"
+
+
 def test_a_step_without_any_event_fails():
     assert judge(Tally()).likely_cause == "nothing got through"
 
@@ -165,3 +213,8 @@ async def test_a_repeat_of_the_bytes_that_a_neighbour_read_is_still_a_repeat():
         await load.settle()
         tally = load.take()
     assert (tally.failures, tally.received) == ({("delivery", "repeated"): 3}, 9)
+
+
+def test_port_0_is_not_taken_for_the_default_port():
+    with pytest.raises(ValueError, match="HOST:PORT"):
+        Target.parse("127.0.0.1:0", "1", "key", "secret")

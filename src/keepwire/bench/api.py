@@ -55,6 +55,10 @@ class Api:
     def connections(self) -> int:
         return len(self._lines)
 
+    @property
+    def is_saturated(self) -> bool:
+        return bool(self._waiting)
+
     async def request(self, method: str, path: str, body: bytes = b"") -> Answer:
         """`path` lies under /apps/{id}/, such as "channels"."""
         answer = asyncio.get_running_loop().create_future()
@@ -85,10 +89,11 @@ class Api:
     def _wire(self, method: str, path: str, body: bytes, app: Target) -> bytes:
         target = self.target
         path = f"/apps/{app.app_id}/{path}"
-        query = f"auth_key={app.key}&auth_timestamp={int(time.time())}&auth_version=1.0"
+        query = f"auth_timestamp={int(time.time())}&auth_version=1.0"
         if body:
             query += f"&body_md5={md5(body, usedforsecurity=False).hexdigest()}"
-        signature = sign(app.secret, f"{method}\n{path}\n{query}")
+        signature = sign(app.secret, f"{method}\n{path}\nauth_key={app.key}&{query}")
+        query = f"auth_key={quote(app.key, safe='')}&{query}"
         return (
             f"{method} {target.prefix}{quote(path)}?{query}&auth_signature={signature} HTTP/1.1\r\n"
             f"Host: {target.authority}\r\nContent-Type: application/json\r\n"

@@ -49,7 +49,9 @@ def describe(figures: Figures) -> str:
 
 
 def columns_of(figures: Figures) -> dict[str, str]:
-    share = f"{min(1, figures.received / figures.expected):.1%}" if figures.expected else "-"
+    share = "-"
+    if figures.expected:  # Rounded down, so that 100% means all.
+        share = f"{min(1000, 1000 * figures.received // figures.expected) / 10:.1f}%"
     columns = {
         "target": f"{figures.target:,}",
         "active": f"{figures.active:,}",

@@ -119,7 +119,10 @@ class Load:
     async def schedule(
         self, seconds: float, interval: float, channels: Sequence[Channel] | None = None
     ) -> None:
-        """Publishes on each channel every `interval`, from a random offset, whatever the server does."""
+        """Publishes on each channel every `interval`, from a random offset, whatever the server does.
+
+        What is still unsent `timeout` after the end counts as failed.
+        """
         chosen = self.channels if channels is None else channels
         offsets = sorted(((random.random() * interval, c) for c in chosen), key=lambda pair: pair[0])
         start, sent = time.monotonic(), 0
@@ -130,9 +133,14 @@ class Load:
                     break
                 if due > time.monotonic():
                     await sleep_until(due)
-                elif (sent := sent + 1) % 64 == 0:
+                elif sent % 64 == 63:
                     await asyncio.sleep(0)  # Even when behind, read what has come.
+                    if time.monotonic() > start + seconds + self.timeout:
+                        unsent = max(1, round(seconds / interval * len(offsets)) - sent)
+                        self.tally.fail("publish", "not sent", "the tester fell too far behind", unsent)
+                        return
                 self.publish(channel, due)
+                sent += 1
             if not offsets:
                 break
         await sleep_until(start + seconds)
@@ -161,6 +169,8 @@ class Load:
             await asyncio.sleep(_PULSE)
             if (late := time.monotonic() - due) > 0.02:
                 self.tally.late_seconds += late
+            if self.api.is_saturated:
+                self.tally.queued_seconds += _PULSE
             self._account()
 
     def _account(self) -> None:

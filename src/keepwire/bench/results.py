@@ -10,6 +10,7 @@ _TESTER_LIMIT = "this machine, not the server: "
 _LIKELY_CAUSES = {
     "EMFILE": _TESTER_LIMIT + "the tester is out of descriptors; raise `ulimit -n`, or add --processes",
     "EADDRNOTAVAIL": _TESTER_LIMIT + "no local port is free, or a --source address is not its own",
+    "not sent": _TESTER_LIMIT + "the tester cannot publish that fast; add --processes or cores",
     "ECONNREFUSED": "nothing listens at that address, or the server has crashed",
     "TLS": "the certificate is not trusted (see SSL_CERT_FILE), or that port does not speak TLS",
     "not HTTP": "that port does not speak plain HTTP; does it need --tls?",
@@ -20,6 +21,7 @@ _LIKELY_CAUSES = {
     "code 4004": "the app's connection quota",
     "code 4100": "the server is over capacity, limits the rate of connects, or found the readers too slow",
     "code 4201": "the server saw no answer to its ping in time",
+    "connect HTTP 400": "that port needs --tls, or a proxy does not pass the Upgrade header on",
     "HTTP 401": "a wrong key or secret, or a clock that is off",
     "HTTP 403": "the app is disabled, or over a quota",
     "HTTP 404": "a wrong app id or path, or a proxy that does not pass this route on",
@@ -28,13 +30,14 @@ _LIKELY_CAUSES = {
     "HTTP 502": "a proxy cannot reach the server, or is out of connections",
     "HTTP 503": "the server or its proxy is shedding load",
     "HTTP 504": "a proxy gave up waiting for the server",
-    "lost": "the server discards events that it accepted, or its nodes do not share channels",
+    "lost": "the server discards events, holds them beyond --timeout, or has nodes that share no channels",
     "repeated": "the server delivers an event more than once",
     "reordered": "the server lets an event overtake one that it had already accepted",
     "misrouted": "the server changes events, or sends them to the wrong channel",
     "connect": "the server or its proxy turns connections away: a connection, descriptor or memory limit",
     "dropped": "the server restarted or ran out of memory, or a proxy closes idle connections",
     "publish": "the server or its proxy fails requests",
+    "delivery": "the server loses, repeats or reorders events",
 }
 
 
@@ -105,8 +108,7 @@ class Step(Struct):
         if percent and percent >= max_error_percent:
             chief = next((failure for failure in failures if failure.stage in worst), None)
             cause = _likely_cause(chief, figures) if chief else "nothing got through"
-        warning = tally.strain and f"{tally.strain}, so it may be the bottleneck; add --processes or cores"
-        return cls(channels, figures, round(percent, 3), failures, cause, warning)
+        return cls(channels, figures, round(percent, 3), failures, cause, _warning(tally))
 
 
 class Report(Struct, kw_only=True):
@@ -118,6 +120,17 @@ class Report(Struct, kw_only=True):
     steps: list[Step] = []
     passed: bool = False
     verdict: str = ""
+
+
+def _warning(tally: Tally) -> str | None:
+    if tally.strain:
+        return f"{tally.strain}, so it may be the bottleneck; add --processes or cores"
+    if tally.queued_seconds > 0.05 * tally.seconds:
+        return (
+            f"publishes waited for a free connection {tally.queued_seconds / tally.seconds:.0%} of the time. "
+            "If the server is far away and not slow, the tester is the bottleneck; add --processes"
+        )
+    return None
 
 
 def _likely_cause(failure: Failure, figures: Figures) -> str:

@@ -6,6 +6,7 @@ import os
 from base64 import b64encode
 from time import monotonic
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from keepwire.bench.channel import EVENT, Channel
 from keepwire.net.frames import CLOSE, CONTINUATION, PING, PONG, TEXT, encode
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 TICK = 1e-5  # Seconds. Delays are counted in units of this, and go into the histogram in batches.
 _MAX_MESSAGE = 16 << 20
 _MAX_HOLES = 10_000
+_LONGEST_QUIET = 120  # Seconds, as in pusher-js. A server may ask for less.
 _WHOLE_TEXT = 0x80 | TEXT
 
 
@@ -39,6 +41,7 @@ class Subscriber(asyncio.Protocol):
         self._upgraded = False
         self._unread = self._fragments = b""
         self._error: tuple[str, str] | None = None
+        self._pinger: asyncio.TimerHandle | None = None
 
     def send(self, payload: bytes, opcode: int = TEXT) -> None:
         head, mask, size = bytearray(encode(payload, opcode)), os.urandom(4), len(payload)
@@ -56,6 +59,8 @@ class Subscriber(asyncio.Protocol):
         if self.ended:
             return
         self.ended = cause
+        if self._pinger:
+            self._pinger.cancel()
         was_subscribed = self in self.channel.subscribers
         self.channel.subscribers.discard(self)
         if sample is not None:
@@ -90,7 +95,8 @@ class Subscriber(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self.transport, target = transport, self.channel.app
         transport.write(
-            f"GET {target.prefix}/app/{target.key}?protocol=7&client=keepwire-bench&version=1.0 HTTP/1.1\r\n"
+            f"GET {target.prefix}/app/{quote(target.key, safe='')}"
+            "?protocol=7&client=keepwire-bench&version=1.0 HTTP/1.1\r\n"
             f"Host: {target.authority}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
             f"Sec-WebSocket-Key: {b64encode(os.urandom(16)).decode()}\r\n"
             "Sec-WebSocket-Version: 13\r\n\r\n".encode()
@@ -214,10 +220,23 @@ class Subscriber(asyncio.Protocol):
                 message, self._fragments = self._fragments, b""
                 self.data_received(encode(message))
 
+    def _watch_quiet(self, limit: float, ping: bool = False) -> None:
+        """Pings after `limit` seconds without an event. Some servers close a client that does not."""
+        wait = self._last_event_at + limit - monotonic()
+        if not 0 < wait <= limit:
+            wait = limit
+            if ping and self.transport.is_reading():
+                self.send(b'{"event":"pusher:ping","data":{}}')
+        self._pinger = asyncio.get_running_loop().call_later(wait, self._watch_quiet, limit, True)
+
     def _on_message(self, message: dict[str, Any], text: str) -> None:
         event, data = message["event"], message.get("data")
         if event == "pusher:connection_established":
-            self.socket_id = (json.loads(data) if isinstance(data, str) else data)["socket_id"]  # type: ignore[index]
+            greeting: Any = json.loads(data) if isinstance(data, str) else data
+            self.socket_id = greeting["socket_id"]
+            if not self._pinger and not self.ended:
+                quiet = float(greeting.get("activity_timeout") or _LONGEST_QUIET)
+                self._watch_quiet(max(0.1, min(_LONGEST_QUIET, quiet)))
             request = {"event": "pusher:subscribe", "data": {"channel": self.channel.name, **self._fields}}
             self.send(json.dumps(request).encode())
         elif event == "pusher_internal:subscription_succeeded" and not self.joined.done():

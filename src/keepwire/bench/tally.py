@@ -49,12 +49,14 @@ class Tally:
     seconds: float = 0
     cpu_seconds: float = 0
     late_seconds: float = 0
+    queued_seconds: float = 0  # While publishes waited for a free connection.
 
     def fail(self, stage: Stage, cause: str, sample: str, times: int = 1) -> None:
+        cause = _clip(cause, 60)
         if (stage, cause) not in self.failures and len(self.failures) >= _MAX_CAUSES:
             cause = "other"
         self.failures[stage, cause] += times
-        self.samples.setdefault((stage, cause), sample[:300])
+        self.samples.setdefault((stage, cause), _clip(sample, 300))
 
     def failed(self, stage: Stage, cause: str | None = None) -> int:
         """Deliveries fail as "lost", "repeated", "reordered" or "misrouted"."""
@@ -71,9 +73,10 @@ class Tally:
         self.seconds += other.seconds
         self.cpu_seconds += other.cpu_seconds
         self.late_seconds += other.late_seconds
+        self.queued_seconds += other.queued_seconds
 
     def forget_strain(self) -> None:
-        self.seconds = self.cpu_seconds = self.late_seconds = 0
+        self.seconds = self.cpu_seconds = self.late_seconds = self.queued_seconds = 0
 
     @property
     def strain(self) -> str | None:
@@ -85,3 +88,8 @@ class Tally:
                 f"the load tester ran behind its schedule {self.late_seconds / self.seconds:.0%} of the time"
             )
         return None
+
+
+def _clip(text: str, length: int) -> str:
+    """A server's JSON may hold half of a surrogate pair, which no file can."""
+    return text[:length].encode(errors="replace").decode()

@@ -34,7 +34,7 @@ class Target:
             host, port = url.hostname, url.port
         except ValueError:
             host = port = None
-        if not host:
+        if not host or port == 0:
             raise ValueError(f"expected HOST or HOST:PORT, got {address!r}")
         tls = tls or url.scheme in ("https", "wss")
         return cls(host, port or (443 if tls else 80), app_id, key, secret, tls, url.path.rstrip("/"))

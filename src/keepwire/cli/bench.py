@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -66,7 +67,9 @@ def bench(
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             fail(f"cannot write {path}: expected a file in a folder that exists and is writable", 2)
     target = replace(find_target(host, app_id, app_key, app_secret, tls), sources=tuple(source or ()))
+    _check_sources(target)
 
+    signals = _interrupt_once()
     with Display() as display:
         if interval > seconds:
             display.say("--pub-interval is longer than a step, so each channel publishes once in each step.")
@@ -76,7 +79,37 @@ def bench(
         json_file.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     if html_file:
         html_file.write_text(page.render(report), encoding="utf-8")
-    raise Exit(0 if report.passed else 1)
+    if any(step.likely_cause for step in report.steps):
+        raise Exit(1)
+    raise Exit(0 if report.passed else 130 if signals else 2)
+
+
+def _interrupt_once() -> list[int]:
+    """The first signal stops the load, and a second must not cost the files. Returns those that come."""
+    signals: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        signals.append(number)
+        if len(signals) == 1:
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, interrupt)
+    return signals
+
+
+def _check_sources(target: "Target") -> None:
+    import socket
+
+    family = socket.AF_INET6 if ":" in (target.ip or "") else socket.AF_INET
+    for address in target.sources:
+        try:
+            socket.inet_pton(family, address)
+            with socket.socket(family) as probe:
+                probe.bind((address, 0))
+        except OSError:
+            fail(f"--source: expected a local IP address of the server's family, got {address!r}", 2)
 
 
 def find_target(host: str, app_id: str, key: str, secret: str, tls: bool) -> "Target":

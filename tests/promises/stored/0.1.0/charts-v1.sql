@@ -1,0 +1,13 @@
+BEGIN TRANSACTION;
+CREATE TABLE points (
+    step INTEGER, time INTEGER, app TEXT, connections INTEGER, channels INTEGER, rates REAL, readings INTEGER,
+    PRIMARY KEY (step, time, app)
+) WITHOUT ROWID
+;
+INSERT INTO "points" VALUES(5,1798188215,'',0,0,0.0,1);
+INSERT INTO "points" VALUES(5,1798188220,'',0,0,0.0,1);
+INSERT INTO "points" VALUES(5,1798188225,'',0,0,0.0,1);
+INSERT INTO "points" VALUES(300,1798188000,'',0,0,0.0,3);
+INSERT INTO "points" VALUES(7200,1798185600,'',0,0,0.0,3);
+COMMIT;
+PRAGMA user_version = 0;

@@ -57,6 +57,8 @@ def test_a_soak_that_is_stopped_gives_its_verdict_and_leaves_nothing_behind(tmp_
         (["refusals", "--token", "t"], "give its --host too"),
         (["soak", "HOST"], "soak needs --app-id, --app-key and --app-secret"),
         (["upgrade", "HOST", *APP], "upgrade needs --command"),
+        (["upgrade", "--command", ""], "--command that is not empty"),
+        (["limiter", "HOST", *APP, "--rate=1000/s", "--duration=24h"], "at most 500,000 requests"),
         (["limiter", "HOST", *APP], "limiter needs --rate"),
         (["limiter", "HOST", *APP, "--rate=5/min", "--duration=1m"], "needs a --duration of 210s"),
         (["heavy-read", "HOST"], "heavy-read needs --token and --read-token"),

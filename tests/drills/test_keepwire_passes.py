@@ -29,7 +29,7 @@ def _a_busy_machine_is_no_fault(monkeypatch):
             "--stats-url counted 40 connections before the churn, 40 after",
         ),
         ("slow-clients", {"load": 3, "seconds": 1}, "3 of 3 stalled clients were cut off"),
-        ("reconnect", {"load": 200}, "Wave 3: 200 of 200 were back"),
+        ("reconnect", {"load": 210}, "Wave 3: 210 of 210 were back"),
         ("upgrade", {"load": 40, "seconds": 1}, "40 of 40 clients kept their connection"),
         ("soak", {"load": 40, "seconds": 2}, "upgrades failed"),
     ],
@@ -44,7 +44,7 @@ async def test_the_realtime_server_passes(name, given, evidence):
     ("name", "given", "evidence"),
     [
         ("cardinality", {"load": 3200, "seconds": 1}, "Capacity: 3,200 series"),
-        ("refusals", {"load": 20}, "Back end down, OTLP: HTTP 503"),
+        ("refusals", {"load": 20}, "Back end down, OTLP traces: HTTP 503"),
         ("angry-client", {"load": 4, "seconds": 1}, "The angry client is told HTTP 403"),
         ("heavy-read", {"load": 100, "seconds": 1}, "a small query was answered"),
     ],
@@ -54,6 +54,27 @@ async def test_the_intake_passes(name, given, evidence):
     outcome = await drill(name, **given)
     assert not outcome.faults
     assert evidence in outcome.text
+
+
+async def test_limiter_tries_the_intakes_rate_with_a_token():
+    with (
+        VictoriaMetrics() as store,
+        IntakeServer({"metrics_url": store.url}, {"only": {"id": "7", "intake_rate": "5/s"}}) as server,
+    ):
+        port = int(server.intake_address.rpartition(":")[2])
+        outcome = await drill("limiter", port, token="write-7", rate=Rate(5, 1), seconds=3.5)
+    assert not outcome.faults
+    assert "x HTTP 503" in outcome.text
+
+
+async def test_a_rate_that_is_spent_early_is_no_fault_in_the_other_refusals():
+    with (
+        VictoriaMetrics() as store,
+        IntakeServer({"metrics_url": store.url}, {"only": {"id": "7", "intake_rate": "2/h"}}) as server,
+    ):
+        outcome = await drill("refusals", int(server.intake_address.rpartition(":")[2]), token="write-7")
+    assert not outcome.faults
+    assert "Corrupt body, remote write: not tried" in outcome.text
 
 
 async def test_the_shipped_nginx_site_passes_the_refusals_on():

@@ -32,6 +32,17 @@ async def test_limiter_finds_a_limit_below_the_stated_one_and_a_false_retry_afte
     assert outcome.found("After the 1 s of Retry-After", "HTTP 429")
 
 
+async def test_limiter_does_not_keep_asking_a_server_that_the_flood_broke():
+    class Breaks(Faulty):
+        async def accept(self, number):
+            return web.Response(status=500) if number > 10 else None
+
+    with (server := Breaks()).running() as port:
+        outcome = await drill("limiter", port, rate=Rate(10, 1), seconds=3.5)
+    assert outcome.found("After the flood", "HTTP 500")
+    assert sum(server.counts.values()) == 1 + 60 + 1
+
+
 async def poll_under_churn(server, answer):
     """`answer` is given the number of the request, from 0."""
     app, numbers = web.Application(), count()
@@ -94,6 +105,18 @@ async def test_reconnect_finds_clients_that_are_turned_away_for_good():
     assert outcome.found("Wave 1: 10 of 20 were back", "code 4004")
 
 
+async def test_reconnect_finds_events_that_come_twice_after_a_return():
+    class RemembersTheGone(Faulty):
+        async def deliver(self, channel, number, frame):
+            sockets = self.channels[channel]
+            for _ in sockets:
+                await sockets[-1].send_str(frame)
+
+    with RemembersTheGone().running() as port:
+        outcome = await drill("reconnect", port, load=20)
+    assert outcome.found("got the next event", "repeated")
+
+
 async def test_upgrade_counts_the_connections_that_a_restart_closes(tmp_path):
     signal = tmp_path / "restart"
     with faulty.ClosesOnRestart(signal).running() as port:
@@ -133,3 +156,17 @@ async def test_soak_finds_a_restart():
 async def test_a_server_that_is_not_there_gets_no_verdict():
     with pytest.raises(CannotRun, match=r"no client could subscribe.*ECONNREFUSED"):
         await drill("soak", free_port(), load=1)
+
+
+async def test_a_wrong_secret_gets_no_verdict():
+    class KnowsAnotherSecret(Faulty):
+        async def accept(self, number):
+            return web.Response(status=401)
+
+    with KnowsAnotherSecret().running() as port, pytest.raises(CannotRun, match="publish failed: HTTP 401"):
+        await drill("soak", port, load=1, seconds=1)
+
+
+async def test_a_stats_url_that_is_not_there_gets_no_verdict():
+    with Faulty().running() as port, pytest.raises(CannotRun, match="--stats-url failed: ECONNREFUSED"):
+        await drill("stats", port, load=1, seconds=1, stats_url=f"http://127.0.0.1:{free_port()}/stats")

@@ -1,5 +1,6 @@
 """Each telemetry drill fails on an intake that has its fault."""
 
+import asyncio
 import re
 import subprocess
 from contextlib import asynccontextmanager
@@ -8,7 +9,10 @@ import cramjam
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as HttpServer
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from keepwire.bench.drills.agent import METRIC, otlp_log, otlp_span
 from keepwire.bench.drills.scene import CannotRun
 from tests.drills.rig import drill
 
@@ -18,6 +22,8 @@ TOKENS = {"token": "write", "read_token": "read"}
 
 class Intake:
     """Stores which series it was sent. A subclass overrides `refuse`, `accept` or `query`."""
+
+    write_paths = ("/api/v1/write",)
 
     def __init__(self):
         self.series = set()
@@ -45,7 +51,7 @@ class Intake:
     @asynccontextmanager
     async def running(self):
         app = web.Application(client_max_size=1 << 20)  # As nginx's default.
-        app.router.add_post("/api/v1/write", self._write)
+        app.add_routes([web.post(path, self._write) for path in self.write_paths])
         app.router.add_get("/api/v1/query_range", self._query)
         app.router.add_get("/api/v1/series", self._series)
         async with HttpServer(app) as server:
@@ -113,7 +119,33 @@ async def test_refusals_finds_each_status_that_harms_an_agent():
     assert outcome.found("Backlog of")
     assert outcome.found("Over the rate", "HTTP 429", "Prometheus discards")
     assert outcome.found("no Retry-After")
-    assert "OTLP was not tried" in outcome.text
+    assert "Not tried: OTLP metrics" in outcome.text
+
+
+async def test_refusals_finds_statuses_that_lose_logs_and_traces():
+    class Careless(Intake):
+        write_paths = ("/api/v1/write", "/v1/logs", "/v1/traces", "/insert/jsonline")
+
+        def refuse(self):
+            return 500
+
+        def accept(self, body):
+            return 503 if body.startswith(b"\xff") else 200
+
+    async with Careless().running() as port:
+        outcome = await drill("refusals", port, token="write", load=1)
+    for path in ("OTLP logs", "OTLP traces"):
+        assert outcome.found(f"Unknown token, {path}: HTTP 500; exporters discard")
+    assert outcome.found("Unknown token, JSON logs: HTTP 500; agents retry")
+    assert outcome.found("Corrupt body, JSON logs: HTTP 503; agents retry")
+
+
+def test_its_log_record_and_span_are_what_opentelemetry_reads():
+    (record,) = ExportLogsServiceRequest.FromString(otlp_log()).resource_logs[0].scope_logs[0].log_records
+    (span,) = ExportTraceServiceRequest.FromString(otlp_span()).resource_spans[0].scope_spans[0].spans
+    assert (record.body.string_value, span.name, len(span.trace_id)) == (METRIC, METRIC, 16)
+    assert record.time_unix_nano > 0
+    assert 0 < span.start_time_unix_nano <= span.end_time_unix_nano
 
 
 async def test_angry_client_finds_a_limit_that_its_neighbours_share():
@@ -148,6 +180,16 @@ async def test_heavy_read_finds_a_query_that_takes_the_store_down(backend):
     assert outcome.found("Wide queries", "HTTP 502")
     assert outcome.found("Writes meanwhile", "HTTP 503")
     assert outcome.found("1 processes ended")
+
+
+async def test_heavy_read_finds_queries_that_never_end():
+    class Hangs(Intake):
+        async def _query(self, request):
+            await asyncio.Future()
+
+    async with Hangs().running() as port:
+        outcome = await drill("heavy-read", port, **TOKENS, load=10, seconds=0.1, timeout=1)
+    assert outcome.found("Wide queries", "x timeout")
 
 
 async def test_a_wrong_token_gets_no_verdict():

@@ -67,6 +67,8 @@ def drill(
     if host is None:
         if app_id or app_key or tls or command or given.keys() & _ONLY_WITH_A_HOST:
             fail("those flags describe a server of yours, so give its --host too", 2)
+        if name is Name.UPGRADE and command == "":
+            fail("upgrade needs a --command that is not empty", 2)
     else:
         _check(name, chosen, given, has_app=bool(app_id and app_key and app_secret))
         target = find_target(host, app_id or "", app_key or "", app_secret or "", tls)

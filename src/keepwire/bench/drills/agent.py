@@ -98,6 +98,21 @@ def otlp_gauge() -> bytes:
     return _field(1, _field(2, _field(2, _field(1, METRIC.encode()) + _field(5, _field(1, point)))))
 
 
+def otlp_log() -> bytes:
+    record = struct.pack("<BQ", 0x09, time.time_ns()) + _field(5, _field(1, METRIC.encode()))
+    return _field(1, _field(2, _field(2, record)))
+
+
+def otlp_span() -> bytes:
+    ids, now = _field(1, secrets.token_bytes(16)) + _field(2, secrets.token_bytes(8)), time.time_ns()
+    span = ids + _field(5, METRIC.encode()) + struct.pack("<BQBQ", 0x39, now, 0x41, now)
+    return _field(1, _field(2, _field(2, span)))
+
+
+def json_log() -> bytes:
+    return b'{"_msg":"%b"}\n' % METRIC.encode()
+
+
 def _field(number: int, content: bytes) -> bytes:
     return bytes([number << 3 | 2]) + _varint(len(content)) + content
 

@@ -1,11 +1,9 @@
 """Many wide queries at once. Does the back end stay up, and do writes go on?"""
 
 import asyncio
-import itertools
 import random
 import time
 
-from keepwire.bench.drills import traffic
 from keepwire.bench.drills.agent import Agent, left_out
 from keepwire.bench.drills.calls import Calls, excerpt, succeeded
 from keepwire.bench.drills.scene import CannotRun, Drill, Scene
@@ -15,7 +13,7 @@ from keepwire.bench.drills.watch import Watch
 _READERS = 16
 _SAMPLES = 120  # Half an hour of each series.
 _BATCH = 1000
-_RECOVERY = 9  # Timeouts. Queries that were abandoned may still hold their turn.
+_PATIENCE = 9  # Timeouts. A query may wait for its turn, and then run, until the server ends it.
 _REFUSALS = {f"HTTP {status}" for status in (400, 413, 422, 429, 503, 504)}
 
 
@@ -24,22 +22,30 @@ async def run(scene: Scene, verdict: Verdict) -> None:
     async with Agent(scene) as agent:
         await _seed(agent, verdict)
 
-        async def read(first: int) -> None:
-            for turn in itertools.count(first):
-                # No time limit: it is the server that must end a query.
-                answer = await queries.time(agent.read(*_wide(agent.selector, turn), 2 * scene.seconds + 60))
-                if not succeeded(answer):
+        patience, end = _PATIENCE * scene.timeout, time.monotonic() + scene.seconds
+
+        async def read(turn: int) -> None:
+            """The last query is seen to its end, or one that hangs would never be counted."""
+            while True:
+                if not succeeded(await queries.time(agent.read(*_wide(agent.selector, turn), patience))):
                     await asyncio.sleep(0.1)
+                if time.monotonic() > end:
+                    return
+                turn += 1
 
         async with Watch(scene.pid, scene.seconds) as watch:
-            async with traffic.meanwhile(*map(read, range(_READERS))):
+            async with asyncio.TaskGroup() as readers:
+                for first in range(_READERS):
+                    readers.create_task(read(first))
                 await agent.write_steadily(writes, scene.seconds, min(scene.load, 200))
             verdict.check(
                 queries.failures.keys() <= _REFUSALS, f"Wide queries, {_READERS} at once: {queries}"
             )
+            if not queries.succeeded:
+                verdict.note("No wide query was answered, so the back end may have borne none")
             verdict.check(writes.went_well(scene.bearable), f"Writes meanwhile: {writes}")
             start = time.monotonic()
-            failure = await agent.look_for(0, _RECOVERY * scene.timeout)
+            failure = await agent.look_for(0, patience)
             outcome = f"still failed: {failure}" if failure else "was answered"
             verdict.check(not failure, f"{time.monotonic() - start:.1f} s later, a small query {outcome}")
             watch.judge_restarts(verdict)

@@ -17,14 +17,16 @@ from keepwire.bench.api import Answer, Api
 from keepwire.bench.drills.agent import Agent
 from keepwire.bench.drills.calls import excerpt, retry_after, succeeded
 from keepwire.bench.drills.scene import CannotRun, Drill, Scene
+from keepwire.bench.drills.traffic import SMALL_EVENT
 from keepwire.bench.drills.verdict import Verdict
 from keepwire.bench.load import sleep_until
 from keepwire.limits.rate import Rate
 
-_EVENT = b'{"name":"drill","channels":["drill-limiter"],"data":"{}"}'
 _REFUSALS = (429, 503)
 _EXCESS = 5  # Times the stated rate.
 _MAX_PACE = 5000
+_MAX_REQUESTS = 500_000  # Each is kept until the verdict.
+_FLOOD = 1.2  # Windows.
 _TRIAL = 3.5  # Windows. The half moves the next trial against a window that follows the clock.
 _CLOCK_ERROR = 0.01
 
@@ -43,13 +45,15 @@ async def run(scene: Scene, verdict: Verdict) -> None:
         raise CannotRun(f"a limit of {rate} needs a --duration of {_TRIAL * rate.seconds:g}s or more")
     if _EXCESS * rate.limit / rate.seconds > _MAX_PACE:
         raise CannotRun(f"it tries limits of up to {_MAX_PACE // _EXCESS}/s")
+    if trials * _FLOOD * _EXCESS * rate.limit > _MAX_REQUESTS:
+        raise CannotRun(f"it sends at most {_MAX_REQUESTS:,} requests; lower --duration or the limit")
     async with AsyncExitStack() as stack:
         if scene.token:
             agent = await stack.enter_async_context(Agent(scene))
             probe = _Probe(rate, lambda: agent.write(agent.batch([0])))
         else:
             api = stack.enter_context(closing(Api(scene.target, scene.timeout)))
-            probe = _Probe(rate, lambda: api.request("POST", "events", _EVENT))
+            probe = _Probe(rate, lambda: api.request("POST", "events", SMALL_EVENT))
         start = time.monotonic()
         for trial in range(trials):
             await probe.trial(start + trial * _TRIAL * rate.seconds)
@@ -75,7 +79,7 @@ class _Probe:
         if not succeeded(first := await self.ask()) and first.status not in _REFUSALS:
             raise CannotRun(f"a single request failed: {first.cause} ({excerpt(first)})")
         async with asyncio.TaskGroup() as flood:
-            for turn in range(round(1.2 * _EXCESS * limit)):
+            for turn in range(round(_FLOOD * _EXCESS * limit)):
                 await sleep_until(start + window * (0.8 + turn / (_EXCESS * limit)))
                 flood.create_task(self.ask())
 
@@ -129,10 +133,13 @@ def _judge_shape(attempts: list[Attempt], rate: Rate, verdict: Verdict) -> None:
 
 async def _judge_retry_after(probe: _Probe, verdict: Verdict) -> None:
     for _ in range(2 * probe.rate.limit + 1):
-        if (refusal := await probe.ask()).status in _REFUSALS:
+        if not succeeded(refusal := await probe.ask()):
             break
     else:
         verdict.note("Retry-After was not tried: requests sent one at a time were not refused")
+        return
+    if refusal.status not in _REFUSALS:
+        verdict.check(False, f"After the flood, a request failed: {refusal.cause} ({excerpt(refusal)})")
         return
     wait = retry_after(refusal)
     if wait is None or wait > probe.rate.seconds + 1:

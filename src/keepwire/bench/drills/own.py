@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import psutil  # type: ignore[import-untyped]
+from aiohttp import web
 
 from keepwire.bench.drills.scene import CannotRun, Drill, Scene
 from keepwire.bench.target import Target
@@ -60,14 +61,17 @@ async def _telemetry(
     token, spare_token, read_token, refused_token = (secrets.token_hex() for _ in range(4))
     app |= {"intake_tokens": [token, spare_token], "read_tokens": [read_token]}
     expired = {"id": "expired", "key": "expired", "secret": secrets.token_hex(), "account": "expired"}
-    async with _victoria_metrics(folder) as (backend, port):
+    async with _victoria_metrics(folder) as (backend, port), _sink() as sink:
+        sink_url = f"http://127.0.0.1:{sink.addresses[0][1]}"
+        urls = {"metrics_url": f"http://127.0.0.1:{port}", "logs_url": sink_url, "traces_url": sink_url}
         settings = {
             "apps": [app, expired | {"intake_tokens": [refused_token]}],
             "accounts": [{"name": "expired", "expires": "2020-01-01"}],
-            "intake": {"port": 0, "metrics_url": f"http://127.0.0.1:{port}"},
+            "intake": {"port": 0, **urls},
         }
 
-        def stop_backend() -> str:
+        async def stop_backends() -> str:
+            await sink.cleanup()
             backend.kill()
             backend.wait()
             return spare_token
@@ -80,7 +84,7 @@ async def _telemetry(
                 read_token=read_token,
                 refused_token=refused_token,
                 realtime=_target(status, "public", app),
-                stop_backend=stop_backend,
+                stop_backends=stop_backends,
                 **given,
             )
 
@@ -107,6 +111,24 @@ async def _victoria_metrics(folder: Path) -> AsyncIterator[tuple["subprocess.Pop
             return next((each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN), None)
 
         yield process, await _started(process, log, port)
+
+
+@asynccontextmanager
+async def _sink() -> AsyncIterator[web.ServerRunner]:
+    """Stands in for the stores of logs and traces, and keeps nothing."""
+
+    async def take(request: web.BaseRequest) -> web.Response:
+        await request.release()
+        return web.Response()
+
+    runner = web.ServerRunner(web.Server(take), shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        yield runner
+    finally:
+        if runner.sites:
+            await runner.cleanup()
 
 
 @asynccontextmanager

@@ -55,7 +55,7 @@ async def _wave(number: int, crowd: Load, seconds: float, verdict: Verdict) -> N
         f"with {tally.failed('connect'):,} failed attempts{causes(tally, 'connect')}",
     )
     verdict.check(
-        tally.received == back,
+        tally.received == back and not tally.failed("dropped") and not tally.failed("delivery"),
         f"Wave {number}: {tally.received:,} of them got the next event"
         + "".join(causes(tally, stage) for stage in ("publish", "dropped", "delivery")),
     )

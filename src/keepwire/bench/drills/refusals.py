@@ -1,17 +1,25 @@
 """Provokes each refusal, and judges the answer by what agents do with it.
 
 vmagent retries everything but 400, 409 and 415, for ever. Prometheus retries only 5xx. OpenTelemetry's
-exporters retry only 429, 502, 503 and 504.
+exporters retry only 429, 502, 503 and 504. Vector and Fluent Bit retry logs on 429 and 5xx.
 """
 
 import asyncio
 import secrets
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 from keepwire.bench.api import Answer
-from keepwire.bench.drills.agent import REMOTE_WRITE, Agent, left_out, otlp_gauge
+from keepwire.bench.drills.agent import (
+    REMOTE_WRITE,
+    Agent,
+    json_log,
+    left_out,
+    otlp_gauge,
+    otlp_log,
+    otlp_span,
+)
 from keepwire.bench.drills.calls import excerpt, retry_after, succeeded
 from keepwire.bench.drills.scene import Drill, Scene
 from keepwire.bench.drills.verdict import Verdict
@@ -19,6 +27,7 @@ from keepwire.bench.drills.verdict import Verdict
 _SUCCESS = range(200, 300)
 _OUTAGE = (502, 503, 504)
 _OVERSIZE = 40 << 20
+_UPLOAD = 6  # Timeouts for that body, which a slow link needs.
 _NEW_SERIES = 1000
 _AT_ONCE = 20
 _VERSION_2 = {
@@ -33,36 +42,50 @@ class _Path(NamedTuple):
     headers: Mapping[str, str]
     for_good: tuple[int, ...]  # Every agent on this path gives the batch up.
     for_now: tuple[int, ...]  # Every one keeps it, and tries again.
+    body: Callable[[Agent], bytes]
 
     def consequence(self, status: int) -> str:
         if status in _SUCCESS:
             return "agents take it as stored"
         if not status or status in self.for_now:
             return "agents retry"
-        if self is _OTLP:
+        if self.headers is _OTLP:
             return "exporters discard the batch"
-        if status in self.for_good:
+        if status in self.for_good or (self is not _REMOTE and status < 500):
             return "agents discard the batch"
         return "agents retry" if status >= 500 else "vmagent retries for ever, Prometheus discards the batch"
 
 
-_REMOTE = _Path("remote write", "/api/v1/write", REMOTE_WRITE, (400, 409, 415), _OUTAGE)
-_OTLP = _Path(
-    "OTLP", "/v1/metrics", {"Content-Type": "application/x-protobuf"}, (400, 413, 415), (429, *_OUTAGE)
+def _large_batch(agent: Agent) -> bytes:
+    """Large enough to be still on its way when a hasty server answers and closes."""
+    return agent.batch(range(100), samples=200)
+
+
+_OTLP = {"Content-Type": "application/x-protobuf"}
+_LINES = {"Content-Type": "application/stream+json"}
+_USUAL = (400, 413, 415), (429, *_OUTAGE)
+_REMOTE = _Path("remote write", "/api/v1/write", REMOTE_WRITE, (400, 409, 415), _OUTAGE, _large_batch)
+_OTHERS = (
+    _Path("OTLP metrics", "/v1/metrics", _OTLP, *_USUAL, lambda _: otlp_gauge()),
+    _Path("OTLP logs", "/v1/logs", _OTLP, *_USUAL, lambda _: otlp_log()),
+    _Path("OTLP traces", "/v1/traces", _OTLP, *_USUAL, lambda _: otlp_span()),
+    _Path("JSON logs", "/insert/jsonline", _LINES, *_USUAL, lambda _: json_log()),
 )
 
 
 class _Trial:
     def __init__(self, agent: Agent, verdict: Verdict) -> None:
         self.agent, self.scene, self.verdict = agent, agent.scene, verdict
-        # Large enough to be still on its way when a hasty server answers and closes.
-        self.bodies = {_REMOTE.name: agent.batch(range(100), samples=200), _OTLP.name: otlp_gauge()}
 
     async def send(self, path: _Path, token: str | None, body: bytes | None = None) -> Answer:
-        body = self.bodies[path.name] if body is None else body
-        return await self.agent.request(self.agent.url + path.path, token, body, path.headers)
+        body = path.body(self.agent) if body is None else body
+        timeout = self.scene.timeout * (_UPLOAD if len(body) >= _OVERSIZE else 1)
+        return await self.agent.request(self.agent.url + path.path, token, body, path.headers, timeout)
 
     def judge(self, cause: str, path: _Path, answer: Answer, wanted: Container[int]) -> None:
+        if answer.headers.get(b"x-keepwire-cause") == b"rate" and wanted is not path.for_now:
+            self.verdict.note(f"{cause}, {path.name}: not tried, since the token's rate is spent")
+            return
         evidence = f"{cause}, {path.name}: {answer.cause}"
         if (wait := retry_after(answer)) is not None:
             evidence += f", Retry-After {wait}"
@@ -116,10 +139,11 @@ async def run(scene: Scene, verdict: Verdict) -> None:
     async with Agent(scene) as agent:
         await agent.introduce()
         trial, paths = _Trial(agent, verdict), [_REMOTE]
-        if succeeded(answer := await trial.send(_OTLP, scene.token)):
-            paths.append(_OTLP)
-        else:
-            verdict.note(f"OTLP was not tried: a plain write to {_OTLP.path} got {answer.cause}")
+        for path in _OTHERS:
+            if succeeded(answer := await trial.send(path, scene.token)):
+                paths.append(path)
+            else:
+                verdict.note(f"Not tried: {path.name}. A plain write to {path.path} got {answer.cause}")
         for path in paths:
             await trial.tokens(path)
             await trial.contents(path)
@@ -128,10 +152,10 @@ async def run(scene: Scene, verdict: Verdict) -> None:
             await trial.rate(path, scene.seconds / len(paths))
         if not scene.refused_token:
             verdict.note("An expired or suspended tenant was not tried: give --refused-token")
-        if not scene.stop_backend:
+        if not scene.stop_backends:
             verdict.note("A back end that is down was not tried: the drill stops only its own")
             return
-        token = scene.stop_backend()
+        token = await scene.stop_backends()
         for path in paths:
             trial.judge("Back end down", path, await trial.send(path, token), _OUTAGE)
 

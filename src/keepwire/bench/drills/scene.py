@@ -28,7 +28,7 @@ class Scene:
     refused_token: str | None = field(default=None, repr=False)
     # Only a server of its own has these two.
     realtime: Target | None = None  # The public port beside the intake.
-    stop_backend: Callable[[], str] | None = None  # Returns a write token whose rate is unspent.
+    stop_backends: Callable[[], Awaitable[str]] | None = None  # Returns a write token whose rate is unspent.
 
     @property
     def bearable(self) -> float:

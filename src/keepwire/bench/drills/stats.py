@@ -83,8 +83,9 @@ async def _find_routes(scene: Scene, load: Load, http: Http, verdict: Verdict) -
             routes.append(route)
     if scene.stats_url:
         routes.append(_Route("--stats-url", partial(http.request, scene.stats_url, scene.token)))
-        if 300 <= (answer := await routes[-1].begin()).status < 500:
-            raise CannotRun(f"--stats-url answered {answer.cause} ({excerpt(answer)})")
+        answer = await routes[-1].begin()
+        if 300 <= answer.status < 500 or answer.error not in ("", "timeout"):
+            raise CannotRun(f"--stats-url failed: {answer.cause} ({excerpt(answer)})")
     if not routes:
         raise CannotRun("the server has no statistics route that it knows; give --stats-url")
     return routes

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from tempfile import TemporaryFile
 from typing import Any
 
+from keepwire.bench.drills.calls import excerpt
 from keepwire.bench.drills.scene import CannotRun, Scene
 from keepwire.bench.drills.verdict import causes
 from keepwire.bench.load import Load, sleep_until
@@ -18,25 +19,31 @@ from keepwire.bench.subscriber import Subscriber
 from keepwire.bench.target import raise_descriptor_limit
 
 BIG_EVENT = 9000  # Pusher allows 10 KB.
+SMALL_EVENT = b'{"name":"drill","channels":["drill"],"data":"{}"}'
 _CHANNELS = 20
 _COMMAND_SECONDS = 300
 
 
 @asynccontextmanager
 async def audience(scene: Scene, connections: int) -> AsyncIterator[Load]:
-    """About that many subscribers, spread over a few channels."""
+    """That many subscribers, spread over a few channels."""
     if (limit := raise_descriptor_limit()) < scene.load * 1.5 + 100:
         raise CannotRun(f"this process may open {limit:,} files; raise `ulimit -Hn` or lower --load")
     async with Load(scene.target, timeout=scene.timeout) as load:
         await fill(load, connections)
         if not load.active:
             raise CannotRun(f"no client could subscribe{causes(load.tally, 'connect')}")
+        # A mistyped id or secret is no fault of the server, and must not take a day to show.
+        if (answer := await load.api.request("POST", "events", SMALL_EVENT)).status in (401, 403, 404):
+            raise CannotRun(f"a single publish failed: {answer.cause} ({excerpt(answer)})")
         yield load
 
 
 async def fill(load: Load, connections: int) -> None:
     channels = min(connections, _CHANNELS)
-    await load.grow(channels, connections // channels, rate=1000)
+    fanout, rest = divmod(connections, channels)
+    await load.grow(channels, fanout, rate=1000)
+    await asyncio.gather(*(load.subscribe(c) for c in load.channels[:rest] if len(c.subscribers) <= fanout))
 
 
 @asynccontextmanager

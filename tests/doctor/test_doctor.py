@@ -10,6 +10,7 @@ from aiohttp.test_utils import TestServer as HttpServer
 from typer.testing import CliRunner
 
 from keepwire.cli import app
+from keepwire.doctor.server import Server
 from keepwire.doctor.services import check_services
 from keepwire.settings.server import Settings
 from tests.intake.stores import VictoriaMetrics
@@ -37,6 +38,19 @@ def test_it_reports_the_running_servers_own_limit_send_path_and_restarts(serve):
     result = server.cli("doctor", check=False)
     assert result.returncode == 1
     assert "PROBLEM  restarts: worker-0 1\n         The log says why" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_worker_that_hangs_is_a_problem(serve, monkeypatch):
+    server = serve({"hang_timeout": 600})
+    monkeypatch.setattr("keepwire.doctor.server._TIMEOUT", 3)
+    os.kill(worker := server.worker_pid, signal.SIGSTOP)
+    try:
+        finding = next(Server(Settings(data_dir=server.data_dir)).check_health())
+    finally:
+        os.kill(worker, signal.SIGCONT)
+    assert finding.level == "problem"
+    assert finding.found.endswith("worker-0 does not answer")
 
 
 def test_without_a_server_it_checks_the_host_and_makes_nothing(tmp_path):

@@ -1,7 +1,6 @@
 """What the running server says of itself."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from keepwire.doctor.finding import Finding
@@ -19,6 +18,7 @@ class Server:
         self._settings, self._run = settings, settings.data_dir / "run"
         self.status: dict[str, Any] = {}
         self._error: str | None = None
+        self._workers: dict[str, dict[str, Any]] = {}
         try:
             answer = ask(self._run / "control.sock", {"command": "status"}, _TIMEOUT)
         except (FileNotFoundError, ConnectionRefusedError):
@@ -27,6 +27,9 @@ class Server:
             answer = {"error": error.strerror or str(error)}
         self._error = answer.get("error")
         self.status = {} if self._error else answer
+        for child in self.status.get("children", ()):
+            if child["name"].startswith("worker") and child["ready"]:
+                self._workers[child["name"]] = self._ask_worker(child["name"])
 
     @property
     def pid(self) -> int | None:
@@ -47,10 +50,17 @@ class Server:
             yield Finding("warning", "server", f"none is running on {folder}", advice)
             return
         name = f"keepwire {status['version']}, pid {status['pid']}"
-        if status["ready"]:
+        # The keeper knows only that a worker has started, not that it still serves.
+        ailing = [
+            f"{worker} does not answer" if "error" in figures else f"{worker} takes no traffic"
+            for worker, figures in self._workers.items()
+            if not figures.get("ready")
+        ]
+        if status["ready"] and not ailing:
             yield Finding("ok", "server", f"{name}, is ready")
         else:
-            yield Finding("problem", "server", f"{name}, is not ready", "See `keepwire status` and the log.")
+            found = f"{name}, is not ready" + (f": {', '.join(ailing)}" if ailing else "")
+            yield Finding("problem", "server", found, "See `keepwire status` and the log.")
         if restarted := [
             f"{each['name']} {each['restarts']}" for each in status["children"] if each["restarts"]
         ]:
@@ -65,7 +75,7 @@ class Server:
     def check_send_path(self) -> Iterator[Finding]:
         wanted = self._settings.send_path
         try:
-            path = self._send_path_in_use() or choose(wanted)[0]
+            path = self._workers.get("worker-0", {}).get("send_path") or choose(wanted)[0]
         except OSError as error:
             yield Finding("problem", "send path", str(error), 'Set send_path = "auto".')
             return
@@ -77,10 +87,8 @@ class Server:
             advice = "Install a C compiler and Python's headers, then install keepwire again."
             yield Finding("warning", "send path", "python, the slowest: the C extension is missing", advice)
 
-    def _send_path_in_use(self) -> str | None:
-        with suppress(OSError):
-            if self.status:
-                return ask(self._run / "worker-0.sock", {"command": "stats", "apps": []}, _TIMEOUT).get(
-                    "send_path"
-                )
-        return None
+    def _ask_worker(self, name: str) -> dict[str, Any]:
+        try:
+            return ask(self._run / f"{name}.sock", {"command": "stats", "apps": []}, _TIMEOUT)
+        except OSError as error:
+            return {"error": str(error)}

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import pty
 import signal
@@ -9,6 +10,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from keepwire.bench.fleet import Fleet, total
+from keepwire.bench.target import Target
 from tests.bench import faulty
 from tests.support.server import APP, KEEPWIRE, is_alive
 from tests.support.services import free_port
@@ -124,6 +127,14 @@ def test_a_terminal_gets_a_bar_and_an_interrupt_keeps_the_result(tmp_path, numbe
     wait_until(lambda: not any(is_alive(each.pid) for each in family))
     os.close(ours)
     assert "interrupted" in json.loads((tmp_path / "out.json").read_text())["verdict"]
+
+
+def test_a_load_process_ignores_ctrl_c_from_its_first_moment():
+    others = set(multiprocessing.active_children())
+    with faulty.Faulty().running() as port, Fleet(Target("127.0.0.1", port, "1", "k", "s")) as fleet:
+        (process,) = set(multiprocessing.active_children()) - others
+        os.kill(process.pid, signal.SIGINT)
+        assert total(fleet.grow(1)).connected == 1
 
 
 @pytest.mark.parametrize(

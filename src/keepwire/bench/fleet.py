@@ -7,7 +7,9 @@ import signal
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
 import uvloop
@@ -34,7 +36,7 @@ class Fleet:
         for _ in range(processes):
             ours, theirs = context.Pipe()
             process = context.Process(target=_work, args=(theirs, target, options), daemon=True)
-            process.start()
+            _start_deaf(process)
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
@@ -79,8 +81,17 @@ def total(tallies: Iterable[Tally]) -> Tally:
     return result
 
 
+def _start_deaf(process: BaseProcess) -> None:
+    """It never sees Ctrl-C, even while it starts. The parent decides, and reports what there is."""
+    resource_tracker.ensure_running()  # Its own start would unblock the signal.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _work(pipe: Connection, target: Target, options: dict[str, Any]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides, and reports what there is.
     with suppress(EOFError, ConnectionError):
         uvloop.run(_obey(pipe, target, options))
 

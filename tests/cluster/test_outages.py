@@ -4,7 +4,19 @@ import asyncio
 
 import pytest
 
-from tests.cluster.rig import ADDED, COUNTING, GAP, REMOVED, changes, received, until_ready, users
+from keepwire.cluster.names import APP_SCRIPT, NODES_SCRIPT
+from tests.cluster.rig import (
+    ADDED,
+    COUNTING,
+    DEAD,
+    GAP,
+    REMOVED,
+    Cluster,
+    changes,
+    received,
+    until_ready,
+    users,
+)
 from tests.support.api import fetch
 from tests.support.client import SUBSCRIBED
 from tests.support.redis import Redis
@@ -151,6 +163,80 @@ async def test_a_join_that_meets_an_emptied_redis_still_causes_its_webhooks(clus
     assert await cluster.webhooks(room) == ["channel_occupied", "member_added ann"]
 
 
+async def test_a_leave_that_was_waiting_out_its_delay_in_a_lost_redis_is_still_reported(join, name):
+    with Cluster({}, webhook_leave_delay=3) as cluster:
+        (node,), room = cluster.nodes, f"presence-{name}"
+        ann, _, bob = [await join(node, room, user) for user in ("ann", "stayer", "bob")]
+        await ann.close()
+        await eventually(lambda: "member_removed" in str(cluster.backend.events))
+        await bob.close()
+        await eventually(lambda: cluster.redis.client.exists("kw:{1}:due"))
+        await lose_data(cluster, "empty restart")
+        removed = [hook for hook in await cluster.webhooks(room) if "removed" in hook]
+        assert removed == ["member_removed ann", "member_removed bob"]
+
+
+async def test_the_first_node_back_accepts_no_publish_that_the_others_would_miss(cluster, join, name):
+    one, two = cluster.nodes
+    client = await join(two, name)
+    cluster.redis.kill()
+    await until_ready(one, two, ready=False)
+    cluster.links[1].stall()
+    cluster.redis.start()
+    await eventually(lambda: cluster.redis.client.exists("kw:{:nodes}:leases"))
+
+    async def accepted():
+        return (await one.api().try_publish(name, "retried")).status == 200
+
+    for _ in range(5):
+        if went := await accepted():
+            break
+    cluster.links[1].resume()
+    await eventually(lambda: went or accepted())
+    await until_ready(two)
+    assert [m.event for m in await received(two, client, name)] == ["retried"]
+
+
+async def test_a_node_does_not_wait_for_ever_for_one_that_stays_away(cluster):
+    await cut_off(cluster, 1)
+    names = cluster.names()
+    cluster.links[0].cut()
+    await eventually(lambda: cluster.names() - names)
+    await until_ready(cluster.nodes[0])
+
+
+@pytest.mark.parametrize("asker", ["catching up", "resuming", "cache"])
+async def test_a_crowd_that_asks_for_more_than_redis_would_buffer_does_not_cut_the_link(
+    cluster, connect, name, asker
+):
+    (one, two), redis = cluster.nodes, cluster.redis.client
+    feeds = [f"{'cache' if asker == 'cache' else 'kept'}-{name}-{number}" for number in range(200)]
+    clients = [await connect(one, raw=True) for _ in feeds]
+    asks = [client.subscription(feed) for client, feed in zip(clients, feeds, strict=True)]
+    for client, ask in zip(clients, asks, strict=True) if asker != "cache" else ():
+        ack = await client.subscribe(ask["channel"])
+        if asker == "resuming":
+            ask["resume"] = {"epoch": ack["epoch"], "seq": 0}
+            await client.unsubscribe(ask["channel"])
+    await cut_off(cluster, 0)
+    for feed in feeds:
+        await two.api().publish(feed, "large", "x" * 60_000)
+    for client, ask in zip(clients, asks, strict=True) if asker != "catching up" else ():
+        await client.send("pusher:subscribe", ask)
+        await client.sync()
+
+    redis.config_set("client-output-buffer-limit", "pubsub 3mb 0 0")
+    try:
+        before = cluster.names()
+        cluster.links[0].resume()
+        names = await eventually(lambda: cluster.names() - before)
+        for client in clients:
+            await client.until("large")
+        assert names <= cluster.names()
+    finally:
+        redis.config_set("client-output-buffer-limit", "pubsub 32mb 8mb 60")
+
+
 async def test_counts_and_watchlists_are_put_right_after_a_loss_of_data(cluster, join, connect, name):
     one, two = cluster.nodes
     leaver, counter = await join(two, name, app=COUNTING), await join(one, name, app=COUNTING)
@@ -192,10 +278,16 @@ async def test_a_node_that_was_cut_off_catches_up_and_reports_what_it_cannot(
 
 
 async def test_nodes_load_their_scripts_again(cluster, join, name):
-    client, names = await join(cluster.nodes[0], f"kept-{name}"), cluster.names()
-    cluster.redis.client.script_flush()
-    await cluster.until_all_renamed(names)
-    assert await received(cluster.nodes[1], client, f"kept-{name}") == []
+    """Another release has loaded only those that it shares with this one."""
+    (one, two), feed = cluster.nodes, f"kept-{name}"
+    client, reload = await join(one, feed), cluster.redis.client.pipeline()
+    reload.script_flush().script_load(NODES_SCRIPT.source).script_load(APP_SCRIPT.source).execute()
+
+    async def accepted():
+        return (await two.api().try_publish(feed)).status == 200
+
+    await eventually(accepted)
+    await client.expect("e")
 
 
 async def test_a_full_redis_gets_503_and_serves_again_when_it_has_room(cluster, join, name):
@@ -206,6 +298,9 @@ async def test_a_full_redis_gets_503_and_serves_again_when_it_has_room(cluster, 
     try:
         assert (await two.api().try_publish(feed, "refused")).status == 503
         await asyncio.gather(until_ready(one, ready=False), until_ready(two, ready=False))
+        tries = cluster.links[0].connections
+        await eventually(lambda: cluster.links[0].connections > tries + 6)
+        assert cluster.redis.client.zcard(DEAD) <= 2  # Trying again does not fill it further.
     finally:
         cluster.redis.client.config_set("maxmemory", 0)
     await cluster.heal()

@@ -152,6 +152,19 @@ async def test_two_nodes_on_valkey_over_tls_as_a_user_with_few_rights(stack, cer
     assert valkey.client.acl_log() == []
 
 
+async def test_sentinels_and_their_master_over_tls(stack, certificate):
+    stack.enter_context(Redis(*tls(certificate, master := free_port()), password="secret"))
+    watch = f"sentinel monitor main 127.0.0.1 {master} 1", "sentinel auth-pass main secret"
+    lines = *tls(certificate, port := free_port()), "tls-replication yes", *watch
+    stack.enter_context(Redis(*lines, args=["--sentinel"], password="watcher"))
+    url = f"rediss+sentinel://:secret@127.0.0.1:{port}/main?sentinel_password=watcher&ssl_certfile={certificate}"
+    assert await works(f"{url}&ssl_ca_certs={certificate}")
+    with pytest.raises(Failed, match="certificate verify failed"):
+        await Dialer(url).dial()
+    with pytest.raises(Failed, match="invalid username-password"):
+        await Dialer(f"{url}&ssl_ca_certs={certificate}".replace("watcher", "wrong")).dial()
+
+
 @slow
 @pytest.mark.parametrize("fate", ["killed", "cut off from the sentinels"])
 async def test_nodes_follow_a_sentinel_failover(stack, join, fate):

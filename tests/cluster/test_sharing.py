@@ -9,9 +9,9 @@ from redis.crc import key_slot
 
 from keepwire.settings.server import Settings
 from keepwire.tenants.registry import Registry
-from tests.cluster.rig import HISTORY, Cluster, received, start_together, users
+from tests.cluster.rig import DEAD, HISTORY, Cluster, received, start_together, users
 from tests.support.api import App
-from tests.support.client import handshake
+from tests.support.client import RawSocket, handshake
 from tests.support.redis import Redis
 from tests.support.server import APP
 from tests.support.waiting import eventually
@@ -149,6 +149,36 @@ async def test_an_unknown_message_is_counted_and_passed_over(cluster, join, name
     after = node.worker_stats()["counters"]
     assert after["unknown_cluster_messages"] - before["unknown_cluster_messages"] == 3
     assert after["redis_outages"] == before["redis_outages"]
+
+
+async def test_a_later_releases_node_can_be_buried_though_it_holds_unknown_things(cluster, name):
+    redis, later = cluster.redis.client, "later/worker-0/0"
+    redis.hset(f"kw:{{1}}:node:{later}", mapping={"": 0, f"x{name}": 1})
+    redis.zadd("kw:{1}:due", {f"x{name}": 0})
+    redis.sadd(f"kw:{{:nodes}}:apps:{later}", APP.id)
+    names = cluster.names()
+    redis.zadd(DEAD, {later: 0})
+    await eventually(lambda: not redis.exists(DEAD))
+    assert await cluster.webhooks(name) == []
+    assert cluster.names() == names
+
+
+async def test_an_app_that_moves_to_another_account_takes_its_seats_along(cluster, connect):
+    (one, two), apps = cluster.nodes, cluster.nodes[0].config["apps"]
+    for _ in range(10):
+        await connect(one, SHOP)
+    one.configure(apps=[SHOP.config() if app["id"] == SHOP.id else app for app in apps])
+    await asyncio.to_thread(one.upgrade)
+
+    async def has_room():
+        async with await RawSocket.connect(two.address, BLOG):
+            return True
+
+    try:
+        await eventually(has_room)
+    finally:
+        one.configure(apps=apps)
+        await asyncio.to_thread(one.upgrade)
 
 
 async def test_all_that_a_script_touches_is_in_the_slot_of_the_key_that_it_declares(cluster, join, name):

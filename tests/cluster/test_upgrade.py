@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.cluster.rig import Cluster, changes, received, until_ready
+from tests.cluster.rig import COUNTING, DEAD, Cluster, changes, received, until_ready
 from tests.node.crowd import crowd
 from tests.node.faults import Faults
 from tests.support.waiting import eventually
@@ -90,6 +90,21 @@ async def test_an_upgrade_that_fails_at_the_last_step_changes_nothing(cluster, u
         assert (await asyncio.to_thread(node.cli, "upgrade", check=False)).returncode != 0
     assert faults.reached()
     assert node.status()["children"] == before
+
+
+async def test_a_node_that_knew_an_app_only_from_a_burial_hears_its_terminations_afterwards(cluster, connect):
+    node, redis, dead = cluster.nodes[0], cluster.redis.client, "gone/worker-0/0"
+    cluster.links[1].stall()  # So the burial falls to the first.
+    redis.sadd(f"kw:{{:nodes}}:apps:{dead}", COUNTING.id)
+    redis.zadd(DEAD, {dead: 0})
+    await eventually(lambda: redis.zscore(DEAD, dead) is None)
+    await cluster.heal()
+    await asyncio.to_thread(node.upgrade)
+    client = await connect(node, COUNTING)
+    await client.signin("ann")
+    await client.subscribe("news")  # It is answered after the sign-in has reached Redis.
+    await node.api(COUNTING).post("users/ann/terminate_connections", {})
+    assert await client.closed() == 4009
 
 
 async def test_no_worker_commits_before_the_last_is_prepared(cluster, faults):

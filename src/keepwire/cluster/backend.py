@@ -9,7 +9,9 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -36,6 +38,7 @@ _SCRIPTS = names.APP_SCRIPT, names.PUBLISH_SCRIPT, names.NODES_SCRIPT, names.LIM
 _REPORTS_A_TICK = 100
 _SWEEP_SECONDS = 5.0
 _MAX_QUESTIONS = 32
+_COUNTERS = "redis_outages", "buried_nodes", "history_gaps", "unknown_cluster_messages", "unremembered_leaves"
 
 
 class Clustered(RedisBroker):
@@ -90,9 +93,12 @@ class Clustered(RedisBroker):
             del member.due[app]
             if tenant := member.directory.by_id.get(app):
                 member.due[app] = now + _SWEEP_SECONDS
-                member.run(member.insist, app, "sweep", tenant.history_size)
+                member.attach(app)
+                member.run(partial(self._swept, app), app, "sweep", tenant.history_size)
                 if space := member.hub.spaces.get(app):
-                    self.seats.changed(space)  # For news of the others' seats.
+                    self.seats.changed(space)  # For news of the others' seats, and of a new account.
+            else:
+                member.leaves.reported(app, inf)
         some = list(islice(self._round, _REPORTS_A_TICK))
         if len(some) < _REPORTS_A_TICK:
             self._round = iter(tuple(member.hub.spaces.values()))
@@ -118,8 +124,7 @@ class Clustered(RedisBroker):
         return 0  # It is in Redis, and `figures` asks.
 
     def counters(self) -> dict[str, int]:
-        known = "redis_outages", "buried_nodes", "history_gaps", "unknown_cluster_messages"
-        return {name: self.member.hub.reactor.counters[name] for name in known}
+        return {name: self.member.hub.reactor.counters[name] for name in _COUNTERS}
 
     def begin_handover(self) -> None:
         if not self.available:
@@ -184,9 +189,16 @@ class Clustered(RedisBroker):
     def take_over(self) -> None:
         member = self.member
         member.stated = member.synced = True
+        for app in member.attached:  # A burial attaches apps that have had no client here.
+            member.subscribe(app)
         self._running = asyncio.create_task(self._membership.run())
         member.hub.reactor.soon(self._release_messages)
         member.hub.reactor.loop.call_later(1, self._unsubscribe_unused)
+
+    def _swept(self, app: str, until: Any) -> None:
+        self.member.insist(until)
+        if not isinstance(until, Failed):
+            self.member.leaves.reported(app, until)
 
     def _unsubscribe_unused(self) -> None:
         for app, name in tuple(self.member.topics.values()):

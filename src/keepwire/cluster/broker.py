@@ -69,6 +69,8 @@ class RedisBroker:
             rows += event.channel, event.name, event.sender or "", payload, count, age, ttl
             needs_script |= bool(count or ttl)
         if not needs_script:
+            # As publish.lua does: an event without a number ends the channel's epoch, if it has one.
+            member.wire.call(member.insist, "DEL", f"{app_keys(space.id)}head:{event.channel}")
             self._tell(
                 space,
                 event.channel,
@@ -110,6 +112,7 @@ class RedisBroker:
                 *(channel.name, len(channel.subscribers) + channel.joining, user_id or "", info),
                 *(space.tenant.app.max_presence_members, int(channel.kind.cache)),
                 *(int(first and channel.kind.presence), *history_bounds(channel.rule)),
+                large=channel.kind.cache or (first and channel.kind.presence),
             )
 
     def left(self, client: Client, channel: Channel, user_id: str | None) -> None:
@@ -235,7 +238,7 @@ class RedisBroker:
         if user_id is not None:
             hub.add_member(channel, user_id, info)  # Redis may send our own messages after this reply.
         if window:
-            self.replica.move_to(channel, Position(window[0].decode(), window[2]))
+            self.replica.follow(channel, Position(window[0].decode(), window[2]))
         if client.closing:
             self._undo(client, channel, user_id)
         else:

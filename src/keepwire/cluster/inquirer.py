@@ -32,7 +32,7 @@ class Inquirer:
         """Every worker whose lease is running, as MACHINE/worker-N."""
         ((seconds, _),) = await self._call(("TIME",))
         (living,) = await self._call(("ZRANGEBYSCORE", f"{NODES}leases", int(seconds) * 1000, "+inf"))
-        return sorted({name.decode().rpartition("/")[0] for name in living})
+        return sorted(set(map(names.post_of, living)))
 
     async def ask(self, post: str, request: Json) -> Json:
         question = messages.Question(self._reply_to, next(self._ids), request)

@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Any
 
 from keepwire.cluster import names
+from keepwire.cluster.leaves import Leaves
 from keepwire.cluster.names import APP_SCRIPT, NODES, NODES_SCRIPT, app_keys
 from keepwire.cluster.wire import Argument, Failed, Reply, Wire, settler
 from keepwire.hub.hub import Hub
@@ -18,6 +19,7 @@ from keepwire.tenants.directory import Directory
 from keepwire.tenants.tenant import Refusal
 
 AWAY = Refusal("redis_away", "this node cannot reach Redis, or Redis refused; see the server's log", 503, 1)
+_LARGE_READS = {"read", "look", "cached", "occupied"}
 
 
 class Member:
@@ -31,6 +33,7 @@ class Member:
         self.attached: set[str] = set()  # The apps in which this name has a page.
         self.topics: dict[bytes, tuple[str, str]] = {}  # Those subscribed, with their app and channel.
         self.due: dict[str, float] = {}  # When an app next needs a sweep.
+        self.leaves = Leaves(hub.reactor)
         self.stated = False  # Whether Redis has, or is about to get, all that this node holds.
         self.synced = False  # Whether this node has caught up with Redis too.
 
@@ -58,8 +61,8 @@ class Member:
         if isinstance(answer, Failed):
             self.wire.drop(str(answer))
 
-    def run(self, reply: Reply, app: str, operation: str, *arguments: Argument) -> None:
-        """Runs an operation of app.lua, and sends the webhooks that it causes."""
+    def run(self, reply: Reply, app: str, operation: str, *arguments: Argument, large: bool = False) -> None:
+        """Runs an operation of app.lua, and sends the webhooks that it causes. See `Wire` for `large`."""
         tenant = self.directory.by_id.get(app)
         delay = (
             int(self.hub.reactor.settings.webhook_leave_delay * 1000)
@@ -68,7 +71,8 @@ class Member:
         )
         options = self.name, delay, int(bool(tenant and tenant.app.subscription_count))
         head = "EVALSHA", APP_SCRIPT.sha, 1, app_keys(app), self.topic(app), self.era
-        self.wire.call(partial(self._ran, reply, app), *head, *options, operation, *arguments)
+        large = large or operation in _LARGE_READS
+        self.wire.call(partial(self._ran, reply, app), *head, *options, operation, *arguments, large=large)
 
     def ask(self, app: str, operation: str, *arguments: Argument) -> "asyncio.Future[Any]":
         future = asyncio.get_running_loop().create_future()
@@ -80,11 +84,11 @@ class Member:
 
     def _ran(self, reply: Reply, app: str, answer: Any) -> None:
         if isinstance(answer, Failed):
-            if str(answer).startswith("NOSCRIPT"):
-                self.insist(answer)
             reply(answer)
             return
-        result, hooks, next_due = answer
+        result, hooks, next_due, delayed = answer
+        if delayed:
+            self.leaves.add(app, delayed)
         if next_due >= 0:
             self.due[app] = min(monotonic() + next_due / 1000, self.due.get(app, float("inf")))
         if hooks and (tenant := self.directory.by_id.get(app)):

@@ -16,6 +16,7 @@ from keepwire.logs import log
 LEASE_MS = 8000
 _RETRY_SECONDS = 0.25
 _RENEW_SECONDS = 0.5
+_LOOK_SECONDS = 0.05
 # After an outage every node needs a moment to come back. Until then, none is taken for dead or absent.
 _SETTLE_SECONDS = 3.0
 
@@ -30,6 +31,7 @@ class Membership:
         self._resync = Resync(broker)
         self._data: tuple[str, bytes] | None = None  # The era and mark of the data that we last agreed with.
         self.restoring = False  # Redis has lost data, and the other nodes may not have put theirs back yet.
+        self._others: set[str] = set()  # Their posts, when we last heard.
         self._chores: set[asyncio.Task[None]] = set()
         self.tried = asyncio.Event()
 
@@ -83,9 +85,10 @@ class Membership:
     async def _enter(self) -> None:
         member, unreported = self._member, self._broker.unreported
         self.adopt(wire := await self._dialer.dial())
-        member.era = (await wire.ask("INFO", "server")).partition(b"run_id:")[2][:16].decode()
+        server = (await wire.ask("INFO", "server")).partition(b"run_id:")[2][:16]
         member.name = f"{self._post}/{secrets.token_hex(4)}"
-        born, earlier = await wire.ask(*member.nodes_command("enter", LEASE_MS))
+        era, born, earlier = await wire.ask(*member.nodes_command("enter", LEASE_MS, server))
+        member.era = era.decode()
         self.restoring = self._data not in (None, (member.era, born))
         self._resync.state(restoring=self.restoring)
         renewing = self._start(self._renew_while_entering())
@@ -93,13 +96,15 @@ class Membership:
             await self._bury(name.decode(), quietly=self.restoring)
         gone = tuple(unreported)
         if self.restoring:
-            for app, entry in gone:
+            for app, entry in (*member.leaves, *gone):
+                member.attach(app)
                 member.run(member.insist, app, "forgotten", entry)
         else:
             self._resync.refresh()
             if not earlier:  # Otherwise its burial has just sent the counts.
                 self._resync.recount(restoring=False)
         await self._resync.fill_history()
+        await self._wait_for_others()
         await wire.ask("PING")
         renewing.cancel()
         unreported.difference_update(gone)
@@ -112,6 +117,15 @@ class Membership:
         self.tried.set()
         self._resume_parked(only_closed=False)
 
+    async def _wait_for_others(self) -> None:
+        """What we published now would not reach those still on their way back. One that renews, listens."""
+        awaited, until = set(self._others), monotonic() + _SETTLE_SECONDS
+        first: dict[bytes, float] = {}
+        while awaited and monotonic() < until:
+            leases = await self._member.wire.ask("ZRANGE", f"{NODES}leases", 0, -1, "WITHSCORES")
+            awaited -= {names.post_of(name) for name, end in leases if first.setdefault(name, end) != end}
+            await asyncio.sleep(_LOOK_SECONDS)
+
     async def _finish_restoring(self, born: bytes) -> None:
         await asyncio.sleep(_SETTLE_SECONDS)
         self._resync.refresh()
@@ -122,14 +136,19 @@ class Membership:
     async def _renew_while_entering(self) -> None:
         while True:
             await asyncio.sleep(_RENEW_SECONDS)
-            await self._member.wire.ask(*self._member.nodes_command("renew", LEASE_MS, 0))
+            await self._renew(burying=False)
+
+    def _renew(self, *, burying: bool) -> "asyncio.Future[list[list[bytes]]]":
+        member = self._member
+        return member.wire.ask(*member.nodes_command("renew", LEASE_MS, int(burying)), urgent=True)
 
     async def _stay(self) -> None:
-        member, wire, since = self._member, self._member.wire, monotonic()
+        wire, since = self._member.wire, monotonic()
         while True:
             asked_at = monotonic()
             settled = asked_at - since > _SETTLE_SECONDS and self._hub.reactor.running
-            expired, unfinished = await wire.ask(*member.nodes_command("renew", LEASE_MS, int(settled)))
+            expired, unfinished, living = await self._renew(burying=settled)
+            self._others = set(map(names.post_of, living)) - {self._post}
             for name in expired:
                 log.warning("burying a node whose lease has run out", node=name.decode())
                 self._hub.reactor.counters["buried_nodes"] += 1

@@ -24,6 +24,11 @@ def topic(db: int, keys: str, name: str = "") -> str:
     return f"{keys}{db}:{name}"
 
 
+def post_of(name: bytes) -> str:
+    """MACHINE/worker-N, which all of a node's names start with."""
+    return name.decode().rpartition("/")[0]
+
+
 def _script(*names: str) -> Script:
     return Script("\n".join(files(__package__).joinpath(f"lua/{name}.lua").read_text() for name in names))
 

@@ -72,6 +72,13 @@ class Replica:
             self._hub.announce(channel, outbound.gap(channel.name, position))
         channel.position = position
 
+    def follow(self, channel: Channel, position: Position) -> None:
+        """`move_to` while no message has been missed. A channel without events loses none with its epoch."""
+        if channel.position and channel.position.seq == position.seq == 0:
+            channel.position = position
+        else:
+            self.move_to(channel, position)
+
     def fill(self, space: Space, channel: Channel, page: Page) -> None:
         """Sends a page of what was missed, and ends the filling if that was all."""
         position = channel.position
@@ -110,10 +117,8 @@ class Replica:
         if channel in self.filling:
             return
         epoch, seq = message.epoch, message.seq
-        if channel.position != (epoch, seq - 1) and not (
-            seq == 1 and channel.position and not channel.position.seq
-        ):
-            self.move_to(channel, Position(epoch, seq - 1))
+        if channel.position != (epoch, seq - 1):
+            self.follow(channel, Position(epoch, seq - 1))
         frame = encode(messages.numbered_payload(message.payload.encode(), epoch, seq))
         self._hub.deliver_numbered(space, channel, frame, Position(epoch, seq), message.sender)
 

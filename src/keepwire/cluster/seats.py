@@ -45,13 +45,8 @@ class Seats:
         if not member.stated:
             done()  # What the others had when we last heard is the best that we know.
             return
-        owners: list[str | int] = [f"app:{space.id}", len(space.clients) + self._claims[space]]
-        if account := tenant.app.account:
-            claims = sum(
-                count for other, count in self._claims.items() if other.tenant.standing is tenant.standing
-            )
-            owners += f"account:{account}", tenant.standing.connections - tenant.standing.elsewhere + claims
-        member.wire.call(partial(self._told, space, done), *member.nodes_command("seats", *owners))
+        seats = space.id, tenant.app.account or "", len(space.clients) + self._claims[space]
+        member.wire.call(partial(self._told, space, done), *member.nodes_command("seats", *seats))
 
     def _told(self, space: Space, done: Callable[[], None], others: Any) -> None:
         self._member.insist(others)

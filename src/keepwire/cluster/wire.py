@@ -8,6 +8,7 @@ rests on that. Calls are pipelined, and answered by callbacks, which redis-py do
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from hashlib import sha1
 from typing import Any, cast
 
@@ -20,6 +21,9 @@ from keepwire.logs import log
 Argument = str | bytes | int | float
 Reply = Callable[[Any], None]  # Gets a `Failed` if there is no answer, or an error.
 _MAX_UNSENT = 32 * 1024 * 1024
+# Redis cuts a subscriber's link when 32 MB wait for it, replies included. So few large ones are asked for at
+# a time: a crowd that returns together would otherwise cut the link, and then ask again.
+_MAX_LARGE = 16
 _SILENT_CHECKS = 6  # Counted rather than timed, so that a stall of our own is not blamed on Redis.
 _CHECK_SECONDS = 0.5
 
@@ -52,6 +56,9 @@ class Wire(asyncio.Protocol):
         self._reader = Reader(replyError=Failed, notEnoughData=...)
         self._unsent: list[bytes] = []
         self._waiting: deque[Reply] = deque()
+        self._large = 0  # How many of those that wait may get a large reply.
+        self._held: deque[tuple[Reply, bytes, bool]] = deque()  # In order, behind one more such call.
+        self._held_size = 0
         self._silence = 0
 
     @property
@@ -64,21 +71,24 @@ class Wire(asyncio.Protocol):
 
     @property
     def crowded(self) -> bool:
-        return self._transport is not None and self._transport.get_write_buffer_size() > _MAX_UNSENT
+        transport = self._transport
+        return transport is not None and transport.get_write_buffer_size() + self._held_size > _MAX_UNSENT
 
-    def call(self, reply: Reply, *command: Argument) -> None:
-        """A SUBSCRIBE or UNSUBSCRIBE must name exactly one topic."""
+    def call(self, reply: Reply, *command: Argument, large: bool = False, urgent: bool = False) -> None:
+        """A SUBSCRIBE or UNSUBSCRIBE must name exactly one topic. An `urgent` call may pass earlier ones."""
         if self._transport is None:
             reply(Failed(self.cause))
             return
-        if not self._unsent:
-            self._loop.call_soon(self._flush)
-        self._unsent.append(pack_command(command))  # type: ignore[arg-type]
-        self._waiting.append(reply)
+        packed = pack_command(command)  # type: ignore[arg-type]
+        if (self._held and not urgent) or (large and self._large >= _MAX_LARGE):
+            self._held.append((reply, packed, large))
+            self._held_size += len(packed)
+        else:
+            self._send(reply, packed, large)
 
-    def ask(self, *command: Argument) -> "asyncio.Future[Any]":
+    def ask(self, *command: Argument, urgent: bool = False) -> "asyncio.Future[Any]":
         future = self._loop.create_future()
-        self.call(settler(future), *command)
+        self.call(settler(future), *command, urgent=urgent)
         return future
 
     def set_reading(self, reading: bool) -> None:
@@ -92,6 +102,8 @@ class Wire(asyncio.Protocol):
         self._transport, self.cause = None, cause
         self.lost.set()
         self._unsent.clear()
+        self._waiting.extend(reply for reply, _, _ in self._held)
+        self._held.clear()
         self._loop.call_soon(self._fail_waiting)  # Not now: our caller may be walking a table.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -109,11 +121,27 @@ class Wire(asyncio.Protocol):
                 if type(answer) is PushNotification and answer[0] == b"message":
                     self.on_message(answer[1], answer[2])
                 else:
+                    if type(answer) is Failed and str(answer).startswith("NOSCRIPT"):
+                        self.drop(str(answer))  # The next wire loads them again.
                     self._waiting.popleft()(answer)
         except Exception as error:  # noqa: BLE001 - starting afresh puts any state right
             log.exception("cannot handle what Redis sent")
             self.drop(repr(error))
         self.after_input()
+
+    def _send(self, reply: Reply, packed: bytes, large: bool) -> None:
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append(packed)
+        self._large += large
+        self._waiting.append(partial(self._after_large, reply) if large else reply)
+
+    def _after_large(self, reply: Reply, answer: Any) -> None:
+        self._large -= 1
+        while self._held and self._large + self._held[0][2] <= _MAX_LARGE:
+            self._held_size -= len(self._held[0][1])
+            self._send(*self._held.popleft())
+        reply(answer)
 
     def _flush(self) -> None:
         if self._transport:
@@ -160,7 +188,12 @@ class Dialer:
         try:
             host, port = await self._sentinel.discover_master(self.location.master or "")
         except (RedisError, OSError):
-            raise Failed(f"no sentinel knows a working master called {self.location.master}") from None
+            cause = f"no sentinel knows a working master called {self.location.master}"
+            try:  # That error prints whole clients, perhaps with their passwords. This one does not.
+                await self._sentinel.sentinels[0].ping()
+            except (RedisError, OSError) as error:
+                cause += f", and one cannot be asked: {error}"
+            raise Failed(cause) from None
         return host, int(port)
 
     async def dial(self) -> Wire:

@@ -1,5 +1,5 @@
 -- ARGV[6] names an operation, and the rest are its arguments. The reply is the operation's result, the
--- webhooks that it caused, and the milliseconds until something in `due` is (or -1).
+-- webhooks that it caused, the milliseconds until something in `due` is (or -1), and the leaves that it put there.
 local operations = {}
 
 -- A node's page is made by `attach` and removed by `bury`. Without one the node has been given up for
@@ -88,9 +88,12 @@ function operations.bury(dead, quietly)
   return call('HLEN', key)
 end
 
+-- Returns the time up to which leaves have been reported.
 function operations.sweep(history_size)
+  check_attached()
   take_due()
   trim_history(tonumber(history_size), tonumber(call('HGET', app .. 'history', '') or 0), 2000)
+  return math.min(now, (call('ZRANGE', app .. 'due', 0, 0, 'WITHSCORES')[2] or now + 1) - 1)
 end
 
 function operations.report(figures)
@@ -146,4 +149,4 @@ end
 
 local result = operations[ARGV[6]](unpack(ARGV, 7, math.min(#ARGV, 16)))
 local next_due = call('ZRANGE', app .. 'due', 0, 0, 'WITHSCORES')[2]
-return {result or 0, hooks, next_due and math.max(0, next_due - now) or -1}
+return {result or 0, hooks, next_due and math.max(0, next_due - now) or -1, delayed}

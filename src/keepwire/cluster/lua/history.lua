@@ -3,8 +3,13 @@
 -- when their oldest event expires.
 local ROW_OVERHEAD = 64
 
--- An era is one run of one Redis server. Another may have started from an older copy, which would give
--- out numbers again, so it gets another epoch.
+-- Never shortens a key's life, since channels of different ages share some.
+local function keep_for(key, time)
+  if call('PTTL', key) < time then call('PEXPIRE', key, time + 3600000) end
+end
+
+-- An era is one Redis server's time as the master. The next may have started from an older copy, which
+-- would give out numbers again, so it gets another epoch.
 local function position(channel, keep)
   local key = app .. 'head:' .. channel
   local head = call('HMGET', key, 'epoch', 'seq', 'era')
@@ -14,12 +19,13 @@ local function position(channel, keep)
       local size = call('HGET', app .. 'history', channel)
       if size then add(app .. 'history', '', -size) end
       call('HDEL', app .. 'history', channel)
+      call('ZREM', app .. 'history:expiry', channel)
       call('DEL', app .. 'events:' .. channel)
     end
     head = {string.sub(redis.sha1hex(era .. clock[1] .. clock[2]), 1, 10), head[2] or 0}
     call('HSET', key, 'epoch', head[1], 'seq', head[2], 'era', era)
   end
-  if call('PTTL', key) < keep then call('PEXPIRE', key, keep + 3600000) end
+  keep_for(key, keep)
   return head[1], tonumber(head[2])
 end
 
@@ -61,7 +67,7 @@ local function append(channel, sender, payload, count, age, max_size)
   -- Twice the count is held, which gives a replay time to read what it was promised.
   for _ = 1, math.min(call('XLEN', key) - 2 * count - 16, 16) do size = drop_oldest(channel) end
   trim_history(max_size, size, 2000)
-  for _, each in ipairs({key, app .. 'history', app .. 'history:expiry'}) do call('PEXPIRE', each, WEEK + age) end
+  for _, each in ipairs({key, app .. 'history', app .. 'history:expiry'}) do keep_for(each, WEEK + age) end
   tell(channel, {'numbered/1', epoch, seq, sender, payload})
 end
 

@@ -6,7 +6,7 @@
 -- each is decided once. A leave waits in `due`, where a return cancels it.
 local node, leave_delay, counting = ARGV[3], tonumber(ARGV[4]), ARGV[5] == '1'
 local hooking, quiet = leave_delay >= 0, false
-local hooks = {}
+local hooks, delayed = {}, {}
 
 local function hook(...)
   if hooking and not quiet then table.insert(hooks, {...}) end
@@ -17,7 +17,9 @@ local function appear(entry, ...)
 end
 
 local function vanish(entry)
-  if hooking and not quiet then call('ZADD', app .. 'due', 'NX', now + leave_delay, entry) end
+  if hooking and not quiet and call('ZADD', app .. 'due', 'NX', now + leave_delay, entry) == 1 then
+    table.insert(delayed, {entry, now + leave_delay})
+  end
 end
 
 local function split(entry)
@@ -49,7 +51,9 @@ local function hold(holder, entry, count, info)
   if change == 0 then return false end
   add(key, entry, change)
   local kind, name, user = split(entry)
-  local sum = add(app .. ({o = 'channels', m = 'holders', u = 'users'})[kind], kind == 'm' and entry or name, change)
+  local sums = ({o = 'channels', m = 'holders', u = 'users'})[kind]
+  if not sums then return false end -- A later release's, which we are burying.
+  local sum = add(app .. sums, kind == 'm' and entry or name, change)
   if sum ~= 0 and sum ~= change then return true end
   if kind == 'u' then
     tell('', {'user/1', name, sum > 0})
@@ -79,6 +83,6 @@ local function take_due()
     local kind, channel, user = split(entry)
     if kind == 'q' then send_count(channel, '')
     elseif kind == 'm' then hook('member_removed', channel, user)
-    else hook('channel_vacated', channel) end
+    elseif kind == 'o' then hook('channel_vacated', channel) end
   end
 end

@@ -8,6 +8,8 @@ for at = 6, #ARGV, 7 do
   if count ~= '0' then
     append(channel, sender, payload, tonumber(count), tonumber(age), tonumber(ARGV[4]))
   else
+    -- If it once had history, an event without a number must not look like no event at all.
+    call('DEL', app .. 'head:' .. channel)
     tell(channel, {'event/1', name, sender, payload})
   end
 end

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import signal
 import sysconfig
@@ -75,7 +76,7 @@ async def test_new_code_is_found_in_place_or_through_a_link_and_the_old_can_be_d
         current.unlink()
         current.symlink_to(new)
         words = (await asyncio.to_thread(server.cli, "upgrade")).stdout
-        assert "1.0" in words and "2.0" in words and "connections" in words and " ms" in words
+        assert re.search(r"from 1\.0 to 2\.0 .*\nConnections moved: \d+, with a pause of \d+ ms", words)
 
         shutil.rmtree(old)
         for process in (keeper := psutil.Process(server.process.pid), *keeper.children()):
@@ -92,6 +93,7 @@ async def test_an_ordinary_user_with_few_descriptors_can_upgrade_a_nearly_full_s
     if os.geteuid() == 0:  # It keeps the right to read, since this interpreter may lie in root's home.
         wrapper += [require("setpriv"), "--reuid=65534", "--regid=65534", "--clear-groups"]
         wrapper += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+        wrapper.append("--securebits=+no_setuid_fixup")  # Or access(2) would overlook that right.
     server = Server(CONFIG, wrapper=wrapper)
     server.folder.chmod(0o777)
     with server:

@@ -163,7 +163,7 @@ def test_a_format_that_we_cannot_read_gets_415(client, path):
 
 
 @every_path
-@pytest.mark.parametrize("status", [429, 500, 503])
+@pytest.mark.parametrize("status", [307, 401, 402, 403, 429, 500, 503])
 def test_a_failing_back_end_gets_503_and_stays_private(client, store, path, status):
     store.failure = status, f"trouble at {store.address}"
     answer = client("stranded").send(path, "up")

@@ -1,11 +1,21 @@
 """A server with its intake on, and its apps as agents and Grafana see them."""
 
+import asyncio
+import threading
+from concurrent.futures import Future
+from contextlib import contextmanager
 from itertools import count
 from urllib.parse import urlencode
 
+import tomli_w
+
+from keepwire.intake.service import Service
+from keepwire.settings.sources import load
+from keepwire.upgrade._sockets import bind_tcp
 from tests.intake.formats import REMOTE_WRITE, snappy
 from tests.intake.stores import call
 from tests.support.server import Server
+from tests.support.waiting import PATIENCE
 
 _numbers = count(1000)
 
@@ -15,6 +25,30 @@ def app(**settings):
     name = settings.pop("id", None) or str(next(_numbers))
     tokens = {"intake_tokens": [f"write-{name}"], "read_tokens": [f"read-{name}"]}
     return {"id": name, "key": f"key-{next(_numbers)}", "secret": "secret", **tokens, **settings}
+
+
+@contextmanager
+def intake_in_thread(folder, config):
+    """Yields the address and the service of an intake in this process, where a test can arrange faults."""
+    (folder / "data/run").mkdir(parents=True)  # With no list of stored tenants in it.
+    (folder / "keepwire.toml").write_text(tomli_w.dumps({"data_dir": "data"} | config))
+    settings, listener = load(folder / "keepwire.toml", environ={}), bind_tcp("127.0.0.1", 0)
+    address, started, done = f"127.0.0.1:{listener.getsockname()[1]}", Future(), threading.Event()
+
+    async def serve():
+        service = Service(settings, settings.intake, None)
+        await service.start([listener])
+        started.set_result(service)
+        await asyncio.to_thread(done.wait)
+        await service.stop()
+
+    thread = threading.Thread(target=asyncio.run, args=(serve(),))
+    thread.start()
+    try:
+        yield address, started.result(PATIENCE)
+    finally:
+        done.set()
+        thread.join()
 
 
 class IntakeServer(Server):

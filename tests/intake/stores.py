@@ -1,4 +1,4 @@
-"""The back ends: a real VictoriaMetrics, and a strict mock of those that cannot be installed."""
+"""The back ends: a real VictoriaMetrics, and a strict mock of those that no package provides."""
 
 import gzip
 import http.client
@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import threading
 from collections import defaultdict
+from collections.abc import Sized
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -96,9 +97,9 @@ class Seen(NamedTuple):
 
 
 class MockStore(ThreadingHTTPServer):
-    """VictoriaLogs, VictoriaTraces, vminsert and vmselect, as far as their source says they answer.
+    """VictoriaLogs, VictoriaTraces, vminsert and vmselect, answering as the real ones do.
 
-    It is stricter than they are: a request without its tenant, or with a client's credentials, is a fault.
+    A request without its tenant, with a client's credentials, or that would crash them, is a fault.
     """
 
     daemon_threads = True
@@ -171,6 +172,7 @@ class MockStore(ThreadingHTTPServer):
                 self.stored["logs", tenant] += [{"_msg": record.body.string_value} for record in records]
         elif seen.path == "/insert/opentelemetry/v1/traces":
             for group in ExportTraceServiceRequest.FromString(body).resource_spans:
+                assert not _lacks_a_value(group)
                 self.stored["traces", tenant] += [span for scope in group.scope_spans for span in scope.spans]
         else:
             return 400, "unsupported path requested"
@@ -179,18 +181,28 @@ class MockStore(ThreadingHTTPServer):
     def _select(self, tenant, seen):
         spans, path = self.stored["traces", tenant], seen.path.removeprefix("/select/jaeger/api/")
         if seen.path.startswith("/select/logsql/"):
-            assert seen.parameters["query"]
+            if "query" not in seen.parameters:
+                return 400, "`query` arg cannot be empty"
             return 200, "".join(json.dumps(entry) + "\n" for entry in self.stored["logs", tenant])
         if path == "traces":
             assert not seen.body and int(seen.parameters["start"][0]) <= int(seen.parameters["end"][0])
+            assert int(seen.parameters.get("limit", [0])[0]) >= 0
             if "service" not in seen.parameters:
                 return 400, "service name is required"
         elif path.startswith("traces/"):
-            if not (spans := [span for span in spans if span.trace_id.hex() == path[len("traces/") :]]):
-                return 404, '{"data":[],"errors":[{"code":404,"msg":"trace not found"}]}'
+            spans = [span for span in spans if span.trace_id.hex() == path[len("traces/") :]]
         elif not re.fullmatch(r"services(/.+/operations)?", path):
             return 400, "unsupported path requested"
         return 200, json.dumps({"data": [span.name for span in spans]})
+
+
+def _lacks_a_value(message):
+    if message.DESCRIPTOR.name == "KeyValue" and not message.HasField("value"):
+        return True
+    parts = [part for field, part in message.ListFields() if field.message_type]
+    return any(
+        _lacks_a_value(each) for part in parts for each in (part if isinstance(part, Sized) else [part])
+    )
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -6,10 +6,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keepwire.intake import compression, lines, otlp, remote_write, spans
+from keepwire.intake import attributes, compression, lines, otlp, remote_write, spans
 from keepwire.intake.refusals import Refused
 from keepwire.intake.routes import find
-from tests.intake.formats import field, gauge, json_line, many, otlp_logs, otlp_metrics, snappy, zstd
+from tests.intake.formats import (
+    field,
+    gauge,
+    json_line,
+    many,
+    otlp_logs,
+    otlp_metrics,
+    otlp_traces,
+    snappy,
+    zstd,
+)
 
 POWERS = {"scale": -3, "count": 1, "positive": {"offset": 2**20, "bucket_counts": [1]}}
 HISTOGRAM = {"name": "e", "exponential_histogram": {"data_points": [POWERS]}}
@@ -32,6 +42,7 @@ DECODERS = {
         lambda b: list(otlp.metric_series(b, 1, 100)),
     ),
     "logs": (otlp_logs("hello"), lambda body: otlp.count_records(body, 100)),
+    "traces": (otlp_traces("hello"), lambda body: attributes.with_values(body, 100)),
     "zstd": (zstd(many("up", 2)), lambda body: compression.decompress(body, "zstd", 1000)),
     "snappy": (snappy(many("up", 2)), lambda body: compression.decompress(body, "snappy", 1000)),
 }
@@ -72,3 +83,10 @@ def test_a_large_request_is_cut_between_series_and_one_huge_series_is_refused():
     assert list(remote_write.parts(one * 5, 100)) == [one * 2, one * 2, one]
     with pytest.raises(Refused, match="one series may take"):
         list(remote_write.parts(one + field(1, bytes(remote_write.PART_SIZE)), 100))
+
+
+def test_a_huge_span_or_too_many_attributes_to_mend_are_refused():
+    for span in (field(5, bytes(2**21)), field(9, b"") * 1000):
+        with pytest.raises(Refused) as refusal:
+            attributes.with_values(field(1, field(2, field(2, span))), 100)
+        assert refusal.value.cause == "too_large"

@@ -15,6 +15,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.slow
 
 QUERY, LOGS, JAEGER = "/api/v1/query", "/select/logsql/query", "/select/jaeger/api"
+HITS = "/select/logsql/hits"
 EVERYTHING = '{__name__!=""}'
 
 
@@ -173,7 +174,50 @@ def test_logs_and_traces_are_read_from_the_tokens_own_place(own, other, store):
     for path in ("services", "services/a%2Fb%20c/operations", "traces", f"traces/{'01' * 16}"):
         assert own.read(f"{JAEGER}/{path}", [("service", "x")], headers=claim).json() == {"data": ["mine"]}
     assert store.seen[-3].path == f"{JAEGER}/services/a/b c/operations"
+    assert own.read(f"{JAEGER}/traces/ff").json() == {"data": []}
+    store.failure = (
+        404,
+        '{"data":[],"errors":[{"code":404,"msg":"trace not found"}]}',
+    )  # As Jaeger itself says.
     assert own.read(f"{JAEGER}/traces/ff")[0] == 404
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        (LOGS, "query", "options(ignore_global_time_filter=true) *"),
+        (LOGS, "query", 'a:in(OPTIONS # why\n ("ignore_global_time_\\x66ilter"=true) * | fields a)'),
+        (LOGS, "extra_filters", "a:in(b | fields a)"),
+        (LOGS, "extra_stream_filters", '"a":in("b" | uniq by (a))'),
+        (LOGS, "extra_filters", """'"' a:in(b | fields a) '"'"""),
+        (LOGS, "extra_filters", '# "\n a:in(b | fields a) # "'),
+        (f"{JAEGER}/traces", "limit", "-1"),
+    ],
+)
+def test_a_query_that_would_crash_the_store_or_escape_its_limits_stays_here(own, store, path, name, value):
+    answer = own.read(path, {"query": "*", "service": "a", name: value})
+    assert (answer.status, answer.cause, store.seen) == (400, "bad_query", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("query", "OPTIONS getOptions() a:in(b | fields a)"),
+        ("extra_filters", 'a:in("b", "c") d:~"(e|f)"'),
+        ("extra_stream_filters", '{"a":["b|c"]}'),
+        ("filter", "a"),
+        ("ignore_pipes", "1"),
+    ],
+)
+def test_harmless_filters_reach_the_store(own, store, name, value):
+    assert own.read("/select/logsql/field_names", {"query": "*", name: value}).status == 200
+    assert store.seen[-1].parameters[name] == [value]
+
+
+@pytest.mark.parametrize(("asked", "sent"), [("", "100"), ("0", "100"), ("7", "7"), ("5000", "100")])
+def test_hits_have_only_so_many_groups(own, store, asked, sent):
+    own.read(HITS, {"query": "*", "step": "1d", "field": "_msg", "fields_limit": asked})
+    assert store.seen[-1].parameters["fields_limit"] == [sent]
 
 
 def test_a_mistake_in_a_query_is_explained_without_the_stores_addresses(own):
@@ -223,7 +267,10 @@ def test_a_store_without_memory_to_spare_is_not_the_querys_fault(own, store):
         (QUERY, {"query": "WITH (w = 1y) rate(up[w])"}, "bad_query"),
         (LOGS, {"query": "*", "start": "23h"}, None),
         (LOGS, {"query": "*", "start": "25h"}, "query_range"),
-        (LOGS, {"query": "options(ignore_global_time_filter=true) *"}, "query_range"),
+        (HITS, {"query": "*", "step": "10000ms"}, None),
+        (HITS, {"query": "*", "step": "1s"}, "query_range"),
+        (HITS, {"query": "*", "step": "1ns"}, "bad_query"),
+        ("/select/logsql/stats_query_range", {"query": "* | count()", "step": "1y"}, "query_range"),
         (f"{JAEGER}/traces", {"service": "a", "start": 10**15, "end": 10**15 + 3600 * 10**6}, None),
         (f"{JAEGER}/traces", {"service": "a", "start": 0}, "query_range"),
     ],

@@ -1,20 +1,15 @@
 """Refusals that need a fault or a long wait. The intake runs in a thread, so tests can arrange either."""
 
-import asyncio
 import http.client
 import threading
 
 import pytest
-import tomli_w
 
-from keepwire.intake import bodies, writes
+from keepwire.intake import bodies, turns, writes
 from keepwire.intake.backends import Backends
-from keepwire.intake.service import Service
-from keepwire.settings.sources import load
-from keepwire.upgrade._sockets import bind_tcp
 from tests.intake import programs
 from tests.intake.formats import PATHS
-from tests.intake.rig import Client, app
+from tests.intake.rig import Client, app, intake_in_thread
 from tests.support.waiting import PATIENCE, wait_until
 
 every_path = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.url)
@@ -23,27 +18,12 @@ pytestmark = pytest.mark.parametrize("way", ["direct", "proxy"])
 
 @pytest.fixture(scope="module")
 def addresses(mock, mock_backends, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("intake")
-    (folder / "data/run").mkdir(parents=True)  # With no list of stored tenants in it.
-    config = {"data_dir": "data", "apps": [app(id="5")], "intake": mock_backends}
-    (folder / "keepwire.toml").write_text(tomli_w.dumps(config))
-    settings, listener = load(folder / "keepwire.toml", environ={}), bind_tcp("127.0.0.1", 0)
-    address, done = f"127.0.0.1:{listener.getsockname()[1]}", threading.Event()
-
-    async def serve():
-        service = Service(settings, settings.intake, None)
-        await service.start([listener])
-        await asyncio.to_thread(done.wait)
-        await service.stop()
-
-    thread = threading.Thread(target=asyncio.run, args=(serve(),))
-    thread.start()
-    try:
-        with programs.nginx(address, mock.address) as (proxy, direct):
-            yield {"direct": address, "proxy": proxy, "auth_request": direct}
-    finally:
-        done.set()
-        thread.join()
+    config = {"apps": [app(id="5")], "intake": mock_backends}
+    with (
+        intake_in_thread(tmp_path_factory.mktemp("intake"), config) as (address, _),
+        programs.nginx(address, mock.address) as (proxy, direct),
+    ):
+        yield {"direct": address, "proxy": proxy, "auth_request": direct}
 
 
 @pytest.fixture
@@ -97,7 +77,7 @@ def test_writes_behind_a_long_decode_get_503_before_their_agents_give_up(client,
         return records(*arguments)
 
     monkeypatch.setattr(writes.Writer, "_records", slowly)
-    monkeypatch.setattr(writes, "_TURN_TIMEOUT", 0.02)
+    monkeypatch.setattr(turns, "_TIMEOUT", 0.02)
     answers = []
     threading.Thread(target=lambda: answers.append(client.send(PATHS[3], "slow"))).start()
     try:

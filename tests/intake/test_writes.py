@@ -6,6 +6,7 @@ import zlib
 
 import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.intake.formats import (
     PATHS,
@@ -185,6 +186,19 @@ def test_log_options_pass_and_a_clients_tenant_and_debug_switch_do_not(app, stor
     assert app.post("/logs/jsonline?_msg_field=text&debug=1", json_line(name), headers).status == 200
     assert store.seen[-1].parameters == {"_msg_field": ["text"], "_stream_fields": ["host"]}
     assert store.stored["logs", app.place][-1] == {"_msg": name}
+
+
+@pytest.mark.parametrize("padding", [0, 3], ids=["parsed whole", "parsed in parts"])
+def test_an_attribute_without_a_value_reaches_the_store_with_an_empty_one(app, store, padding):
+    def request(**value):
+        nested = {"key": "map", "value": {"kvlist_value": {"values": [{"key": "inner", **value}]}}}
+        both = {"attributes": [{"key": "outer", **value}, nested]}
+        span = {"name": "odd", "end_time_unix_nano": 7, "events": [both], "links": [both], **both}
+        scope = {"scope": both, "spans": [span, *[{"name": "x" * 2**20}] * padding], "schema_url": "a"}
+        return ExportTraceServiceRequest(resource_spans=[{"resource": both, "scope_spans": [scope]}])
+
+    assert app.post("/v1/traces", request().SerializeToString(), PROTOBUF).status == 200
+    assert ExportTraceServiceRequest.FromString(store.seen[-1].body) == request(value={})
 
 
 def test_otlp_points_of_every_kind_become_series(app, metric, victoria):

@@ -4,9 +4,15 @@ Two bytes on the wire can become a hundred in a parser, so a large message is wa
 small parts are parsed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from keepwire.intake.refusals import Refused
+
+# A field is (name, number, repeated, message or None for bytes).
+Schemas = dict[str, list[tuple[str, int, bool, str | None]]]
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -35,6 +41,26 @@ def varint(value: int) -> bytes:
 
 def field(number: int, content: bytes) -> bytes:
     return _ONE_BYTE[number << 3 | _DELIMITED] + varint(len(content)) + content
+
+
+def build_messages(schemas: Schemas, required: Container[str] = ()) -> dict[str, Any]:
+    """Classes that parse only the fields named, and carry the others along as they are."""
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="partial.proto")
+    for message, fields in schemas.items():
+        added = file.message_type.add(name=message)
+        for name, number, repeated, inner in fields:
+            single = kinds.LABEL_REQUIRED if name in required else kinds.LABEL_OPTIONAL
+            added.field.add(
+                name=name,
+                number=number,
+                label=kinds.LABEL_REPEATED if repeated else single,
+                type=kinds.TYPE_MESSAGE if inner else kinds.TYPE_BYTES,
+                type_name=inner,
+            )
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in schemas}
 
 
 class Walker:

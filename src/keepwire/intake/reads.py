@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 import aiohttp
 from aiohttp import web
 
-from keepwire.intake import spans
+from keepwire.intake import logsql, spans
 from keepwire.intake.backends import Backends, failure, unavailable
 from keepwire.intake.bodies import Holding
 from keepwire.intake.health import Monitor
@@ -32,6 +32,8 @@ class Reader:
         self, request: web.BaseRequest, route: Read, app: App, ledger: Ledger, holding: Holding
     ) -> web.StreamResponse:
         given = _allowed(route, request.rel_url.raw_query_string, await holding.read(request, _MAX_FORM))
+        if route.signal == "logs":
+            given = logsql.checked(route, given)
         parameters = spans.bounded(route, given, app.max_query_range)
         parameters.append(("timeout", f"{math.ceil(app.query_timeout)}s"))
         if "match[]" in route.parameters and await self._monitor.labels_would_leak():
@@ -66,6 +68,8 @@ def _allowed(route: Read, query: str, form: bytes) -> list[tuple[str, str]]:
     kept: dict[object, tuple[str, str]] = {}
     for place, (name, value) in enumerate(pairs):
         if name in route.parameters:
+            if name == "limit" and not (value.isascii() and value.isdigit()):  # -1 crashes VictoriaTraces.
+                raise Refused("bad_query", "limit must be a whole number, and not negative")
             kept.setdefault(place if name in _REPEATABLE else name, (name, value))
     return list(kept.values())
 

@@ -12,17 +12,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from keepwire.intake.protobuf import Walker, corrupt, field, too_many, varint
+from keepwire.intake.protobuf import Schemas, Walker, build_messages, corrupt, field, too_many, varint
 from keepwire.intake.refusals import Refused
 
 NAME = b"__name__"
 PART_SIZE = 4 * 1024 * 1024  # The most that is parsed at once.
 
-# A field is (name, number, repeated, message or None for bytes).
-_SCHEMAS: dict[str, list[tuple[str, int, bool, str | None]]] = {
+_SCHEMAS: Schemas = {
     "Opaque": [("timeseries", 1, True, None)],
     "Labelled": [("timeseries", 1, True, "RawLabels")],
     "RawLabels": [("labels", 1, True, None)],
@@ -32,27 +30,7 @@ _SCHEMAS: dict[str, list[tuple[str, int, bool, str | None]]] = {
     "Labels": [("labels", 1, True, "Label")],
     "Label": [("name", 1, False, None), ("value", 2, False, None)],
 }
-
-
-def _build_messages() -> dict[str, Any]:
-    kinds = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="remote_write.proto")
-    for message, fields in _SCHEMAS.items():
-        added = file.message_type.add(name=message)
-        for name, number, repeated, inner in fields:
-            added.field.add(
-                name=name,
-                number=number,
-                label=kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL,
-                type=kinds.TYPE_MESSAGE if inner else kinds.TYPE_BYTES,
-                type_name=inner,
-            )
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in _SCHEMAS}
-
-
-_MESSAGES = _build_messages()
+_MESSAGES = build_messages(_SCHEMAS)
 
 
 def _parse(schema: str, data: bytes) -> Any:

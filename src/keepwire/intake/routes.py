@@ -41,7 +41,7 @@ WRITES = {
 }
 
 _MATCH = "match[] start end limit"
-_LOGS = "query start end limit extra_filters extra_stream_filters"
+_LOGS = "query start end limit extra_filters extra_stream_filters ignore_pipes"
 _READS: dict[tuple[Signal, str], dict[str, str]] = {
     ("metrics", "/api/v1/"): {
         "query": "query time step",
@@ -60,10 +60,10 @@ _READS: dict[tuple[Signal, str], dict[str, str]] = {
         "stats_query_range": f"{_LOGS} step offset",
         "streams": _LOGS,
         "stream_ids": _LOGS,
-        "field_names": _LOGS,
-        "field_values": f"{_LOGS} field",
-        "stream_field_names": _LOGS,
-        "stream_field_values": f"{_LOGS} field",
+        "field_names": f"{_LOGS} filter",
+        "field_values": f"{_LOGS} field filter",
+        "stream_field_names": f"{_LOGS} filter",
+        "stream_field_values": f"{_LOGS} field filter",
     },
     ("traces", "/select/jaeger/api/"): {
         "services": "",

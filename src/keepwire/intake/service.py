@@ -55,6 +55,7 @@ class Service:
         self._archive = Archive(run_dir / "series", self._ledgers)
         self._backends = Backends(intake)
         self._monitor = Monitor(self._backends)
+        self._writer = Writer(intake, self._backends, self._meter, shared)
         self._memory = Memory(intake.max_body_size)
         self._connections = Connections(intake.max_connections, run_dir, self._ledgers[NOBODY].counts)
         self._previewing = asyncio.Lock()
@@ -75,7 +76,7 @@ class Service:
             self._access,
             self._ledgers,
             self._backends,
-            Writer(self._intake, self._backends, self._meter, self._shared),
+            self._writer,
             Reader(self._backends, self._monitor),
             self._memory,
             self._connections,
@@ -100,6 +101,7 @@ class Service:
         await self._archive.merge()
 
     async def _tidy(self) -> None:
+        self._writer.turns.forget_idle()
         for app_id, ledger in self._ledgers:
             await ledger.series.sweep()
             ledger.waiting.clear()

@@ -12,6 +12,7 @@ from keepwire.intake.refusals import Refused
 from keepwire.intake.routes import Read, Signal
 
 _NANO = 10**9
+_MAX_STEPS = 11_000  # VictoriaLogs fills in empty steps in quadratic time, and no timeout stops it.
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400, "": 1}
 _NUMBER = re.compile(r"[0-9]{1,20}(\.[0-9]{1,20})?")
 _PIECE = re.compile(r"([0-9]{1,20}+(?:\.[0-9]{1,20}+)?)(ms|[smhdwyi]|$)")
@@ -34,8 +35,11 @@ def bounded(route: Read, given: list[tuple[str, str]], longest: float) -> list[t
         if "step" in single:
             _check("the step", step, longest)
         _check("the query's window", _reach(single.get("query", ""), step), longest)
-    elif any("ignore_global_time_filter" in value.lower() for _, value in given):
-        raise Refused("query_range", "ignore_global_time_filter is not allowed")
+    elif "step" in single:
+        step = _parse_duration("step", single["step"], 0)
+        _check("the step", step, longest)  # VictoriaLogs widens the range to whole steps.
+        if route.target.endswith("/hits") and times["end"] - times["start"] > _MAX_STEPS * step * _NANO:
+            raise Refused("query_range", f"the time range may have {_MAX_STEPS} steps; use a longer step")
     others = [(name, value) for name, value in given if name not in times]
     return others + [(name, _format_time(value, route.signal)) for name, value in times.items()]
 

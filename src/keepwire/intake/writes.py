@@ -4,19 +4,20 @@ import asyncio
 import gzip
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from aiohttp import web
 
-from keepwire.intake import compression, lines, otlp, remote_write
+from keepwire.intake import attributes, compression, lines, otlp, remote_write
 from keepwire.intake.backends import Backends, unavailable
 from keepwire.intake.bodies import Holding
 from keepwire.intake.gate import Gate
 from keepwire.intake.ledger import Ledger
 from keepwire.intake.refusals import Refused
 from keepwire.intake.routes import Write
+from keepwire.intake.turns import Share, Turns
 from keepwire.settings.intake import Intake
 from keepwire.tenants.meter import Meter
 from keepwire.tenants.tenant import Tenant
@@ -40,7 +41,6 @@ _LOG_OPTIONS = {  # VictoriaLogs takes each as a parameter or as a header.
     "extra_fields": "VL-Extra-Fields",
 }
 _OTLP_TIMEOUT = 8.0  # An OpenTelemetry SDK waits 10 s, and its retry must fit in too.
-_TURN_TIMEOUT = 5.0  # An agent that is told to come back is better off than one that times out.
 _GROWTH = 8  # Text and OTLP grow as series, since each repeats the labels that they share.
 
 
@@ -74,21 +74,23 @@ class Writer:
         self._backends = backends
         self._meter = meter
         self._shared = shared
-        self._decodes = asyncio.Semaphore(settings.max_decodes)
+        self.turns = Turns(settings)
 
     async def write(
         self, request: web.BaseRequest, route: Write, tenant: Tenant, ledger: Ledger, holding: Holding
     ) -> web.Response:
         encoding = check_format(route, request.headers)
         body = await holding.read(request, self._settings.max_body_size)
-        async with self._turn_to_decode(ledger):
+        async with self.turns.take(tenant.app, ledger) as share:
             if request.transport is None:
                 raise Refused("busy", "the agent gave up waiting")
             holding.check()
+            if route.format != "remote_write":
+                share.check()
             if route.signal == "metrics":
-                batch = await self._metrics(route, body, encoding, tenant, ledger)
+                batch = await self._metrics(route, body, encoding, tenant, ledger, share)
             else:
-                batch = await asyncio.to_thread(self._records, route, body, encoding)
+                batch = await share.spend(partial(self._records, route, body, encoding))
             del body
             holding.resize(sum(map(len, batch.bodies)))
         await self._send(request, route, tenant, batch)
@@ -97,18 +99,6 @@ class Writer:
         for cause, count in batch.left_out.items():
             ledger.counts["left_out", cause] += count
         return _success(route, batch.left_out)
-
-    @asynccontextmanager
-    async def _turn_to_decode(self, ledger: Ledger) -> AsyncIterator[None]:
-        """An app waits for its own turn first, so it never holds more than one of the shared ones."""
-        async with AsyncExitStack() as turns:
-            try:
-                async with asyncio.timeout(_TURN_TIMEOUT):
-                    await turns.enter_async_context(ledger.decoding)
-                    await turns.enter_async_context(self._decodes)
-            except TimeoutError:
-                raise Refused("busy", "earlier requests are still being decoded; try again") from None
-            yield
 
     async def _send(self, request: web.BaseRequest, route: Write, tenant: Tenant, batch: _Batch) -> None:
         options = []
@@ -125,7 +115,7 @@ class Writer:
             raise unavailable(route.signal, "it did not answer in time") from None
 
     async def _metrics(
-        self, route: Write, body: bytes, encoding: str, tenant: Tenant, ledger: Ledger
+        self, route: Write, body: bytes, encoding: str, tenant: Tenant, ledger: Ledger, share: Share
     ) -> _Batch:
         gate = Gate(self._settings, tenant, ledger, self._shared)
         await gate.catch_up()
@@ -134,11 +124,13 @@ class Writer:
             encoding = compression.remote_write_encoding(body)
             data = compression.decompress(body, encoding, limit)
         else:
-            data = await asyncio.to_thread(compression.decompress, body, encoding, limit)
+            data = await share.spend(partial(compression.decompress, body, encoding, limit))
         is_plain = route.format == "remote_write" and len(data) <= remote_write.PART_SIZE
         parts, bodies, samples = self._parts(route, data), [], 0
+        next_part = partial(next, parts, b"")
+        in_thread = asyncio.to_thread if route.format == "remote_write" else share.spend
         # Cutting and translating are slow, being Python; the usual request needs neither.
-        while part := next(parts, b"") if is_plain else await asyncio.to_thread(next, parts, b""):
+        while part := next_part() if is_plain else await in_thread(next_part):
             if passed := await gate.filter(part):
                 samples += remote_write.count_samples(passed)
                 bodies.append(body if passed is data and encoding == "snappy" else compression.snappy(passed))
@@ -159,6 +151,8 @@ class Writer:
         data = compression.decompress(body, encoding, self._settings.max_decoded_size)
         if route.format == "otlp":
             headers, count, bad = {"Content-Type": PROTOBUF}, otlp.count_records(data, limit), 0
+            if route.signal == "traces":
+                data = attributes.with_values(data, limit)
         else:
             good, bad = lines.json_lines(data, limit)
             headers, count, data = {"Content-Type": "application/stream+json"}, len(good), b"\n".join(good)

@@ -79,6 +79,7 @@ class Intake(Section):
     max_request_items: Count = 500_000  # Series, lines, log records or spans.
     max_labels: Count = 29  # One fewer than the back end keeps, to leave room for the tenant's.
     max_decodes: Count = 4
+    decode_share: float = Field(0.5, gt=0, le=1)  # Of a core, for one account's text, OTLP and logs.
     max_connections: Count = 4096
     max_app_requests: Count = 128
 

@@ -9,9 +9,21 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from pathlib import Path
 
+from opentelemetry.exporter.otlp.proto.http import Compression
+from opentelemetry.exporter.otlp.proto.http.log_exporter import OTLPLogExporter
+from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.logs import LoggerProvider
+from opentelemetry.sdk.logs.export import SimpleLogRecordProcessor
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+
 from tests.intake.stores import call
 from tests.support.nginx import MAIN, adapted
 from tests.support.services import free_port, require, wait_for_port
+from tests.support.waiting import PATIENCE
 
 
 @contextmanager
@@ -119,3 +131,25 @@ def prometheus(*clients):
         flags += [f"--web.listen-address=127.0.0.1:{port}", "--log.level=error"]
         with running([require("prometheus"), *flags], port, stderr=subprocess.DEVNULL):
             yield Agent(port)
+
+
+def export(app, signal, name, **options):
+    """Sends one item with the OpenTelemetry SDK."""
+    options = {
+        "endpoint": f"http://{app.address}/v1/{signal}",
+        "headers": {"Authorization": f"Bearer {app.token}"},
+        "compression": Compression.Gzip,
+    } | options
+    if signal == "traces":
+        provider = TracerProvider()
+        provider.add_span_processor(SimpleSpanProcessor(OTLPSpanExporter(**options)))
+        provider.get_tracer("test").start_span(name).end()
+    elif signal == "logs":
+        provider = LoggerProvider()
+        provider.add_log_record_processor(SimpleLogRecordProcessor(OTLPLogExporter(**options)))
+        provider.get_logger("test").emit(body=name)
+    else:
+        provider = MeterProvider([PeriodicExportingMetricReader(OTLPMetricExporter(**options), float("inf"))])
+        provider.get_meter("test").create_histogram(name).record(7, {"route": "/"})
+        provider.force_flush(4000 * PATIENCE)
+    provider.shutdown()

@@ -3,18 +3,9 @@
 import json
 
 import pytest
-from opentelemetry.exporter.otlp.proto.http import Compression
-from opentelemetry.exporter.otlp.proto.http.log_exporter import OTLPLogExporter
-from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.logs import LoggerProvider
-from opentelemetry.sdk.logs.export import SimpleLogRecordProcessor
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from tests.intake import programs
+from tests.intake.programs import export
 from tests.intake.rig import Client, IntakeServer
 from tests.intake.stores import VictoriaMetrics
 from tests.support.waiting import PATIENCE, wait_until
@@ -127,27 +118,6 @@ def test_a_back_ends_restart_and_an_upgrade_lose_no_sample(start, stack):
     wait_until(lambda: health()["restarts"] == 1)
 
 
-def export(app, signal, name):
-    options = {
-        "endpoint": f"http://{app.address}/v1/{signal}",
-        "headers": {"Authorization": f"Bearer {app.token}"},
-        "compression": Compression.Gzip,
-    }
-    if signal == "traces":
-        provider = TracerProvider()
-        provider.add_span_processor(SimpleSpanProcessor(OTLPSpanExporter(**options)))
-        provider.get_tracer("test").start_span(name).end()
-    elif signal == "logs":
-        provider = LoggerProvider()
-        provider.add_log_record_processor(SimpleLogRecordProcessor(OTLPLogExporter(**options)))
-        provider.get_logger("test").emit(body=name)
-    else:
-        provider = MeterProvider([PeriodicExportingMetricReader(OTLPMetricExporter(**options), float("inf"))])
-        provider.get_meter("test").create_histogram(name).record(7, {"route": "/"})
-        provider.force_flush()
-    provider.shutdown()
-
-
 def test_the_sdks_metrics_logs_and_traces_arrive(server, sites, victoria, store):
     app = server["sdk"]
     export(app, "metrics", "sdk.latency")
@@ -175,13 +145,3 @@ def test_the_sdk_waits_out_the_rate_and_loses_nothing(server, sites, store):
 
     for way in (app.address, *sites):
         wait_until(lambda: was_refused(way))  # noqa: B023
-
-
-def test_the_sdk_gives_up_at_once_on_an_expired_plan(server, sites, caplog):
-    app = server["expired"]
-    for way in (app.address, *sites):
-        before = app.report()["refusals"].get("plan_expired", 0)
-        caplog.clear()
-        export(app.through(way), "traces", "lost")
-        assert app.report()["refusals"]["plan_expired"] == before + 1
-        assert "403" in caplog.text

@@ -305,3 +305,20 @@ async def test_a_full_redis_gets_503_and_serves_again_when_it_has_room(cluster, 
         cluster.redis.client.config_set("maxmemory", 0)
     await cluster.heal()
     assert await received(two, client, feed) == []
+
+
+async def test_a_node_with_much_to_state_renews_its_lease_on_the_way(cluster, connect, name):
+    """A Redis that hears from many such nodes at once may need longer than a lease for each."""
+    node, link, names = cluster.nodes[0], cluster.links[0], cluster.names()
+
+    async def fill(number):
+        client = await connect(node, COUNTING, raw=True)
+        for room in range(30):
+            await client.subscribe(f"presence-{name}-{number}-{room}", "ann")
+
+    await asyncio.gather(*map(fill, range(100)))
+    link.uploaded.clear()
+    link.cut()
+    await eventually(lambda: cluster.names() - names)
+    await until_ready(node)
+    assert any(b"\r\nrenew\r\n" in between for between in link.uploaded.split(b"\r\nstate\r\n")[1:-1])

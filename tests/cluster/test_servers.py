@@ -115,7 +115,9 @@ async def test_tls_checks_the_servers_certificate_and_can_show_its_own(stack, ce
 )
 async def test_a_replica_or_a_redis_cluster_is_refused_by_name(stack, line, found):
     master = stack.enter_context(Redis())
-    redis = stack.enter_context(Redis(line.format(port=master.port), f"cluster-port {free_port()}"))
+    if master.client.config_get("cluster-port"):  # Before Redis 7 it is always 10,000 above the other.
+        line += f"\ncluster-port {free_port()}"
+    redis = stack.enter_context(Redis(line.format(port=master.port)))
     with pytest.raises(Failed, match=f"expected a standalone master, and found a {found}"):
         await Dialer(redis.url).dial()
 

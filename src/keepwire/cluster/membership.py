@@ -90,7 +90,7 @@ class Membership:
         era, born, earlier = await wire.ask(*member.nodes_command("enter", LEASE_MS, server))
         member.era = era.decode()
         self.restoring = self._data not in (None, (member.era, born))
-        self._resync.state(restoring=self.restoring)
+        self._resync.state(LEASE_MS, restoring=self.restoring)
         renewing = self._start(self._renew_while_entering())
         for name in earlier:  # An old copy of the data holds people who left long ago, which is no news.
             await self._bury(name.decode(), quietly=self.restoring)

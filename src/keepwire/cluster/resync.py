@@ -17,6 +17,7 @@ from keepwire.net.frames import encode
 from keepwire.protocol import outbound
 
 _ITEMS_A_CALL = 500
+_ITEMS_A_RENEWAL = 5000  # When all nodes state at once, Redis may need longer than a lease for each.
 
 
 class Resync:
@@ -25,7 +26,7 @@ class Resync:
         self._member = broker.member
         self._hub = broker.member.hub
 
-    def state(self, *, restoring: bool) -> None:
+    def state(self, lease_ms: int, *, restoring: bool) -> None:
         """In one step of the loop, so that every later change follows what is stated."""
         member = self._member
         member.stated = True
@@ -35,9 +36,14 @@ class Resync:
             self._broker.seats.changed(space)
             for name in space.channels:
                 member.subscribe(space.id, name)
+        items = 0
+        for space in self._hub.spaces.values():
             held = _held(space)
             while some := list(islice(held, _ITEMS_A_CALL)):
                 member.run(member.insist, space.id, "state", int(restoring), *chain.from_iterable(some))
+                if (items := items + len(some)) >= _ITEMS_A_RENEWAL:
+                    member.wire.call(member.insist, *member.nodes_command("renew", lease_ms, 0))
+                    items = 0
 
     async def fill_history(self) -> None:
         filling = self._broker.replica.filling

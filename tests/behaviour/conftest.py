@@ -117,12 +117,17 @@ class Site:
 
         await eventually(counted)
 
-    async def stats(self, app="main"):
-        """The app's statistics on each node."""
-        return [await node.api(APPS[app]).get("stats") for node in self.nodes]
+    async def wait_for_figures(self, app, group=None, **wanted):
+        """Each node answers for the whole cluster, but hears of the others a tick late."""
 
-    async def total(self, app, group, name):
-        return sum(stats[group].get(name, 0) for stats in await self.stats(app))
+        async def agree():
+            for node in self.nodes:
+                stats = await node.api(APPS[app]).get("stats")
+                figures = stats[group] if group else stats
+                assert {name: figures.get(name, 0) for name in wanted} == wanted
+            return True
+
+        await eventually(agree)
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ class TestOneConnection:
         assert [message.payload for message in await site.received(listener, channel)] == [0, 1, 2]
         await sender.send("client-x", channel=channel)
         assert await sender.closed() == 4100
-        assert await site.total("strict", "counters", "client_events") >= 3
+        await site.wait_for_figures("strict", "counters", client_events=3)
 
     async def test_joining_and_leaving_200_channels_at_once_is_not_punished(self, site, name):
         client = await site.connect("strict", raw=True)
@@ -102,7 +102,7 @@ class TestOneApp:
         assert "100/min" in answers[-1].text
         await client.take(100)
         assert await client.sync() == []
-        assert await site.total("publish_rate", "refusals", answers[-1].cause) == 50
+        await site.wait_for_figures("publish_rate", "refusals", **{answers[-1].cause: 50})
         assert await api.get(f"channels/{name}") == {"occupied": True}
         await site.api().publish(name)
 

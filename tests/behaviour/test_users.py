@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.api import Api
 from tests.support.client import SUBSCRIBED
-from tests.support.waiting import eventually
 
 WATCHLIST = "pusher_internal:watchlist_events"
 
@@ -176,12 +175,6 @@ class TestIsolation:
 
 
 async def test_statistics_count_exactly_and_return_to_zero(site, user, name):
-    async def gauges():
-        everywhere = await site.stats("measured")
-        flat = [stats | stats["occupancy"] for stats in everywhere]
-        names = ("connections", "authenticated_connections", "subscriptions", "presence_subscriptions")
-        return [sum(stats[name] for stats in flat) for name in names]
-
     clients = [await user(name, "measured"), await site.connect("measured"), await site.connect("measured")]
     for client in clients:
         await client.subscribe(name)
@@ -189,14 +182,11 @@ async def test_statistics_count_exactly_and_return_to_zero(site, user, name):
     await site.api("measured").publish(name)
     for client in clients:
         await client.expect("e")
-    assert await gauges() == [3, 1, 4, 1]
+    await site.wait_for_figures("measured", connections=3, authenticated_connections=1)
+    await site.wait_for_figures("measured", "occupancy", subscriptions=4, presence_subscriptions=1)
 
     for client in clients:
         client.abort()
-
-    async def empty():
-        return await gauges() == [0, 0, 0, 0]
-
-    await eventually(empty)
-    counters = ("connects", "disconnects", "events", "deliveries")
-    assert [await site.total("measured", "counters", counter) for counter in counters] == [3, 3, 1, 3]
+    await site.wait_for_figures("measured", connections=0, authenticated_connections=0)
+    await site.wait_for_figures("measured", "occupancy", subscriptions=0, presence_subscriptions=0)
+    await site.wait_for_figures("measured", "counters", connects=3, disconnects=3, events=1, deliveries=3)

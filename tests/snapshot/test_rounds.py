@@ -1,10 +1,15 @@
 """What the later rounds of a snapshot send, and that a round without changes still lets the worker serve."""
 
+import time
+
 from msgspec import Raw, msgpack
 
+from keepwire.hub.broker import Cached
+from keepwire.limits.rate import Check, Rate
 from keepwire.protocol.outbound import Position
 from keepwire.worker.capture import Capture
 from keepwire.worker.records import Batch, ChannelRecord
+from keepwire.worker.restore import Restore
 from tests.snapshot.scene import node_in
 
 
@@ -46,3 +51,28 @@ async def test_a_round_that_finds_no_change_is_cut_into_slices_too(tmp_path):
         assert sum(len(channels_in(state)) for state, _ in capture.slices()) == 20_000
         again = [channels_in(state) for state, _ in capture.slices()]
         assert len(again) >= 5 and not any(again)
+
+
+async def test_cached_events_windows_and_keys_that_change_between_rounds_arrive_in_order(tmp_path):
+    def use(node, numbers):
+        for number in numbers:
+            node.backend.cache.put(Cached("1", f"cache-{number}", "e", "{}", time.time() + 1000))
+            node.backend.limiter.decide([Check(f"key-{number}", Rate(10, 60 + number % 2))])
+            node.backend.log.keys.add(number.to_bytes(16), number)
+
+    def tables(node):
+        cached = [list(entries) for entries in node.backend.cache.newest_first()]
+        return cached, list(node.backend.limiter.capture()), node.backend.log.keys.slots
+
+    async with node_in(tmp_path) as old, node_in(tmp_path) as new:
+        use(old, range(0, 1500, 3))
+        capture, restore = Capture(old), Restore(new)
+        for turn, (state, fds) in enumerate(capture.slices()):
+            use(old, [3 * turn, 1499 - turn])
+            await restore.apply(state, fds, False)
+        use(old, [300, 4, 2000])
+        state, fds = capture.final(0.0)
+        await restore.apply(state, fds, True)
+
+        assert tables(new) == tables(old)
+        assert len(msgpack.decode(state, type=Batch).records) < 100

@@ -7,7 +7,7 @@ one what comes after, and since the node keeps its name, nobody else notices.
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -143,7 +143,7 @@ class Clustered(RedisBroker):
         except Failed as error:
             raise UpgradeError(f"Redis went away during the upgrade: {error}") from None
 
-    def capture(self) -> Iterator[tuple[Hashable, Struct]]:
+    def capture(self, sent: Mapping[Hashable, Struct]) -> Iterator[tuple[Hashable, Struct]]:
         member = self.member
         yield (
             "cluster",

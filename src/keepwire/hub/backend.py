@@ -1,6 +1,6 @@
 """A broker as the worker sees it: something to open, tick, hand over and close."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -41,7 +41,8 @@ class Backend(Broker, Protocol):
     async def freeze(self) -> None:
         """Called once the reactor is paused. Afterwards nothing new reaches the hub."""
 
-    def capture(self) -> Iterator[tuple[Hashable, Struct]]: ...
+    def capture(self, sent: Mapping[Hashable, Struct]) -> Iterator[tuple[Hashable, Struct]]:
+        """Records with their keys. It may leave out those that are still as `sent` has them."""
 
     def cancel_handover(self) -> None: ...
 

@@ -19,9 +19,9 @@ class Cache:
         self.size = 0
         self.evicted = 0
 
-    def __iter__(self) -> Iterator[Cached]:
-        for entries in self._apps.values():
-            yield from entries.values()
+    def newest_first(self) -> Iterator[Iterator[Cached]]:
+        """Each app's entries."""
+        return (reversed(entries.values()) for entries in tuple(self._apps.values()))
 
     def get(self, app: str, channel: str) -> Cached | None:
         entry = self._apps[app].get(channel) if app in self._apps else None

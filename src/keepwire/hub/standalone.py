@@ -1,6 +1,8 @@
 """The life of a `LocalBroker`: opening, upkeep, and what it carries through an upgrade."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from itertools import takewhile
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -8,6 +10,8 @@ from keepwire.hub.broker import Cached
 from keepwire.hub.idempotency import DIGEST_SIZE
 from keepwire.hub.local import LocalBroker
 from keepwire.upgrade._errors import UpgradeError
+
+T = TypeVar("T")
 
 
 class KeySlot(Struct, frozen=True, gc=False, tag="keys"):
@@ -71,13 +75,15 @@ class Standalone(LocalBroker):
     async def freeze(self) -> None:
         """Nothing comes from anywhere but the reactor."""
 
-    def capture(self) -> Iterator[tuple[Hashable, Record]]:
-        for entry in tuple(self.cache):
-            yield ("cached", entry.app, entry.channel), entry
+    def capture(self, sent: Mapping[Hashable, Any]) -> Iterator[tuple[Hashable, Record]]:
+        """Finds the changes without a look at every entry, since the last round runs in the freeze."""
+        for entries in self.cache.newest_first():
+            yield from _changed(entries, lambda each: (("cached", each.app, each.channel), each), sent)
+        for windows in self.limiter.newest_first():
+            yield from _changed(windows, lambda each: (("window", *each[:2]), Window(*each)), sent)
         for slot, keys in tuple(self.log.keys.slots.items()):
-            yield ("keys", slot), KeySlot(slot, b"".join(keys))
-        for key, seconds, stamps in tuple(self.limiter.capture()):
-            yield ("window", key, seconds), Window(key, seconds, stamps)
+            if ("keys", slot) not in sent or len(sent["keys", slot].digests) != len(keys) * DIGEST_SIZE:
+                yield ("keys", slot), KeySlot(slot, b"".join(keys))
         yield "standalone", Upkeep(list(self.counts.quiet.items()), self.counters(), self.log.usable)
 
     def cancel_handover(self) -> None:
@@ -110,3 +116,12 @@ class Standalone(LocalBroker):
 
     def take_over(self) -> None:
         """The file is already marked as open, by the old worker."""
+
+
+def _changed(
+    newest_first: Iterator[T], keyed: Callable[[T], tuple[Hashable, Record]], sent: Mapping[Hashable, Any]
+) -> Iterator[tuple[Hashable, Record]]:
+    """In a table that is in order of last change, all before the first unchanged entry is unchanged too."""
+    if "standalone" in sent:  # Otherwise this is the first round, which wants everything.
+        newest_first = takewhile(lambda entry: keyed(entry) not in sent.items(), newest_first)
+    return map(keyed, reversed(list(newest_first)))

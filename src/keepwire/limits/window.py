@@ -46,9 +46,13 @@ class SlidingWindows:
                 table.popitem(last=False)
 
     def capture(self) -> Iterator[tuple[str, int, bytes]]:
-        for seconds, table in self._tables.items():
-            for key, stamps in table.items():
-                yield key, seconds, stamps.tobytes()
+        for windows in self.newest_first():
+            yield from reversed(list(windows))
+
+    def newest_first(self) -> Iterator[Iterator[tuple[str, int, bytes]]]:
+        """The windows of each length."""
+        for seconds, table in tuple(self._tables.items()):
+            yield ((key, seconds, stamps.tobytes()) for key, stamps in reversed(table.items()))
 
     def restore(self, key: str, seconds: int, stamps: bytes) -> None:
         self._stamps(key, seconds)[:] = array("d", stamps)

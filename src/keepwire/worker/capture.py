@@ -140,7 +140,7 @@ class Capture:
         node, reactor = self._node, self._node.reactor
         for app, space in tuple(node.hub.spaces.items()):
             yield ("space", app), SpaceRecord(app, copy(space.counters), dict(space.refusals))
-        yield from node.backend.capture()
+        yield from node.backend.capture(self._records)
         yield "meter", node.meter.capture()
         yield (
             "node",

@@ -176,6 +176,19 @@ async def test_a_leave_that_was_waiting_out_its_delay_in_a_lost_redis_is_still_r
         assert removed == ["member_removed ann", "member_removed bob"]
 
 
+async def test_such_a_leave_is_remembered_through_an_upgrade(join, name):
+    with Cluster({}, webhook_leave_delay=3600) as cluster:
+        (node,), room = cluster.nodes, f"presence-{name}"
+        _, bob = [await join(node, room, user) for user in ("stayer", "bob")]
+        await bob.close()
+        await eventually(lambda: cluster.redis.client.exists("kw:{1}:due"))
+        node.configure(webhook_leave_delay=0.1)
+        await asyncio.to_thread(node.upgrade)
+        await lose_data(cluster, "empty restart")
+        await eventually(lambda: "member_removed" in str(cluster.backend.events))
+        assert [hook for hook in await cluster.webhooks(room) if "removed" in hook] == ["member_removed bob"]
+
+
 async def test_the_first_node_back_accepts_no_publish_that_the_others_would_miss(cluster, join, name):
     one, two = cluster.nodes
     client = await join(two, name)

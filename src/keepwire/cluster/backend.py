@@ -145,12 +145,8 @@ class Clustered(RedisBroker):
 
     def capture(self, sent: Mapping[Hashable, Struct]) -> Iterator[tuple[Hashable, Struct]]:
         member = self.member
-        yield (
-            "cluster",
-            ClusterRecord(
-                self._membership.identity, self._attempt, sorted(member.attached), dict(member.due)
-            ),
-        )
+        attached, due, leaves = sorted(member.attached), dict(member.due), member.leaves.capture()
+        yield "cluster", ClusterRecord(self._membership.identity, self._attempt, attached, due, leaves)
 
     def cancel_handover(self) -> None:
         if not self._attempt.startswith(self.member.name):  # A new wire has made up for those messages.
@@ -167,11 +163,9 @@ class Clustered(RedisBroker):
 
     def restore(self, record: ClusterRecord) -> None:
         self._membership.assume(record.identity)
-        self._attempt, self.member.attached, self.member.due = (
-            record.attempt,
-            set(record.attached),
-            record.due,
-        )
+        self._attempt = record.attempt
+        self.member.attached, self.member.due = set(record.attached), record.due
+        self.member.leaves.restore(record.leaves)
 
     async def catch_up(self, opened: Iterable[tuple[str, str]], *, final: bool) -> None:
         """The old worker joins no channel once it is about to freeze, so the last batch adds no topic."""

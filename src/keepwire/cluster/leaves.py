@@ -30,6 +30,12 @@ class Leaves:
             else:
                 self._reactor.counters["unremembered_leaves"] += 1
 
+    def capture(self) -> dict[str, dict[str, int]]:
+        return {app: entries.copy() for app, entries in self._due.items()}
+
+    def restore(self, due: dict[str, dict[str, int]]) -> None:
+        self._due, self._size = due, sum(map(len, due.values()))
+
     def reported(self, app: str, until: float) -> None:
         entries = self._due.get(app, {})
         for entry in list(takewhile(lambda entry: entries[entry] <= until, entries)):

@@ -8,3 +8,4 @@ class ClusterRecord(Struct, frozen=True, tag="cluster"):
     attempt: str
     attached: list[str]
     due: dict[str, float]
+    leaves: dict[str, dict[str, int]] = {}  # See cluster/leaves.py.

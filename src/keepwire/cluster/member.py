@@ -18,6 +18,7 @@ from keepwire.hub.hub import Hub
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.tenant import Refusal
 
+LEASE_MS = 8000
 AWAY = Refusal("redis_away", "this node cannot reach Redis, or Redis refused; see the server's log", 503, 1)
 _LARGE_READS = {"read", "look", "cached", "occupied"}
 
@@ -81,6 +82,9 @@ class Member:
 
     def nodes_command(self, operation: str, *arguments: Argument) -> tuple[Argument, ...]:
         return "EVALSHA", NODES_SCRIPT.sha, 1, NODES, operation, self.name, *arguments
+
+    def renewal(self, *, burying: bool) -> tuple[Argument, ...]:
+        return self.nodes_command("renew", LEASE_MS, int(burying))
 
     def _ran(self, reply: Reply, app: str, answer: Any) -> None:
         if isinstance(answer, Failed):

@@ -8,12 +8,12 @@ from time import monotonic
 
 from keepwire.cluster import names
 from keepwire.cluster.broker import RedisBroker
+from keepwire.cluster.member import LEASE_MS
 from keepwire.cluster.names import NODES
 from keepwire.cluster.resync import Resync
 from keepwire.cluster.wire import Dialer, Failed, Wire
 from keepwire.logs import log
 
-LEASE_MS = 8000
 _RETRY_SECONDS = 0.25
 _RENEW_SECONDS = 0.5
 _LOOK_SECONDS = 0.05
@@ -90,7 +90,7 @@ class Membership:
         era, born, earlier = await wire.ask(*member.nodes_command("enter", LEASE_MS, server))
         member.era = era.decode()
         self.restoring = self._data not in (None, (member.era, born))
-        self._resync.state(LEASE_MS, restoring=self.restoring)
+        self._resync.state(restoring=self.restoring)
         renewing = self._start(self._renew_while_entering())
         for name in earlier:  # An old copy of the data holds people who left long ago, which is no news.
             await self._bury(name.decode(), quietly=self.restoring)
@@ -139,8 +139,7 @@ class Membership:
             await self._renew(burying=False)
 
     def _renew(self, *, burying: bool) -> "asyncio.Future[list[list[bytes]]]":
-        member = self._member
-        return member.wire.ask(*member.nodes_command("renew", LEASE_MS, int(burying)), urgent=True)
+        return self._member.wire.ask(*self._member.renewal(burying=burying), urgent=True)
 
     async def _stay(self) -> None:
         wire, since = self._member.wire, monotonic()

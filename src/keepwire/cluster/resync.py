@@ -26,7 +26,7 @@ class Resync:
         self._member = broker.member
         self._hub = broker.member.hub
 
-    def state(self, lease_ms: int, *, restoring: bool) -> None:
+    def state(self, *, restoring: bool) -> None:
         """In one step of the loop, so that every later change follows what is stated."""
         member = self._member
         member.stated = True
@@ -42,7 +42,7 @@ class Resync:
             while some := list(islice(held, _ITEMS_A_CALL)):
                 member.run(member.insist, space.id, "state", int(restoring), *chain.from_iterable(some))
                 if (items := items + len(some)) >= _ITEMS_A_RENEWAL:
-                    member.wire.call(member.insist, *member.nodes_command("renew", lease_ms, 0))
+                    member.wire.call(member.insist, *member.renewal(burying=False))
                     items = 0
 
     async def fill_history(self) -> None:

@@ -46,8 +46,9 @@ class SlidingWindows:
                 table.popitem(last=False)
 
     def capture(self) -> Iterator[tuple[str, int, bytes]]:
-        for windows in self.newest_first():
-            yield from reversed(list(windows))
+        for seconds, table in self._tables.items():
+            for key, stamps in table.items():
+                yield key, seconds, stamps.tobytes()
 
     def newest_first(self) -> Iterator[Iterator[tuple[str, int, bytes]]]:
         """The windows of each length."""

@@ -9,7 +9,7 @@ import uvloop
 
 from benchmarks.dashboard import open_consoles
 from benchmarks.rig import PinnedServer, Scorecard, begin, show
-from keepwire.bench.load import Load
+from keepwire.tools.bench.load import Load
 from tests.support.server import APP, KEEPWIRE
 
 P99_LIMIT_MS = 50

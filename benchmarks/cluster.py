@@ -21,9 +21,9 @@ from benchmarks.rig import (
     show_rounds,
 )
 from benchmarks.shapes.client import Client, Shape
-from keepwire.bench.fleet import Fleet, total
-from keepwire.bench.load import Load
-from keepwire.bench.usage import usage_of
+from keepwire.tools.bench.fleet import Fleet, total
+from keepwire.tools.bench.load import Load
+from keepwire.tools.bench.usage import usage_of
 from tests.support.redis import Redis
 
 WORKERS = LOAD_PROCESSES = 4

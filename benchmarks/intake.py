@@ -33,9 +33,9 @@ from benchmarks.rig import (
     show,
     show_rounds,
 )
-from keepwire.bench.fleet import total
-from keepwire.bench.load import Load, sleep_until
-from keepwire.bench.tally import Latencies
+from keepwire.tools.bench.fleet import total
+from keepwire.tools.bench.load import Load, sleep_until
+from keepwire.tools.bench.tally import Latencies
 from tests.intake.formats import REMOTE_WRITE, series, snappy
 from tests.intake.programs import Agent, running
 from tests.intake.stores import VictoriaMetrics

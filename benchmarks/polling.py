@@ -8,9 +8,9 @@ from functools import partial
 import uvloop
 
 from benchmarks.rig import PinnedServer, Scorecard, begin, show
-from keepwire.bench.drills.calls import Calls, Http
-from keepwire.bench.drills.traffic import churn, meanwhile
-from keepwire.bench.load import Load, sleep_until
+from keepwire.tools.bench.drills.calls import Calls, Http
+from keepwire.tools.bench.drills.traffic import churn, meanwhile
+from keepwire.tools.bench.load import Load, sleep_until
 from tests.support.server import ADMIN_TOKEN
 
 CHANNELS = 100

@@ -7,8 +7,8 @@ import uvloop
 
 from benchmarks.rig import PinnedServer, Scorecard, alternating, begin, median_ratio, show, show_rounds
 from benchmarks.shapes.client import Client, Shape
-from keepwire.bench.load import Load
-from keepwire.bench.usage import usage_of
+from keepwire.tools.bench.load import Load
+from keepwire.tools.bench.usage import usage_of
 from tests.support.server import APP
 
 

@@ -6,7 +6,7 @@ import signal
 import sys
 from statistics import median
 
-from keepwire.bench.target import Target, raise_descriptor_limit
+from keepwire.tools.bench.target import Target, raise_descriptor_limit
 from tests.support.server import Server
 from tests.support.waiting import wait_until
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.rig import PinnedServer, Scorecard, alternating, begin, median_ratio, show, show_rounds
-from keepwire.bench.fleet import total
-from keepwire.bench.load import Load
-from keepwire.bench.usage import usage_of
 from keepwire.settings.server import Settings
+from keepwire.tools.bench.fleet import total
+from keepwire.tools.bench.load import Load
+from keepwire.tools.bench.usage import usage_of
 
 KB, MB = 2**10, 2**20
 OUTBOX = Settings().outbox_size

@@ -1,7 +1,7 @@
 """What one process of `keepwire bench` can drive and check."""
 
 from benchmarks.rig import PinnedServer, Scorecard, begin, show
-from keepwire.bench.fleet import Fleet, total
+from keepwire.tools.bench.fleet import Fleet, total
 
 if __name__ == "__main__":
     options = begin(__doc__, connections=15_000, channels=15, deliveries=210_000, seconds=20.0)

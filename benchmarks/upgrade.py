@@ -8,9 +8,9 @@ from statistics import median
 import uvloop
 
 from benchmarks.rig import PinnedServer, Scorecard, begin, show, show_rounds
-from keepwire.bench.load import Load
-from keepwire.bench.usage import usage_of
 from keepwire.cli.common import ask_keeper
+from keepwire.tools.bench.load import Load
+from keepwire.tools.bench.usage import usage_of
 from tests.support.server import APP, is_alive
 from tests.support.waiting import eventually, wait_until
 

@@ -5,5 +5,5 @@ the `keepwire` command and may change in any release.
 """
 
 # The keeper imports this file, so it must import nothing.
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__"]

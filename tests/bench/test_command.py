@@ -10,8 +10,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from keepwire.bench.fleet import Fleet, total
-from keepwire.bench.target import Target
+from keepwire.tools.bench.fleet import Fleet, total
+from keepwire.tools.bench.target import Target
 from tests.bench import faulty
 from tests.support.server import APP, KEEPWIRE, is_alive
 from tests.support.services import free_port

@@ -5,13 +5,13 @@ from contextlib import asynccontextmanager
 import msgspec
 import pytest
 
-from keepwire.bench.display import columns_of
-from keepwire.bench.load import Load
-from keepwire.bench.results import Figures, Step
-from keepwire.bench.subscriber import Subscriber
-from keepwire.bench.tally import Tally
-from keepwire.bench.target import Target
 from keepwire.net.frames import encode
+from keepwire.tools.bench.display import columns_of
+from keepwire.tools.bench.load import Load
+from keepwire.tools.bench.results import Figures, Step
+from keepwire.tools.bench.subscriber import Subscriber
+from keepwire.tools.bench.tally import Tally
+from keepwire.tools.bench.target import Target
 from tests.bench import faulty
 from tests.support.waiting import PATIENCE, eventually
 

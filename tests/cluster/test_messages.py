@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from keepwire.cluster import messages as m
+from keepwire.broker.redis import messages as m
 
 RECORDED = {
     b"\x94\xa7event/1\xa4paid\xa31.2\xa2{}": m.Plain(name="paid", sender="1.2", payload="{}"),

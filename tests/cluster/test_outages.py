@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from keepwire.cluster.names import APP_SCRIPT, NODES_SCRIPT
+from keepwire.broker.redis.names import APP_SCRIPT, NODES_SCRIPT
 from tests.cluster.rig import (
     ADDED,
     COUNTING,

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from keepwire.cluster.link import Location, connect
-from keepwire.cluster.names import LIMIT_SCRIPT
-from keepwire.cluster.wire import Dialer, Failed
+from keepwire.broker.redis.location import Location, connect
+from keepwire.broker.redis.names import LIMIT_SCRIPT
+from keepwire.broker.redis.wire import Dialer, Failed
 from tests.cluster.rig import GAP, HISTORY, changes, is_ready, received, start_together, until_ready, users
 from tests.support.api import fetch
 from tests.support.proxy import Proxy

@@ -8,9 +8,9 @@ from urllib.parse import quote
 import httpx
 import uvicorn
 
-from keepwire.console.app import create_app
-from keepwire.console.services import Services
 from keepwire.settings.server import Settings
+from keepwire.tools.console.app import create_app
+from keepwire.tools.console.services import Services
 from tests.support.server import ADMIN_TOKEN
 from tests.support.waiting import PATIENCE
 

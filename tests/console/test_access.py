@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from keepwire.console.routes.apps import TENANT_SETTINGS
 from keepwire.settings.tenancy import App
+from keepwire.tools.console.routes.apps import TENANT_SETTINGS
 from tests.console.support import PASSWORD, Console, ok, refusal
 
 OPEN = {("GET", "/up"), ("POST", "/api/v1/session"), ("POST", "/api/v1/session/link")}

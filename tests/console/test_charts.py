@@ -3,8 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from keepwire.console.charts import Charts, Point, message_rates
-from keepwire.console.sampler import Sample
+from keepwire.tools.console.charts import Charts, Point, message_rates
+from keepwire.tools.console.sampler import Sample
 
 T = 7200 * 250_000  # The start of a step of every span.
 

@@ -3,10 +3,10 @@ from contextlib import closing
 
 import pytest
 
-from keepwire.console import credentials as limits
-from keepwire.console.credentials import Credentials, link_url
-from keepwire.console.guard import MAX_BODY
 from keepwire.tenants.errors import Conflict
+from keepwire.tools.console import credentials as limits
+from keepwire.tools.console.credentials import Credentials, link_url
+from keepwire.tools.console.guard import MAX_BODY
 from tests.console.support import PASSWORD, Console, ok, refusal
 from tests.support.postgres import database_url, postgres  # noqa: F401
 

@@ -10,9 +10,9 @@ from aiohttp.test_utils import TestServer as HttpServer
 from typer.testing import CliRunner
 
 from keepwire.cli import app
-from keepwire.doctor.server import Server
-from keepwire.doctor.services import check_services
 from keepwire.settings.server import Settings
+from keepwire.tools.doctor.server import Server
+from keepwire.tools.doctor.services import check_services
 from tests.intake.stores import VictoriaMetrics
 from tests.support.postgres import Postgres
 from tests.support.redis import Redis
@@ -43,7 +43,7 @@ def test_it_reports_the_running_servers_own_limit_send_path_and_restarts(serve):
 @pytest.mark.slow
 def test_a_worker_that_hangs_is_a_problem(serve, monkeypatch):
     server = serve({"hang_timeout": 600})
-    monkeypatch.setattr("keepwire.doctor.server._TIMEOUT", 3)
+    monkeypatch.setattr("keepwire.tools.doctor.server._TIMEOUT", 3)
     os.kill(worker := server.worker_pid, signal.SIGSTOP)
     try:
         finding = next(Server(Settings(data_dir=server.data_dir)).check_health())

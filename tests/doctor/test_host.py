@@ -2,9 +2,9 @@
 
 import pytest
 
-from keepwire.doctor import host
-from keepwire.doctor.memory import check_memory
 from keepwire.settings.server import Settings
+from keepwire.tools.doctor import host
+from keepwire.tools.doctor.memory import check_memory
 
 MB = 1 << 20
 PID = 42

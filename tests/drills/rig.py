@@ -1,8 +1,8 @@
 """Runs drills in this process. The tests of the command itself are in test_command.py."""
 
-from keepwire.bench.drills import running
-from keepwire.bench.drills.verdict import Verdict
-from keepwire.bench.target import Target
+from keepwire.tools.bench.drills import running
+from keepwire.tools.bench.drills.verdict import Verdict
+from keepwire.tools.bench.target import Target
 
 PATIENT = 60  # A --timeout that no busy machine reaches.
 

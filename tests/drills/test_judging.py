@@ -1,9 +1,9 @@
 import pytest
 
-from keepwire.bench.api import Answer
-from keepwire.bench.drills.limiter import Attempt, fewest_before_a_refusal, most_in_a_window
-from keepwire.bench.drills.verdict import Verdict
-from keepwire.bench.drills.watch import keeps_rising, quarters
+from keepwire.tools.bench.api import Answer
+from keepwire.tools.bench.drills.limiter import Attempt, fewest_before_a_refusal, most_in_a_window
+from keepwire.tools.bench.drills.verdict import Verdict
+from keepwire.tools.bench.drills.watch import keeps_rising, quarters
 
 
 def attempt(sent, status=200, took=0.001):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from keepwire.bench.drills import own
 from keepwire.limits.rate import Rate
+from keepwire.tools.bench.drills import own
 from tests.drills.rig import drill
 from tests.intake.programs import nginx
 from tests.intake.rig import IntakeServer

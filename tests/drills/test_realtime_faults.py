@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as HttpServer
 
-from keepwire.bench.drills.scene import CannotRun
 from keepwire.limits.rate import Rate
+from keepwire.tools.bench.drills.scene import CannotRun
 from tests.bench.faulty import Faulty, Loses
 from tests.drills import faulty
 from tests.drills.rig import drill

@@ -12,8 +12,8 @@ from aiohttp.test_utils import TestServer as HttpServer
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from keepwire.bench.drills.agent import METRIC, otlp_log, otlp_span
-from keepwire.bench.drills.scene import CannotRun
+from keepwire.tools.bench.drills.agent import METRIC, otlp_log, otlp_span
+from keepwire.tools.bench.drills.scene import CannotRun
 from tests.drills.rig import drill
 
 pytestmark = pytest.mark.slow

@@ -9,9 +9,9 @@ from urllib.parse import urlencode
 
 import tomli_w
 
-from keepwire.intake.service import Service
 from keepwire.settings.sources import load
-from keepwire.upgrade._sockets import bind_tcp
+from keepwire.system.sockets import bind_tcp
+from keepwire.tools.intake.service import Service
 from tests.intake.formats import REMOTE_WRITE, snappy
 from tests.intake.stores import call
 from tests.support.server import Server

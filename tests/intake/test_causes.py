@@ -11,9 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from keepwire.intake import bodies
-from keepwire.intake.access import Access
-from keepwire.intake.refusals import TABLE
+from keepwire.tools.intake import bodies
+from keepwire.tools.intake.access import Access
+from keepwire.tools.intake.refusals import TABLE
 from tests.intake import programs
 from tests.intake.rig import Client, app, intake_in_thread
 from tests.intake.stores import MockStore, call
@@ -109,7 +109,7 @@ def arrange_faults(patch, service):
     take_turn, read, patience = Access.take_turn, bodies.Holding.read, bodies._PATIENCE
 
     async def faulty_turn(access, grant):
-        assert grant.tenant.app.id != IDS["internal"]
+        assert grant.policy.settings.id != IDS["internal"]
         await take_turn(access, grant)
 
     async def impatient_read(holding, request, limit):

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keepwire.intake import attributes, compression, lines, otlp, remote_write, spans
-from keepwire.intake.refusals import Refused
-from keepwire.intake.routes import find
+from keepwire.tools.intake import attributes, compression, lines, otlp, remote_write, spans
+from keepwire.tools.intake.refusals import Refused
+from keepwire.tools.intake.routes import find
 from tests.intake.formats import (
     field,
     gauge,

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 import pytest
 
-from keepwire.intake.backends import failure
+from keepwire.tools.intake.backends import failure
 from tests.intake.formats import PATHS, PROTOBUF, gauge, otlp_metrics, series, snappy
 from tests.intake.rig import IntakeServer
 from tests.support.waiting import wait_until

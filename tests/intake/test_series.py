@@ -7,8 +7,8 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keepwire.intake.churn import Churn
-from keepwire.intake.series import LIFETIME, PERIOD, Series
+from keepwire.tools.intake.churn import Churn
+from keepwire.tools.intake.series import LIFETIME, PERIOD, Series
 
 START = 20_000 * 86400
 

@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
-from keepwire.intake.access import Access
-from keepwire.intake.refusals import Refused, status_and_headers
-from keepwire.intake.routes import WRITES
 from keepwire.limits.window import SlidingWindows
 from keepwire.settings.errors import SettingsError
 from keepwire.settings.sources import load
 from keepwire.tenants.registry import Registry
+from keepwire.tools.intake.access import Access
+from keepwire.tools.intake.refusals import Refused, status_and_headers
+from keepwire.tools.intake.routes import WRITES
 
 APP = '[[apps]]\nid = "1"\nkey = "k"\nsecret = "s"\n'
 INTAKE = '[intake]\nmetrics_url = "http://127.0.0.1:1"\n'
@@ -52,7 +52,7 @@ def test_a_token_may_be_given_as_its_hash_and_only_that_is_kept(config):
         settings = load(config(f"{APP}intake_tokens = ['{given}']"), environ={})
         assert "hunter2" not in settings.model_dump_json()
         access = Access(settings, SlidingWindows())
-        assert access.identify("Bearer hunter2").tenant.app.id == "1"
+        assert access.identify("Bearer hunter2").policy.settings.id == "1"
         with pytest.raises(Refused):
             access.identify(f"Bearer {digest}")
 

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from keepwire.intake import bodies, turns, writes
-from keepwire.intake.backends import Backends
+from keepwire.tools.intake import bodies, turns, writes
+from keepwire.tools.intake.backends import Backends
 from tests.intake import programs
 from tests.intake.formats import PATHS
 from tests.intake.rig import Client, app, intake_in_thread

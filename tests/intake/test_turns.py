@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from keepwire.intake import turns, writes
-from keepwire.intake.ledger import Ledger
-from keepwire.intake.refusals import Refused
 from keepwire.settings.intake import Intake
 from keepwire.settings.tenancy import App
+from keepwire.tools.intake import turns, writes
+from keepwire.tools.intake.ledger import Ledger
+from keepwire.tools.intake.refusals import Refused
 from tests.intake.formats import PATHS
 from tests.intake.rig import Client, app, intake_in_thread
 from tests.support.waiting import PATIENCE, wait_until

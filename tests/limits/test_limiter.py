@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from keepwire.cluster.limiter import SharedWindows
-from keepwire.cluster.names import LIMIT_SCRIPT
-from keepwire.cluster.wire import Dialer
+from keepwire.broker.redis.limiter import SharedWindows
+from keepwire.broker.redis.names import LIMIT_SCRIPT
+from keepwire.broker.redis.wire import Dialer
 from keepwire.limits.rate import Check, Rate
 from keepwire.limits.window import SlidingWindows
 from tests.support.redis import Redis

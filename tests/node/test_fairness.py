@@ -27,7 +27,7 @@ async def start(tmp_path):
             await node.backend.open()
             node.start()
             node.peer = lambda: Peer(node, stack)
-            node.tenant = node.directory.by_id["1"]
+            node.policy = node.directory.by_id["1"]
             return node
 
         yield start
@@ -43,7 +43,7 @@ async def client_of(node):
 async def publish(node, *channels):
     done = asyncio.get_running_loop().create_future()
     events = [Event(channel, "e", "data") for channel in channels]
-    node.backend.publish(node.hub.space(node.tenant), events, None, done.set_result)
+    node.backend.publish(node.hub.space(node.policy), events, None, done.set_result)
     return await done
 
 
@@ -117,7 +117,7 @@ async def test_many_readers_of_different_channels_each_wait_for_one_load(start):
     pages, reads, read = [], [], node.backend.log.read
     node.backend.log.read = lambda *args: (reads.append(args), read(*args))
     for channel in channels:
-        node.backend.history(node.hub.space(node.tenant), channel, 0, 10, pages.append)
+        node.backend.history(node.hub.space(node.policy), channel, 0, 10, pages.append)
     await eventually(lambda: len(pages) == 500)
     assert all(len(page.events) == 1 for page in pages) and len(reads) == 1000
 
@@ -126,15 +126,15 @@ async def test_events_that_passed_while_history_was_off_are_not_called_recovered
     async def with_rules(rules):
         node = await start({"channels": rules})
         position = node.backend.log.position("1", "kept")
-        await eventually(lambda: node.backend.log.shelves["1"].rules == node.tenant.history_rules)
+        await eventually(lambda: node.backend.log.shelves["1"].rules == node.policy.history_rules)
         return node, position
 
     _, position = await with_rules(KEPT)
     node, _ = await with_rules(KEPT)
-    assert node.backend.log.can_resume(node.tenant, "kept", Resume(*position))
+    assert node.backend.log.can_resume(node.policy, "kept", Resume(*position))
     await with_rules([])
     node, _ = await with_rules(KEPT)
-    assert not node.backend.log.can_resume(node.tenant, "kept", Resume(*position))
+    assert not node.backend.log.can_resume(node.policy, "kept", Resume(*position))
 
 
 async def test_a_damaged_history_file_stops_only_channels_with_history(start, tmp_path):

@@ -1,6 +1,6 @@
 from keepwire.hub.space import Space
 from keepwire.settings.tenancy import App
-from keepwire.tenants.tenant import Standing, Tenant
+from keepwire.tenants.policy import AccountQuota, AppPolicy
 
 
 def app(when_slow):
@@ -8,11 +8,11 @@ def app(when_slow):
 
 
 def test_an_open_channel_follows_a_change_and_is_matched_only_when_next_used(monkeypatch):
-    tenant, matched = Tenant(app("drop"), Standing(), stored=True), []
-    space, rule = Space(tenant, verbose=False), tenant.rule
+    policy, matched = AppPolicy(app("drop"), AccountQuota(), stored=True), []
+    space, rule = Space(policy, verbose=False), policy.rule
     used, _ = space.open("a1"), space.open("a2")
     assert used.rule.when_slow == "drop"
-    monkeypatch.setattr(tenant, "rule", lambda name: matched.append(name) or rule(name))
-    tenant.update(app("latest"), tenant.standing, stored=True)
+    monkeypatch.setattr(policy, "rule", lambda name: matched.append(name) or rule(name))
+    policy.update(app("latest"), policy.quota, stored=True)
     assert [used.rule.when_slow for _ in range(2)] == ["latest", "latest"]
     assert matched == ["a1"]

@@ -14,12 +14,12 @@ from unittest.mock import Mock
 import typer.main
 
 from keepwire import cli, upgrade
-from keepwire.console.app import create_app
-from keepwire.gateway import api
-from keepwire.intake import routes
+from keepwire.pusher import api
 from keepwire.settings.intake import Intake
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import Account, App, ChannelRule, Plan, Webhook
+from keepwire.tools.console.app import create_app
+from keepwire.tools.intake import routes
 
 FILE = Path(__file__).with_name("surface.txt")
 _FROM_PYTHON = {*dir(Exception), *dir(tuple), "name", "value"}

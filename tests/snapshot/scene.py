@@ -13,9 +13,9 @@ import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from keepwire.gateway.visitor import Visitor
 from keepwire.limits.overload import Shed
 from keepwire.protocol.signing import sign, signed_query
+from keepwire.pusher.visitor import Visitor
 from keepwire.settings.server import Settings
 from keepwire.worker.capture import Capture
 from keepwire.worker.node import Node

@@ -38,7 +38,7 @@ DERIVED = {
     },
     "Overload": {WIRING: "max_lag", FRESH: "_late _late_at _since"},
     "Hub": {WIRING: "hooks _fanout", IDLE: "deferring", FRESH: "_tapped"},
-    "Space": {WIRING: "tenant verbose", "the console's next question opens the tap again": "tap observed"},
+    "Space": {WIRING: "policy verbose", "the console's next question opens the tap again": "tap observed"},
     "Channel": {WIRING: "kind _rule _rules _space", IDLE: "pending skips joining"},
     "Standalone": {},
     "SlidingWindows": {WIRING: "_clock _max_keys"},

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from keepwire.tenants import files
+from keepwire.system import files
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.roster import Roster, roster_path
 from keepwire.tenants.sync import Sync
@@ -27,12 +27,12 @@ def test_only_the_tenants_that_changed_are_touched(open_registry):
 
     registry.update_plan("p", {"max_connections": 7}, **BY)
     assert roster.refresh() == [directory.by_id[owned.id]]
-    assert directory.standings["a"].plan.max_connections == 7
+    assert directory.quotas["a"].plan.max_connections == 7
 
-    tenant = directory.by_key[loose.key]
+    policy = directory.by_key[loose.key]
     registry.delete_app(loose.id, **BY)
-    assert roster.refresh() == [tenant]
-    assert not tenant.app.enabled and loose.key not in directory.by_key
+    assert roster.refresh() == [policy]
+    assert not policy.settings.enabled and loose.key not in directory.by_key
 
 
 @pytest.mark.parametrize("content", [b"", b'{"version": 1, "apps"', b"\xff\xfe", b'{"version": 2}', None])
@@ -44,9 +44,9 @@ def test_a_damaged_or_lost_roster_leaves_apps_working_until_it_is_rewritten(open
     sync.step()
     path.unlink() if content is None else path.write_bytes(content)
     assert roster.refresh() == []
-    assert directory.by_id[app.id].app == app
+    assert directory.by_id[app.id].settings == app
     sync.step()
-    assert follow(registry.settings)[0].by_id[app.id].app == app
+    assert follow(registry.settings)[0].by_id[app.id].settings == app
 
 
 def test_a_bad_entry_keeps_its_last_good_form_and_the_others_still_change(open_registry, capsys):
@@ -59,8 +59,8 @@ def test_a_bad_entry_keeps_its_last_good_form_and_the_others_still_change(open_r
     content["apps"]["a"] = content["apps"]["a"][:-1]
     content["apps"]["b"] = json.dumps(json.loads(content["apps"]["b"]) | {"max_batch": 2, "from_later": 1})
     files.replace(path, json.dumps(content).encode())
-    assert [tenant.app.max_batch for tenant in roster.refresh()] == [2]
-    assert directory.by_id["a"].app.enabled
+    assert [policy.settings.max_batch for policy in roster.refresh()] == [2]
+    assert directory.by_id["a"].settings.enabled
     logged = capsys.readouterr().err
     assert "stored entry is invalid" in logged and "hush" not in logged
 
@@ -81,10 +81,10 @@ def test_a_change_on_one_node_reaches_another_and_an_outage_is_only_reported(
     sync.step()
     roster.refresh()
     assert "PostgreSQL" in sync.problem and sync.failures == 1
-    assert directory.by_id[app.id].app == app
+    assert directory.by_id[app.id].settings == app
 
     postgres.start()
     here.update_app(app.id, {"enabled": False}, **BY)
     sync.step()
     assert sync.problem is None
-    assert [tenant.app.enabled for tenant in roster.refresh()] == [False]
+    assert [policy.settings.enabled for policy in roster.refresh()] == [False]

@@ -32,7 +32,7 @@ class Run:
 
     @property
     def used(self):
-        return self.directory.standings["acme"].messages_today
+        return self.directory.quotas["acme"].messages_today
 
     def settle(self):
         self.meter.tick()

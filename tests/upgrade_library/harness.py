@@ -13,7 +13,7 @@ import threading
 import time
 from pathlib import Path
 
-from keepwire.upgrade._control import ask
+from keepwire.system.control import ask
 from tests.support.waiting import PATIENCE, wait_until
 
 HERE = Path(__file__).parent

@@ -182,7 +182,10 @@ def ordinary_user():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         folder.chmod(0o777)
-        shutil.copytree(Path(keepwire.upgrade.__file__).parent, folder / "keepwire" / "upgrade")
+        for package in ("upgrade", "system"):
+            shutil.copytree(
+                Path(keepwire.upgrade.__file__).parents[1] / package, folder / "keepwire" / package
+            )
         shutil.copy(EXAMPLES / "echo.py", folder)
         options = {"cwd": folder} | ({"user": 65534, "group": 65534} if os.geteuid() == 0 else {})
         for python in (sys.executable, "/usr/bin/python3"):

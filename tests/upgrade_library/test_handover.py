@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from keepwire.system.handover import Giver, Taker, claim, open_ends
+from keepwire.system.packets import PACKET_BYTES, Kind, close_all
 from keepwire.upgrade import UpgradeError
-from keepwire.upgrade._handover import Giver, Taker, claim, open_ends
-from keepwire.upgrade._link import PACKET_BYTES, Kind, close_all
 from tests.support.waiting import PATIENCE
 from tests.upgrade_library.harness import HERE, descriptors
 

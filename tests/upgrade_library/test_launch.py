@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import keepwire
-from keepwire.upgrade._launch import describe_exit, name_descriptors, spawn, take_descriptors
+from keepwire.system.launch import describe_exit, name_descriptors, spawn, take_descriptors
 from tests.support.waiting import PATIENCE
 
 pytestmark = pytest.mark.slow

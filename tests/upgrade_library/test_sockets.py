@@ -8,9 +8,8 @@ import stat
 
 import pytest
 
-from keepwire.upgrade import _control
-from keepwire.upgrade._control import ask, serve_control
-from keepwire.upgrade._sockets import bind_tcp, bind_udp, bind_unix, connect_unix, raise_descriptor_limit
+from keepwire.system.control import ask, serve_control
+from keepwire.system.sockets import bind_tcp, bind_udp, bind_unix, connect_unix, raise_descriptor_limit
 from tests.support.waiting import PATIENCE
 
 
@@ -117,9 +116,9 @@ async def test_a_bad_request_is_told_why(control, data, error):
 
 
 async def test_silent_and_surplus_clients_are_turned_away(control, monkeypatch):
-    monkeypatch.setattr(_control, "CLIENT_TIMEOUT", 0.05)
+    monkeypatch.setattr("keepwire.system.control.CLIENT_TIMEOUT", 0.05)
     assert "no request arrived" in (await asyncio.to_thread(send_raw, control, b"{"))["error"]
-    monkeypatch.setattr(_control, "MAX_CLIENTS", 1)
+    monkeypatch.setattr("keepwire.system.control.MAX_CLIENTS", 1)
     with connect_unix(control, PATIENCE) as first:
         first.sendall(b'{"hang": true}\n')
         assert "already has 1" in (await asyncio.to_thread(ask, control, {"text": ""}, PATIENCE))["error"]

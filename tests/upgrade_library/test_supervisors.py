@@ -7,8 +7,8 @@ import time
 
 import pytest
 
+from keepwire.system.systemd import activated_sockets, watchdog_interval
 from keepwire.upgrade import notify
-from keepwire.upgrade._systemd import activated_sockets, watchdog_interval
 from tests.support.waiting import PATIENCE, wait_until
 from tests.upgrade_library.harness import CLI, HERE, children, echo_load, facts, process_state, write_settings
 

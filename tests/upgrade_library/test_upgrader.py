@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from keepwire.system.sockets import connect_unix
 from keepwire.upgrade import AsyncUpgrader, Outcome, UpgradeError, Upgrader
-from keepwire.upgrade._sockets import connect_unix
 from tests.support.waiting import PATIENCE, wait_until
 from tests.upgrade_library.harness import CLI, HERE, Load, descriptors, facts, gone, say, write_settings
 

@@ -30,7 +30,7 @@ class Rig:
         self.directory = Directory(self.settings)
         if stored:
             self.store(hooks)
-        self.tenant = self.directory.by_id[APP.id]
+        self.policy = self.directory.by_id[APP.id]
         self.all = []
         self._replace().start(resumed=False)
         self._ticker = asyncio.create_task(self._tick())
@@ -43,12 +43,12 @@ class Rig:
     def store(self, hooks, **fields):
         self.directory.replace_stored((), (), [self.app(hooks, **fields)])
 
-    def emit(self, data="", channel="private-room", tenant=None):
+    def emit(self, data="", channel="private-room", policy=None):
         event = {"name": "client_event", "channel": channel, "event": "client-x", "socket_id": "1.2"}
-        self.service.emit(tenant or self.tenant, event | {"data": str(data)})
+        self.service.emit(policy or self.policy, event | {"data": str(data)})
 
     def presence(self, channel, user_id, present):
-        self.service.presence(self.tenant, channel, user_id, present)
+        self.service.presence(self.policy, channel, user_id, present)
 
     def skip(self, seconds):
         self.clock.now += seconds

@@ -53,7 +53,7 @@ async def test_a_stored_app_cannot_borrow_the_open_connection_of_a_trusted_one(s
     rig.store([receiver], id="2", key="key2")
     rig.emit()
     await rig.counted(delivered=1)
-    rig.emit(tenant=rig.directory.by_id["2"])
+    rig.emit(policy=rig.directory.by_id["2"])
     await rig.service.close(20)
     assert rig.service.counters("2")["refused"] == 1
     assert len(receiver.calls) == 1

@@ -98,7 +98,7 @@ async def test_an_upgrade_carries_queues_delays_counters_and_reports(start, rece
     miss = {"name": "cache_miss", "channel": "cache-a"}
     receiver.status = 500
     rig = start(receiver)
-    rig.service.emit(rig.tenant, miss)
+    rig.service.emit(rig.policy, miss)
     await rig.counted(failed_attempts=1)
     receiver.status = 200
     rig.presence("gone", None, False)
@@ -108,7 +108,7 @@ async def test_an_upgrade_carries_queues_delays_counters_and_reports(start, rece
     await rig.upgrade()
     assert (rig.counters, rig.deliveries) == (counters, deliveries)
     await rig.upgrade(in_the_pause=lambda: [rig.emit(number) for number in range(7)])
-    rig.service.emit(rig.tenant, miss)
+    rig.service.emit(rig.policy, miss)
     rig.presence("back", None, True)
     await rig.counted(delivered=7, pending=1)
     rig.skip(4)

@@ -39,7 +39,7 @@ async def test_each_webhook_gets_only_its_kinds_and_channels(start, listen):
     rig = start({"url": by_kind.url, "events": ["cache_miss"]}, {"url": by_channel.url, "channels": ["*-b"]})
     rig.emit(channel="private-a")
     rig.emit(channel="private-b")
-    rig.service.emit(rig.tenant, {"name": "cache_miss", "channel": "cache-a"})
+    rig.service.emit(rig.policy, {"name": "cache_miss", "channel": "cache-a"})
     await rig.idle()
     assert by_kind.summary == [("cache_miss", "cache-a")]
     assert by_channel.summary == [("client_event", "private-b")]
@@ -54,10 +54,10 @@ async def test_two_webhooks_with_one_url_keep_their_own_headers(start, receiver)
 async def test_cache_misses_within_a_second_are_merged(start, receiver):
     rig = start(receiver)
     for channel in ("cache-a", "cache-a", "cache-b", "cache-a"):
-        rig.service.emit(rig.tenant, {"name": "cache_miss", "channel": channel})
+        rig.service.emit(rig.policy, {"name": "cache_miss", "channel": channel})
     await rig.counted(pending=0, delivered=2)
     rig.skip(1.1)
-    rig.service.emit(rig.tenant, {"name": "cache_miss", "channel": "cache-a"})
+    rig.service.emit(rig.policy, {"name": "cache_miss", "channel": "cache-a"})
     await rig.counted(pending=0, delivered=3)
 
 

@@ -21,10 +21,10 @@ AnyName = Annotated[str | None, typer.Argument(metavar="[NAME]")]
 
 
 def _described(registry: "Registry", account: "Account") -> dict[str, Any]:
-    from keepwire.tenants.tenant import Standing
+    from keepwire.tenants.policy import AccountQuota
 
-    standing, now = Standing(account), time.time()
-    state = "active" if now < standing.expires_at else "grace" if now < standing.cut_off_at else "expired"
+    quota, now = AccountQuota(account), time.time()
+    state = "active" if now < quota.expires_at else "grace" if now < quota.cut_off_at else "expired"
     return records.described(registry, account) | {"state": "suspended" if account.suspended else state}
 
 

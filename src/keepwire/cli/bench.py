@@ -11,7 +11,7 @@ from typer import Exit, Option
 from keepwire.cli.common import fail
 
 if TYPE_CHECKING:
-    from keepwire.bench.target import Target
+    from keepwire.tools.bench.target import Target
 
 _UNITS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
 
@@ -42,10 +42,10 @@ def bench(
 
     import msgspec
 
-    from keepwire.bench import page
-    from keepwire.bench.display import Display
-    from keepwire.bench.steps import Plan, climb
-    from keepwire.bench.usage import usage_of
+    from keepwire.tools.bench import page
+    from keepwire.tools.bench.display import Display
+    from keepwire.tools.bench.steps import Plan, climb
+    from keepwire.tools.bench.usage import usage_of
 
     seconds, interval = parse_seconds("--step-dur", step_dur), parse_seconds("--pub-interval", pub_interval)
     plan = Plan(
@@ -113,7 +113,7 @@ def _check_sources(target: "Target") -> None:
 
 
 def find_target(host: str, app_id: str, key: str, secret: str, tls: bool) -> "Target":
-    from keepwire.bench.target import Target
+    from keepwire.tools.bench.target import Target
 
     try:
         return Target.parse(host, app_id, key, secret, tls).resolved()

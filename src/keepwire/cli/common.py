@@ -50,7 +50,7 @@ def reachable(address: str) -> str:
 
 
 def ask_keeper(data_dir: Path, command: str, timeout: float = 10) -> dict[str, Any]:
-    from keepwire.upgrade._control import ask
+    from keepwire.system.control import ask
 
     try:
         answer = ask(data_dir / "run" / "control.sock", {"command": command}, timeout)

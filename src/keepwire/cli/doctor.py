@@ -9,7 +9,7 @@ from keepwire.cli.common import ConfigOption, DataDirOption, JsonOption, load_se
 
 def doctor(config: ConfigOption = None, data_dir: DataDirOption = None, as_json: JsonOption = False) -> None:
     """Check this host, the configuration and the running server. Exits 1 on a problem."""
-    from keepwire.doctor.examination import examine
+    from keepwire.tools.doctor.examination import examine
 
     findings = examine(load_settings(config, data_dir=data_dir))
     levels = [finding.level for finding in findings]

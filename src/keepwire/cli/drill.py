@@ -11,8 +11,8 @@ from keepwire.cli.bench import find_target, parse_seconds
 from keepwire.cli.common import fail
 
 if TYPE_CHECKING:
-    from keepwire.bench.drills.scene import Drill
     from keepwire.limits.rate import Rate
+    from keepwire.tools.bench.drills.scene import Drill
 
 _ONLY_WITH_A_HOST = ("pid", "stats_url", "token", "read_token", "refused_token")
 
@@ -53,9 +53,9 @@ def drill(
     """Look for one way in which a server fails. Exits 1 on a fault."""
     import uvloop
 
-    from keepwire.bench.drills import running
-    from keepwire.bench.drills.scene import CannotRun
-    from keepwire.bench.drills.verdict import Verdict
+    from keepwire.tools.bench.drills import running
+    from keepwire.tools.bench.drills.scene import CannotRun
+    from keepwire.tools.bench.drills.verdict import Verdict
 
     given: dict[str, Any] = {"load": load, "pid": pid, "command": command, "stats_url": stats_url}
     given |= {"token": token, "read_token": read_token, "refused_token": refused_token}
@@ -91,7 +91,7 @@ def _parse_rate(text: str) -> "Rate":
 
 
 def _check(name: Name, chosen: "Drill", given: dict[str, Any], has_app: bool) -> None:
-    from keepwire.bench.usage import usage_of
+    from keepwire.tools.bench.usage import usage_of
 
     if missing := [_flag(field) for field in chosen.needs if not given.get(field)]:
         fail(f"{name} needs {' and '.join(missing)}", 2)

@@ -14,7 +14,7 @@ from keepwire.cli import records
 from keepwire.cli.common import ConfigOption, DataDirOption, JsonOption, fail, load_settings
 
 if TYPE_CHECKING:
-    from keepwire.tenants.importing.options import Note
+    from keepwire.tools.importer.options import Note
 
 _SOURCES = "Settings files, .env files, SQL dumps, SQLite files or database URLs of one set-up."
 
@@ -38,9 +38,9 @@ def import_setup(
 ) -> None:
     """Bring over apps from Soketi, Sockudo, Reverb or Laravel, with the same ids, keys and secrets."""
     from keepwire.tenants.errors import StoreError
-    from keepwire.tenants.importing import outcome, setups, sources
-    from keepwire.tenants.importing.options import Unreadable
     from keepwire.tenants.registry import Registry
+    from keepwire.tools.importer import outcome, setups, sources
+    from keepwire.tools.importer.options import Unreadable
 
     settings = load_settings(config, data_dir=data_dir)
     try:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def login(config: ConfigOption = None, data_dir: DataDirOption = None) -> None:
     """Print a link that signs the operator in to the console. It works once, within an hour."""
-    from keepwire.console.credentials import LINK_SECONDS, Credentials, link_url
+    from keepwire.tools.console.credentials import LINK_SECONDS, Credentials, link_url
 
     with opened(config, data_dir) as registry:
         link, secret = Credentials(registry).issue("link", "keepwire login", None, LINK_SECONDS)
@@ -21,7 +21,7 @@ def login(config: ConfigOption = None, data_dir: DataDirOption = None) -> None:
 
 
 def _console_address(settings: "Settings") -> str:
-    from keepwire.upgrade._control import ask
+    from keepwire.system.control import ask
 
     try:
         status = ask(settings.data_dir / "run" / "control.sock", {"command": "status"}, timeout=2)

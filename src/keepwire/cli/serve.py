@@ -79,7 +79,7 @@ def serve(
     """Run the server."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # It means "upgrade", once there is a keeper.
     from keepwire.keeper.opening import address_of, open_estate
-    from keepwire.upgrade._sockets import raise_descriptor_limit
+    from keepwire.system.sockets import raise_descriptor_limit
 
     flags: dict[str, Any] = {"host": host, "port": port, "console_port": console_port, "data_dir": data_dir}
     flags |= {"workers": workers, "redis": redis, "database": database, "verbose": verbose or None}
@@ -120,7 +120,7 @@ def _checked(config: Path | None, flags: dict[str, Any]) -> "Settings":
     if settings.redis:
         if not (find_spec("redis") and find_spec("hiredis")):
             fail('redis needs the extra of that name: pip install ".[redis]" in a checkout', 2)
-        from keepwire.cluster.link import Location
+        from keepwire.broker.redis.location import Location
 
         try:
             Location.parse(settings.redis).ssl_context()
@@ -133,7 +133,7 @@ def _checked(config: Path | None, flags: dict[str, Any]) -> "Settings":
 
 def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "Plan":
     from keepwire.settings.addresses import parse_listener
-    from keepwire.upgrade._launch import launch_command, working_directory
+    from keepwire.system.launch import launch_command, working_directory
 
     here = working_directory()
     if flags["data_dir"] or os.environ.get("KEEPWIRE_DATA_DIR"):

@@ -77,7 +77,9 @@ def _find_target(config: Path | None, data_dir: Path | None, wanted: str | None,
     directory = Directory(settings)
     Roster(settings, directory).refresh()
     apps = [
-        tenant.app for tenant in directory if wanted is None or wanted in (tenant.app.id, tenant.app.name)
+        policy.settings
+        for policy in directory
+        if wanted is None or wanted in (policy.settings.id, policy.settings.name)
     ]
     if len(apps) != 1:
         known = ", ".join(list(directory.by_id)[:20]) or "there are none"

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from keepwire.hub.space import Channel, Client, Space
 from keepwire.protocol.inbound import Member, Resume
-from keepwire.tenants.tenant import Refusal, Tenant
+from keepwire.tenants.policy import AppPolicy, Refusal
 
 T = TypeVar("T")
 Done: TypeAlias = Callable[[T | Refusal], None]
@@ -61,8 +61,8 @@ class Page(NamedTuple):
 class Hooks(Protocol):
     """Where facts for webhooks go. `presence` waits to see whether a leaver returns; `emit` does not."""
 
-    def presence(self, tenant: Tenant, channel: str, user_id: str | None, present: bool) -> None: ...
-    def emit(self, tenant: Tenant, event: dict[str, Any]) -> None: ...
+    def presence(self, policy: AppPolicy, channel: str, user_id: str | None, present: bool) -> None: ...
+    def emit(self, policy: AppPolicy, event: dict[str, Any]) -> None: ...
 
 
 class Broker(Protocol):
@@ -110,5 +110,5 @@ class Broker(Protocol):
 
 
 def too_many_members(space: Space) -> Refusal:
-    limit = space.tenant.app.max_presence_members
+    limit = space.policy.settings.max_presence_members
     return Refusal("presence_members", f"this channel has all of its {limit} members", 403)

@@ -17,7 +17,6 @@ from msgspec import Struct
 
 from keepwire.hub import history_file
 from keepwire.hub.broker import Done, Event, Page, Stored
-from keepwire.hub.disk import Disk
 from keepwire.hub.hub import Hub
 from keepwire.hub.idempotency import KEEP_SECONDS, Keys
 from keepwire.hub.retention import Retention
@@ -29,8 +28,9 @@ from keepwire.net.outbox import WRITE_SIZE
 from keepwire.protocol import outbound
 from keepwire.protocol.inbound import Resume
 from keepwire.protocol.outbound import Position
+from keepwire.system.sqlite import Disk
 from keepwire.tenants.directory import Directory
-from keepwire.tenants.tenant import Refusal, Tenant
+from keepwire.tenants.policy import AppPolicy, Refusal
 
 _MAX_LOADS = 3  # For one read. Rows may be trimmed, or leave the tail, while it waits.
 _REOPEN_SECONDS = 5.0
@@ -48,7 +48,7 @@ class Numbered(Struct, gc=False):
 
 
 class _Append(Struct):
-    tenant: Tenant
+    policy: AppPolicy
     events: list[Event]
     key: bytes | None
     done: Done[list[Numbered]]
@@ -132,16 +132,16 @@ class History:
             return Position(f"{self._epoch}{shelf.generation}", 0)
         return Position(f"{self._epoch}{stream.generation}", stream.head)
 
-    def can_resume(self, tenant: Tenant, channel: str, resume: Resume) -> bool:
-        position = self.position(tenant.app.id, channel)
-        if position is None or position.epoch != resume.epoch or not tenant.rule(channel).history:
+    def can_resume(self, policy: AppPolicy, channel: str, resume: Resume) -> bool:
+        position = self.position(policy.settings.id, channel)
+        if position is None or position.epoch != resume.epoch or not policy.rule(channel).history:
             return False
-        if resume.seq == 0 and self._shelf(tenant.app.id).rules not in ("", tenant.history_rules):
+        if resume.seq == 0 and self._shelf(policy.settings.id).rules not in ("", policy.history_rules):
             return False  # The generation is about to change.
-        return self._first(tenant, channel) - 1 <= resume.seq <= position.seq
+        return self._first(policy, channel) - 1 <= resume.seq <= position.seq
 
     def append(
-        self, tenant: Tenant, events: list[Event], key: bytes | None, done: Done[list[Numbered]]
+        self, policy: AppPolicy, events: list[Event], key: bytes | None, done: Done[list[Numbered]]
     ) -> None:
         """Answers with no events if `key` has been seen."""
         size = sum([len(event.data) for event in events])
@@ -151,25 +151,25 @@ class History:
             done(_BEHIND)
         else:
             self._queued_size += size
-            self._appends.append(_Append(tenant, events, key, done, size))
+            self._appends.append(_Append(policy, events, key, done, size))
             self._wake()
 
     def read(
-        self, tenant: Tenant, channel: str, after: int, limit: int, done: Done[Page], loads: int = 0
+        self, policy: AppPolicy, channel: str, after: int, limit: int, done: Done[Page], loads: int = 0
     ) -> None:
-        position = self.position(tenant.app.id, channel)
+        position = self.position(policy.settings.id, channel)
         if position is None:
             done(_UNAVAILABLE)
             return
-        stream = self._shelf(tenant.app.id).streams.get(channel)
+        stream = self._shelf(policy.settings.id).streams.get(channel)
         rows = stream.rows_after(after, limit, WRITE_SIZE) if stream else ()
         if (events := self._tail.get(rows)) is not None:
-            done(Page(position.epoch, self._first(tenant, channel), position.seq, events))
+            done(Page(position.epoch, self._first(policy, channel), position.seq, events))
         elif loads >= _MAX_LOADS:
             done(_UNAVAILABLE)
         else:
             self._tail.waiting.append(
-                (rows, partial(self.read, tenant, channel, after, limit, done, loads + 1))
+                (rows, partial(self.read, policy, channel, after, limit, done, loads + 1))
             )
             self._wake()
 
@@ -184,8 +184,8 @@ class History:
     def _shelf(self, app: str) -> Shelf:
         return self.shelves.get(app) or self.shelves.setdefault(app, Shelf(app))
 
-    def _first(self, tenant: Tenant, channel: str) -> int:
-        stream, rule = self._shelf(tenant.app.id).streams.get(channel), tenant.rule(channel)
+    def _first(self, policy: AppPolicy, channel: str) -> int:
+        stream, rule = self._shelf(policy.settings.id).streams.get(channel), policy.rule(channel)
         return 1 if stream is None else stream.first(rule.history, time.time() - rule.history_age)
 
     def _wake(self) -> None:
@@ -233,7 +233,7 @@ class History:
             numbered: list[Numbered] = []
             group.append((append, numbered))
             self._queued_size -= append.size
-            app, key = append.tenant.app.id, append.key
+            app, key = append.policy.settings.id, append.key
             if key and (key in keys or key in self.keys):
                 continue
             if key:
@@ -272,14 +272,14 @@ class History:
             if not succeeded:
                 append.done(_UNAVAILABLE)
                 continue
-            shelf = self._shelf(append.tenant.app.id)
+            shelf = self._shelf(append.policy.settings.id)
             for each in numbered:
                 event, position, frame = each.event, each.position, each.frame
                 self._last_row += 1
                 stream = shelf.stream(event.channel, shelf.generation)
                 shelf.append(stream, self._last_row, position.seq, at, len(frame))
                 self._tail.put(self._last_row, Stored(position.seq, at, event.sender, frame))
-                self.retention.appended(append.tenant, shelf, stream)
+                self.retention.appended(append.policy, shelf, stream)
             if append.key and numbered:
                 self.keys.add(append.key, at)
             append.done(numbered)

@@ -14,7 +14,7 @@ from keepwire.net.outbox import Droppable, Latest
 from keepwire.net.reactor import Reactor
 from keepwire.protocol import outbound
 from keepwire.protocol.outbound import Position
-from keepwire.tenants.tenant import Tenant
+from keepwire.tenants.policy import AppPolicy
 
 
 class Hub:
@@ -29,13 +29,13 @@ class Hub:
         self._fanout = reactor.fanout
         self._tapped: set[Space] = set()
 
-    def space(self, tenant: Tenant) -> Space:
-        space = self.spaces.get(tenant.app.id)
+    def space(self, policy: AppPolicy) -> Space:
+        space = self.spaces.get(policy.settings.id)
         if space is None:
-            space = self.spaces[tenant.app.id] = Space(tenant, self.reactor.settings.verbose)
-        elif space.tenant is not tenant:  # The app was deleted, and made again.
-            tenant.count_connections(len(space.clients))
-            space.tenant = tenant
+            space = self.spaces[policy.settings.id] = Space(policy, self.reactor.settings.verbose)
+        elif space.policy is not policy:  # The app was deleted, and made again.
+            policy.count_connections(len(space.clients))
+            space.policy = policy
         return space
 
     def channel(self, app: str, name: str) -> Channel | None:
@@ -142,7 +142,7 @@ class Hub:
         self._fanout.broadcast(channel, frame, skip)
         count = len(channel.subscribers) - len(skip)
         space.counters.deliveries += count
-        space.tenant.count_messages(count)
+        space.policy.count_messages(count)
 
 
 def _dismiss(clients: Iterable[Client], code: int, reason: str) -> None:

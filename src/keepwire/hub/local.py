@@ -17,7 +17,7 @@ from keepwire.protocol import outbound
 from keepwire.protocol.inbound import Member
 from keepwire.protocol.names import CACHE_PREFIXES
 from keepwire.tenants.directory import Directory
-from keepwire.tenants.tenant import Refusal
+from keepwire.tenants.policy import Refusal
 
 
 class LocalBroker:
@@ -39,12 +39,12 @@ class LocalBroker:
     seats_changed = release_seat
 
     def publish(self, space: Space, events: Sequence[Event], key: str | None, done: Done[None]) -> None:
-        tenant = space.tenant
+        policy = space.policy
         digest = idempotency.digest(space.id, key) if key else None
-        if tenant.app.channels and (
-            kept := [event for event in events if tenant.rule(event.channel).history]
+        if policy.settings.channels and (
+            kept := [event for event in events if policy.rule(event.channel).history]
         ):
-            self.log.append(tenant, kept, digest, partial(self._committed, space, events, done))
+            self.log.append(policy, kept, digest, partial(self._committed, space, events, done))
             return
         if digest and digest in self.log.keys:
             space.counters.duplicate_publishes += 1
@@ -62,9 +62,9 @@ class LocalBroker:
 
     def join(self, join: Join, done: Done[None]) -> None:
         hub, space, member = self._hub, join.client.space, join.member
-        tenant, channel = space.tenant, space.open(join.channel)
+        policy, channel = space.policy, space.open(join.channel)
         is_new_member = member is not None and member.id not in channel.members
-        if is_new_member and len(channel.members) >= tenant.app.max_presence_members:
+        if is_new_member and len(channel.members) >= policy.settings.max_presence_members:
             done(too_many_members(space))
             return
         if not channel.subscribers:
@@ -73,13 +73,13 @@ class LocalBroker:
             hub.add_member(channel, *member)
             self._hook_presence(space, channel, member.id, True)
         channel.position = self.log.position(space.id, channel.name) if channel.rule.history else None
-        recovered = self.log.can_resume(tenant, channel.name, join.resume) if join.resume else None
+        recovered = self.log.can_resume(policy, channel.name, join.resume) if join.resume else None
         hub.admit(join, channel, recovered)
         if channel.kind.cache and not recovered:
             cached = self.cache.get(space.id, channel.name)
             hub.serve_cache(join.client, channel, cached)
-            if cached is None and tenant.app.webhooks:
-                hub.hooks.emit(tenant, {"name": "cache_miss", "channel": channel.name})
+            if cached is None and policy.settings.webhooks:
+                hub.hooks.emit(policy, {"name": "cache_miss", "channel": channel.name})
         self._count_changed(space, channel)
         done(None)
 
@@ -122,7 +122,7 @@ class LocalBroker:
         done(self.cache.get(space.id, channel))
 
     def history(self, space: Space, channel: str, after: int, limit: int, done: Done[Page]) -> None:
-        self.log.read(space.tenant, channel, after, limit, done)
+        self.log.read(space.policy, channel, after, limit, done)
 
     def figures(self, space: Space, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:
         done(own)
@@ -148,15 +148,15 @@ class LocalBroker:
     def _accept(self, space: Space, event: Event) -> None:
         space.count_event(event.channel, event.name, event.data)
         if event.channel.startswith(CACHE_PREFIXES):
-            expires = time.time() + space.tenant.app.cache_ttl
+            expires = time.time() + space.policy.settings.cache_ttl
             self.cache.put(Cached(space.id, event.channel, event.name, event.data, expires))
 
     def _hook_presence(self, space: Space, channel: Channel, user_id: str | None, present: bool) -> None:
-        if space.tenant.app.webhooks:
-            self._hub.hooks.presence(space.tenant, channel.name, user_id, present)
+        if space.policy.settings.webhooks:
+            self._hub.hooks.presence(space.policy, channel.name, user_id, present)
 
     def _count_changed(self, space: Space, channel: Channel) -> None:
-        if space.tenant.app.subscription_count and not channel.kind.presence:
+        if space.policy.settings.subscription_count and not channel.kind.presence:
             self.counts.changed(space.id, channel.name, len(channel.subscribers))
 
     def _send_count(self, app: str, name: str) -> None:
@@ -166,9 +166,9 @@ class LocalBroker:
         count = _occupancy(channel).subscriptions
         if channel:
             self._hub.announce(channel, outbound.subscription_count(name, count))
-        if space.tenant.app.webhooks:
+        if space.policy.settings.webhooks:
             event = {"name": "subscription_count", "channel": name, "subscription_count": count}
-            self._hub.hooks.emit(space.tenant, event)
+            self._hub.hooks.emit(space.policy, event)
 
 
 def _occupancy(channel: Channel | None) -> Occupancy:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from keepwire.hub.broker import Page
 from keepwire.hub.space import Channel, Client
-from keepwire.tenants.tenant import Refusal
+from keepwire.tenants.policy import Refusal
 
 if TYPE_CHECKING:
     from keepwire.hub.hub import Hub
@@ -63,7 +63,7 @@ class Replay:
             frames = [e.frame for e in page.events if e.seq <= position.seq and e.sender not in own]
             self.after = min(page.events[-1].seq, position.seq)
             client.space.counters.deliveries += len(frames)
-            client.space.tenant.count_messages(len(frames))
+            client.space.policy.count_messages(len(frames))
             client.send(*frames)
             if self.after == position.seq:
                 self.step()

@@ -9,7 +9,7 @@ from keepwire.hub.hub import Hub
 from keepwire.hub.idempotency import KEEP_SECONDS
 from keepwire.hub.streams import STREAM_OVERHEAD, Shelf, Stream
 from keepwire.tenants.directory import Directory
-from keepwire.tenants.tenant import Tenant
+from keepwire.tenants.policy import AppPolicy
 
 _HEAD_SECONDS = 7 * 86400  # For how long an idle channel keeps its epoch and its last number.
 _STREAMS_A_SWEEP = 100
@@ -27,11 +27,11 @@ class Retention:
         self._clean_at = 0.0
         self.suspended = False  # While the next worker reads the file, nothing may leave it.
 
-    def appended(self, tenant: Tenant, shelf: Shelf, stream: Stream) -> None:
+    def appended(self, policy: AppPolicy, shelf: Shelf, stream: Stream) -> None:
         if stream.head % 16 == 0:
-            self._trim(tenant, shelf, stream)
-        if shelf.size > tenant.history_size:
-            shelf.trim_to_size(tenant.history_size)
+            self._trim(policy, shelf, stream)
+        if shelf.size > policy.history_size:
+            shelf.trim_to_size(policy.history_size)
             self._untidy.add(shelf)
 
     def sweep(self) -> bool:
@@ -48,7 +48,7 @@ class Retention:
 
     def notice_new_rules(self) -> None:
         for shelf in self._shelves.values():
-            if (tenant := self._directory.by_id.get(shelf.app)) and tenant.history_rules != shelf.rules:
+            if (policy := self._directory.by_id.get(shelf.app)) and policy.history_rules != shelf.rules:
                 self._untidy.add(shelf)
 
     def plan(self) -> Cleanup | None:
@@ -85,28 +85,28 @@ class Retention:
         return bool(self._untidy) and not self.suspended and time.monotonic() >= self._clean_at
 
     def _plan_generation(self, shelf: Shelf, cleanup: Cleanup) -> None:
-        tenant, idle = self._directory.by_id.get(shelf.app), self._idle.pop(shelf, set())
-        if tenant and _is_crowded(tenant, shelf):  # New channels can come faster than the sweep.
+        policy, idle = self._directory.by_id.get(shelf.app), self._idle.pop(shelf, set())
+        if policy and _is_crowded(policy, shelf):  # New channels can come faster than the sweep.
             idle.update(name for name in shelf.emptied if not self._hub.channel(shelf.app, name))
         forgotten = [(shelf.app, name) for name in idle if name in shelf.streams and not shelf.streams[name]]
-        rules = tenant.history_rules if tenant else shelf.rules
+        rules = policy.history_rules if policy else shelf.rules
         if forgotten or rules != shelf.rules:
             cleanup.forgotten.extend(forgotten)
             cleanup.generations.append((shelf.app, shelf.generation + bool(forgotten or shelf.rules), rules))
 
     def _visit(self, shelf: Shelf, stream: Stream) -> None:
-        tenant = self._directory.by_id.get(shelf.app)
-        if tenant is None:
+        policy = self._directory.by_id.get(shelf.app)
+        if policy is None:
             # Perhaps only the tenant store is down, so an unknown app's history ages out slowly.
             unwanted = stream.written_at < time.time() - _HEAD_SECONDS
         else:
-            self._trim(tenant, shelf, stream)
+            self._trim(policy, shelf, stream)
             # Events that passed without a number must not look like no events at all.
-            unwanted = not tenant.rule(stream.channel).history
+            unwanted = not policy.rule(stream.channel).history
             if not stream and not self._hub.channel(shelf.app, stream.channel):
                 # Whole days, so that an app's generation changes at most once a day.
                 unwanted |= (
-                    _is_crowded(tenant, shelf)
+                    _is_crowded(policy, shelf)
                     or stream.written_at < time.time() // 86400 * 86400 - _HEAD_SECONDS
                 )
         if unwanted:
@@ -114,8 +114,8 @@ class Retention:
             self._idle.setdefault(shelf, set()).add(stream.channel)
             self._untidy.add(shelf)
 
-    def _trim(self, tenant: Tenant, shelf: Shelf, stream: Stream) -> None:
-        rule, channel = tenant.rule(stream.channel), self._hub.channel(shelf.app, stream.channel)
+    def _trim(self, policy: AppPolicy, shelf: Shelf, stream: Stream) -> None:
+        rule, channel = policy.rule(stream.channel), self._hub.channel(shelf.app, stream.channel)
         if channel and channel.replaying:  # They were promised everything, so give them time to read it.
             keep = 2 * rule.history + 16
         else:
@@ -125,5 +125,5 @@ class Retention:
             self._untidy.add(shelf)
 
 
-def _is_crowded(tenant: Tenant, shelf: Shelf) -> bool:
-    return len(shelf.streams) * STREAM_OVERHEAD > tenant.history_size // 2
+def _is_crowded(policy: AppPolicy, shelf: Shelf) -> bool:
+    return len(shelf.streams) * STREAM_OVERHEAD > policy.history_size // 2

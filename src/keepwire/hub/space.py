@@ -12,7 +12,7 @@ from keepwire.net.websocket import WebSocket
 from keepwire.protocol.inbound import Member
 from keepwire.protocol.names import kind_of
 from keepwire.protocol.outbound import Position
-from keepwire.tenants.tenant import Rule, Tenant
+from keepwire.tenants.policy import AppPolicy, Rule
 
 if TYPE_CHECKING:
     from keepwire.hub.replay import Replay
@@ -79,7 +79,7 @@ class Channel(Audience):
         self.name = name
         self.kind = kind_of(name)
         self._space = space
-        self._rules, self._rule = space.tenant.rules, space.tenant.rule(name)
+        self._rules, self._rule = space.policy.rules, space.policy.rule(name)
         self.joining = 0  # Subscribes that wait for the broker.
         self.position: Position | None = None  # Of the last numbered event that was sent live.
         self.replaying: dict[Client, Replay] = {}  # They get numbered events from history instead.
@@ -89,16 +89,16 @@ class Channel(Audience):
     @property
     def rule(self) -> Rule:
         """Follows a change at its next use. Matching all of an app's channels at once could take seconds."""
-        tenant = self._space.tenant
-        if self._rules is not tenant.rules:
-            self._rules, self._rule = tenant.rules, tenant.rule(self.name)
+        policy = self._space.policy
+        if self._rules is not policy.rules:
+            self._rules, self._rule = policy.rules, policy.rule(self.name)
         return self._rule
 
 
 class Space:
-    def __init__(self, tenant: Tenant, verbose: bool) -> None:
-        self.id = tenant.app.id
-        self.tenant = tenant
+    def __init__(self, policy: AppPolicy, verbose: bool) -> None:
+        self.id = policy.settings.id
+        self.policy = policy
         self.clients: dict[str, Client] = {}
         self.channels: dict[str, Channel] = {}
         self.users: dict[str, set[Client]] = {}
@@ -173,7 +173,7 @@ class Space:
 
     def count_event(self, channel: str, name: str, data: str) -> None:
         self.counters.events += 1
-        self.tenant.count_messages(1)
+        self.policy.count_messages(1)
         if self.observed:
             self.note("event", channel=channel, event=name, detail=data)
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from keepwire.hub.broker import Cached
 from keepwire.hub.idempotency import DIGEST_SIZE
 from keepwire.hub.local import LocalBroker
-from keepwire.upgrade._errors import UpgradeError
+from keepwire.system.errors import UpgradeError
 
 T = TypeVar("T")
 

@@ -15,9 +15,9 @@ from keepwire.keeper.opening import address_of, publish_settings
 from keepwire.keeper.processes import Family, Process
 from keepwire.keeper.succession import Succession
 from keepwire.logs import log
-from keepwire.upgrade import _systemd
-from keepwire.upgrade._control import serve_control
-from keepwire.upgrade._errors import UpgradeError
+from keepwire.system import systemd
+from keepwire.system.control import serve_control
+from keepwire.system.errors import UpgradeError
 
 _TICK = 0.25
 _STEADY_AGE = 10.0  # A child that dies younger than this is restarted more and more slowly.
@@ -38,7 +38,7 @@ class Keeper:
         self._upgrade: asyncio.Task[dict[str, Any]] | None = None
         self._upgraded = False
         self._exit_status: int | None = None
-        self._watchdog = _systemd.watchdog_interval()
+        self._watchdog = systemd.watchdog_interval()
 
     async def run(self) -> int:
         loop, estate = asyncio.get_running_loop(), self._estate
@@ -96,10 +96,10 @@ class Keeper:
 
     def _supervise(self, elapsed: float) -> None:
         if self._watchdog:
-            _systemd.notify("WATCHDOG=1")
+            systemd.notify("WATCHDOG=1")
         if self._ready and not self._was_ready:
             self._was_ready = True
-            _systemd.notify("READY=1", f"STATUS=serving keepwire {__version__}")
+            systemd.notify("READY=1", f"STATUS=serving keepwire {__version__}")
         for name, process in self._posts.items():
             if not process.ending:
                 self._restart_at.pop(name, None)
@@ -177,7 +177,7 @@ class Keeper:
         self._begin_upgrade()
 
     def _begin_upgrade(self) -> "asyncio.Future[dict[str, Any]]":
-        _systemd.reloading()
+        systemd.reloading()
         if self._succession:
             refusal = "another upgrade is under way"  # Its end tells systemd for both.
         elif self._exit_status is not None or not (self._was_ready or self._estate.upgrades):
@@ -200,7 +200,7 @@ class Keeper:
         except (UpgradeError, OSError, KeyError) as error:
             report, self._succession = {"error": str(error)}, None
             log.error("upgrade failed", cause=str(error))
-            _systemd.notify("READY=1", f"STATUS=upgrade failed: {error}")
+            systemd.notify("READY=1", f"STATUS=upgrade failed: {error}")
         else:
             log.info("upgraded", **report)
             self._estate.upgrades += 1
@@ -224,7 +224,7 @@ class Keeper:
         grace, family = self._settings["stop_grace"], self._family
         deadline = time.monotonic() + grace - min(0.5, grace / 10)
         log.info("stopping")
-        _systemd.notify("STOPPING=1")
+        systemd.notify("STOPPING=1")
         if self._upgrade and self._upgrade.cancel():
             await asyncio.wait([self._upgrade], timeout=0.1)
         # The console goes last, to store the workers' final usage.

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from keepwire.keeper.estate import Address, Estate, Plan
-from keepwire.upgrade._sockets import bind_tcp, bind_unix
-from keepwire.upgrade._systemd import activated_sockets
+from keepwire.system.sockets import bind_tcp, bind_unix
+from keepwire.system.systemd import activated_sockets
 
 
 def open_estate(plan: Plan) -> Estate:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from keepwire.keeper.estate import Plan, nameless_file, read_all
-from keepwire.upgrade._errors import UpgradeError
-from keepwire.upgrade._launch import describe_exit, spawn
+from keepwire.system.errors import UpgradeError
+from keepwire.system.launch import describe_exit, spawn
 
 _LAST_WORDS = 16 * 1024
 

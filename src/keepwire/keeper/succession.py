@@ -13,8 +13,8 @@ from typing import Any
 
 from keepwire.keeper.estate import Estate, Plan
 from keepwire.keeper.processes import Family, Process
-from keepwire.upgrade._errors import UpgradeError
-from keepwire.upgrade._handover import claim, open_ends
+from keepwire.system.errors import UpgradeError
+from keepwire.system.handover import claim, open_ends
 
 _COMMIT_SECONDS = 15.0  # The old worker gives up much sooner, unless it is the one that hangs.
 

@@ -17,9 +17,9 @@ import msgspec
 
 from keepwire.logs import log
 from keepwire.settings.server import Settings
-from keepwire.tenants import files
+from keepwire.system import files
 from keepwire.tenants.directory import Directory
-from keepwire.tenants.tenant import Tenant
+from keepwire.tenants.policy import AppPolicy
 
 MESSAGES = "messages"
 PEAK_CONNECTIONS = "peak_connections"
@@ -74,16 +74,16 @@ class Meter:
         self._folder = _Folder(usage_folder(settings))
         self._thread = ThreadPoolExecutor(1, "meter")
         self._job: Future[None] | None = None
-        self._tenants: set[Tenant] = set()
+        self._policies: set[AppPolicy] = set()
         self._finished: list[Sheet] = []  # Days that have ended since the last job.
         self._day, self._run = day_of(clock()), secrets.token_hex(8)
         self._amounts: Counter[Line] = Counter()
         self._messages: Counter[str] = Counter()  # This run's, by account.
         self.restore(self._sheet())
 
-    def add(self, tenant: Tenant, metric: str, amount: int) -> None:
+    def add(self, policy: AppPolicy, metric: str, amount: int) -> None:
         """Meters anything else, such as telemetry. It becomes a column of the usage report."""
-        self._amounts[_line(metric, tenant)] += amount
+        self._amounts[_line(metric, policy)] += amount
 
     def tick(self) -> None:
         """Call it once a second. It never waits for the disk."""
@@ -94,7 +94,7 @@ class Meter:
             self._day, self._run = today, secrets.token_hex(8)
             self._amounts.clear()
             self._messages.clear()
-        self._update_standings()
+        self._update_quotas()
         if self._job is None or self._job.done():
             self._start_job()
 
@@ -112,25 +112,25 @@ class Meter:
         self._amounts = Counter(dict(record.lines))
         self._messages = record.messages_by_account()
         self._folder.read_others(record.day, record.run)
-        self._update_standings()
+        self._update_quotas()
 
     def _take(self) -> None:
         # The last tick's tenants too, for one that was deleted with messages not yet taken.
-        earlier, self._tenants = self._tenants, set(self._directory)
-        for tenant in earlier | self._tenants:
-            if tenant.messages:
-                line = _line(MESSAGES, tenant)
-                self._amounts[line] += tenant.messages
-                self._messages[line[1]] += tenant.messages
-                tenant.messages = 0
-            if tenant.connections > 0:
-                line = _line(PEAK_CONNECTIONS, tenant)
-                self._amounts[line] = max(self._amounts[line], tenant.connections)
+        earlier, self._policies = self._policies, set(self._directory)
+        for policy in earlier | self._policies:
+            if policy.messages:
+                line = _line(MESSAGES, policy)
+                self._amounts[line] += policy.messages
+                self._messages[line[1]] += policy.messages
+                policy.messages = 0
+            if policy.connections > 0:
+                line = _line(PEAK_CONNECTIONS, policy)
+                self._amounts[line] = max(self._amounts[line], policy.connections)
 
-    def _update_standings(self) -> None:
+    def _update_quotas(self) -> None:
         others = self._folder.others.get((self._day, self._run), Counter())
-        for name, standing in self._directory.standings.items():
-            standing.messages_today = self._messages.get(name, 0) + others.get(name, 0)
+        for name, quota in self._directory.quotas.items():
+            quota.messages_today = self._messages.get(name, 0) + others.get(name, 0)
 
     def _sheet(self) -> Sheet:
         return Sheet(self._day, self._run, list(self._amounts.items()))
@@ -141,8 +141,8 @@ class Meter:
         return self._job
 
 
-def _line(metric: str, tenant: Tenant) -> Line:
-    return metric, tenant.app.account or "", tenant.app.id
+def _line(metric: str, policy: AppPolicy) -> Line:
+    return metric, policy.settings.account or "", policy.settings.id
 
 
 class _Folder:

@@ -20,7 +20,8 @@ from keepwire.logs import log
 from keepwire.settings.intake import TOKEN_SETTINGS, TokenKind, token_id
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import Account, App, Plan
-from keepwire.tenants import actions, files, passwords, schema, usage
+from keepwire.system import files
+from keepwire.tenants import actions, passwords, schema, usage
 from keepwire.tenants.catalog import Catalog
 from keepwire.tenants.errors import Conflict, Invalid, NotFound, StoreDown
 from keepwire.tenants.roster import RosterFile, roster_path

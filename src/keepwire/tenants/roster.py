@@ -10,9 +10,9 @@ from keepwire.logs import log
 from keepwire.settings.errors import explain
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import Account, App, Plan
-from keepwire.tenants import files
+from keepwire.system import files
 from keepwire.tenants.directory import Directory
-from keepwire.tenants.tenant import Tenant
+from keepwire.tenants.policy import AppPolicy
 
 Entry = TypeVar("Entry", App, Account, Plan)
 
@@ -59,7 +59,7 @@ class Roster:
         for model in (Plan, Account, App):
             model.model_rebuild()  # Now, rather than while serving.
 
-    def refresh(self) -> list[Tenant]:
+    def refresh(self) -> list[AppPolicy]:
         """Returns the tenants that changed. Costs one `stat` when the file has not."""
         stamp = files.stamp(self._path)
         if stamp is None or stamp == self._stamp:

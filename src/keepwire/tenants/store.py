@@ -8,7 +8,8 @@ from typing import Any
 from sqlalchemy import URL, Connection, Engine, Table, create_engine, exc, make_url
 
 from keepwire.settings.server import Settings
-from keepwire.tenants import files, migrations
+from keepwire.system import files
+from keepwire.tenants import migrations
 from keepwire.tenants.errors import Conflict, Invalid, StoreDown
 
 _MIGRATION_LOCK = int.from_bytes(b"keepwire")

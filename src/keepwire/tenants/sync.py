@@ -8,7 +8,8 @@ from pathlib import Path
 from keepwire.logs import log
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import App
-from keepwire.tenants import files, usage
+from keepwire.system import files
+from keepwire.tenants import usage
 from keepwire.tenants.errors import StoreDown, StoreError
 from keepwire.tenants.meter import ELSEWHERE, SIGN_OF_LIFE, Line, Sheet, day_of, read_sheet, usage_folder
 from keepwire.tenants.registry import Registry

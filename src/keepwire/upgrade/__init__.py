@@ -3,10 +3,11 @@
 Standard library only. See docs/upgrade-library.md.
 """
 
+from keepwire.system.errors import UpgradeError
+from keepwire.system.systemd import notify
+
 from ._async import AsyncUpgrader
-from ._errors import UpgradeError
 from ._hooks import Hooks, Outcome, Report, Snapshot
 from ._sync import Upgrader
-from ._systemd import notify
 
 __all__ = ["AsyncUpgrader", "Hooks", "Outcome", "Report", "Snapshot", "UpgradeError", "Upgrader", "notify"]

@@ -4,8 +4,9 @@ import argparse
 import json
 import sys
 
-from ._control import ask
-from ._errors import UpgradeError
+from keepwire.system.control import ask
+from keepwire.system.errors import UpgradeError
+
 from ._keeper import keep
 
 

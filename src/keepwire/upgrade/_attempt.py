@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ._errors import PeerGone, UpgradeError
-from ._handover import Greeting
+from keepwire.system.errors import PeerGone, UpgradeError
+from keepwire.system.handover import Greeting
+
 from ._hooks import Hooks, Report
 from ._registry import Registry
 from ._relatives import Successor

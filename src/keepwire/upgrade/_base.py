@@ -6,12 +6,13 @@ import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from keepwire.system.launch import launch_command, program_arguments, working_directory
+from keepwire.system.sockets import Configure, StrPath, bind_tcp, bind_udp, bind_unix, raise_descriptor_limit
+
 from ._attempt import Plan
 from ._generation import Generation
 from ._hooks import Outcome
-from ._launch import launch_command, program_arguments, working_directory
 from ._registry import HasFileno
-from ._sockets import Configure, StrPath, bind_tcp, bind_udp, bind_unix, raise_descriptor_limit
 from ._supervision import Supervision
 from ._waiting import Latch
 

@@ -13,14 +13,15 @@ import sys
 from collections.abc import Coroutine
 from typing import Any
 
+from keepwire.system.control import serve_control
+from keepwire.system.errors import UpgradeError
+from keepwire.system.systemd import notify, reloading, watchdog_interval
+
 from ._attempt import Attempt, Plan, call_hook
-from ._control import serve_control
-from ._errors import UpgradeError
 from ._hooks import Hooks, Outcome, Report
 from ._registry import Registry
 from ._relatives import POLL_INTERVAL, Predecessor, Successor
 from ._supervision import Supervision
-from ._systemd import notify, reloading, watchdog_interval
 from ._waiting import Latch
 
 RETIREMENT_GRACE = 3.0  # Beyond the freeze timeout.

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ._errors import UpgradeError
+from keepwire.system.errors import UpgradeError
 
 
 class Outcome(enum.Enum):

@@ -13,7 +13,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ._launch import name_descriptors, spawn
+from keepwire.system.launch import name_descriptors, spawn
+
 from ._supervision import KEEPER_VARIABLE
 
 _PR_SET_CHILD_SUBREAPER = 36

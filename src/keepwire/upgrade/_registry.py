@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ._link import close_all
-from ._sockets import remove_if_stale
-from ._systemd import activated_sockets
+from keepwire.system.packets import close_all
+from keepwire.system.sockets import remove_if_stale
+from keepwire.system.systemd import activated_sockets
 
 _ACTIVATED = "systemd:"
 

@@ -20,10 +20,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._handover import End, Giver, Taker, open_ends
+from keepwire.system.handover import End, Giver, Taker, open_ends
+from keepwire.system.launch import describe_exit, name_descriptors, spawn, take_descriptors
+from keepwire.system.packets import close_all
+
 from ._hooks import Hooks, Snapshot
-from ._launch import describe_exit, name_descriptors, spawn, take_descriptors
-from ._link import close_all
 from ._registry import Label, Registry, adopt
 from ._supervision import Supervision
 

@@ -5,9 +5,9 @@ import logging
 import os
 from pathlib import Path
 
-from ._launch import take_descriptors
-from ._sockets import StrPath
-from ._systemd import notify
+from keepwire.system.launch import take_descriptors
+from keepwire.system.sockets import StrPath
+from keepwire.system.systemd import notify
 
 KEEPER_VARIABLE = "KEEPWIRE_UPGRADE_KEEPER"
 

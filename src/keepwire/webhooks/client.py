@@ -18,7 +18,7 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from keepwire import __version__
 from keepwire.settings.addresses import parse_proxy
 from keepwire.settings.tenancy import Webhook
-from keepwire.tenants.tenant import Tenant
+from keepwire.tenants.policy import AppPolicy
 from keepwire.webhooks.addresses import may_reach
 from keepwire.webhooks.records import Delivery
 
@@ -59,17 +59,17 @@ class Client:
         # Stored apps have a pool of their own, so they never borrow a connection that was not checked.
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
-    async def post(self, tenant: Tenant, webhook: Webhook, delivery: Delivery) -> Outcome:
+    async def post(self, policy: AppPolicy, webhook: Webhook, delivery: Delivery) -> Outcome:
         events = ",".join(event.text for event in delivery.events)
         body = f'{{"time_ms":{time.time_ns() // 1_000_000},"events":[{events}]}}'.encode()
         headers = {
             **{name: text for name, text in webhook.headers.items() if name.lower() not in _RESERVED_HEADERS},
             "Content-Type": "application/json",  # Pusher's Node SDK rejects a charset.
-            "X-Pusher-Key": tenant.app.key,
-            "X-Pusher-Signature": hmac.digest(tenant.app.secret.encode(), body, "sha256").hex(),
+            "X-Pusher-Key": policy.settings.key,
+            "X-Pusher-Signature": hmac.digest(policy.settings.secret.encode(), body, "sha256").hex(),
             "X-Keepwire-Delivery": delivery.id,
         }
-        session = self._session(guarded=tenant.stored)
+        session = self._session(guarded=policy.stored)
         try:
             async with asyncio.timeout(TIMEOUT):
                 answer = await session.post(webhook.url, data=body, headers=headers, allow_redirects=False)

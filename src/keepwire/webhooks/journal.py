@@ -13,8 +13,8 @@ from time import monotonic
 
 import msgspec
 
-from keepwire.hub.disk import Disk, connect
 from keepwire.logs import log
+from keepwire.system.sqlite import Disk, connect
 from keepwire.webhooks.records import Delivery, Unsaved
 
 _MIGRATIONS = (

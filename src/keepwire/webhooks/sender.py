@@ -211,11 +211,11 @@ class Sender:
         self._advance(endpoint, now)
 
     async def _post(self, delivery: Delivery) -> Outcome | None:
-        tenant = self._directory.by_id.get(delivery.app)
-        if tenant is None:  # Worth retrying: after a start, stored apps may arrive later than the journal.
+        policy = self._directory.by_id.get(delivery.app)
+        if policy is None:  # Worth retrying: after a start, stored apps may arrive later than the journal.
             return Outcome(error="the app is unknown")
-        hook = next((hook for hook in hooks_of(tenant.app) if hook.key == delivery.hook), None)
-        return await self._client.post(tenant, hook.settings, delivery) if hook else None
+        hook = next((hook for hook in hooks_of(policy.settings) if hook.key == delivery.hook), None)
+        return await self._client.post(policy, hook.settings, delivery) if hook else None
 
     def _attempt_failed(self, endpoint: Endpoint, delivery: Delivery, outcome: Outcome, now: float) -> None:
         endpoint.failures += 1

@@ -9,7 +9,7 @@ import msgspec
 from keepwire.logs import log
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
-from keepwire.tenants.tenant import Tenant
+from keepwire.tenants.policy import AppPolicy
 from keepwire.webhooks.client import Client
 from keepwire.webhooks.hooks import hooks_of, wants
 from keepwire.webhooks.journal import Journal
@@ -54,33 +54,33 @@ class Webhooks:
                 self._sender.revive(delivery, now)
         self.resume()
 
-    def presence(self, tenant: Tenant, channel: str, user_id: str | None, present: bool) -> None:
+    def presence(self, policy: AppPolicy, channel: str, user_id: str | None, present: bool) -> None:
         """A user's first or last socket in a channel; or, without a user, the channel's."""
         kinds = _CHANNEL_KINDS if user_id is None else _MEMBER_KINDS
-        if not any(wants(webhook, kind, channel) for webhook in tenant.app.webhooks for kind in kinds):
+        if not any(wants(webhook, kind, channel) for webhook in policy.settings.webhooks for kind in kinds):
             return
         try:
-            key, delay = key_of(tenant.app.id, channel, user_id), self._settings.webhook_leave_delay
+            key, delay = key_of(policy.settings.id, channel, user_id), self._settings.webhook_leave_delay
         except UnicodeError:
-            self._unencodable(tenant)
+            self._unencodable(policy)
             return
         held_back = self._absences.returned(key) if present else self._absences.left(key, monotonic() + delay)
         if not held_back:
             self._announce(key, present)
 
-    def emit(self, tenant: Tenant, event: dict[str, Any]) -> None:
+    def emit(self, policy: AppPolicy, event: dict[str, Any]) -> None:
         """Queues a finished event for each webhook that wants it."""
         try:
             name, channel = event["name"], event["channel"]
-            hooks = [hook for hook in hooks_of(tenant.app) if wants(hook.settings, name, channel)]
-            if not hooks or (name == "cache_miss" and self._missed_just_now(tenant, channel)):
+            hooks = [hook for hook in hooks_of(policy.settings) if wants(hook.settings, name, channel)]
+            if not hooks or (name == "cache_miss" and self._missed_just_now(policy, channel)):
                 return
             encoded = Event(name, channel, msgspec.json.encode(event).decode())
         except (KeyError, TypeError, ValueError, RecursionError):
-            self._unencodable(tenant)
+            self._unencodable(policy)
             return
         for hook in hooks:
-            self._sender.add(tenant.app.id, hook, encoded)
+            self._sender.add(policy.settings.id, hook, encoded)
 
     def tick(self, now: float) -> None:
         for key in self._absences.take_overdue(now, _RETRACTIONS_PER_TICK):
@@ -150,20 +150,20 @@ class Webhooks:
     def _announce(self, key: str, present: bool) -> None:
         self._journal.set_announced(key, present)
         app_id, channel, user_id = parse_key(key)
-        if tenant := self._directory.by_id.get(app_id):
+        if policy := self._directory.by_id.get(app_id):
             if user_id is None:
-                self.emit(tenant, {"name": _CHANNEL_KINDS[present], "channel": channel})
+                self.emit(policy, {"name": _CHANNEL_KINDS[present], "channel": channel})
             else:
-                self.emit(tenant, {"name": _MEMBER_KINDS[present], "channel": channel, "user_id": user_id})
+                self.emit(policy, {"name": _MEMBER_KINDS[present], "channel": channel, "user_id": user_id})
 
-    def _missed_just_now(self, tenant: Tenant, channel: str) -> bool:
-        key = key_of(tenant.app.id, channel, None)
+    def _missed_just_now(self, policy: AppPolicy, channel: str) -> bool:
+        key = key_of(policy.settings.id, channel, None)
         if key in self._misses:
             return True
         if len(self._misses) < _MAX_MISSES:
             self._misses[key] = monotonic() + MISS_WINDOW
         return False
 
-    def _unencodable(self, tenant: Tenant) -> None:
-        log.exception("webhook event could not be encoded", app=tenant.app.id)
-        self._ledger.count(tenant.app.id, "dropped")
+    def _unencodable(self, policy: AppPolicy) -> None:
+        log.exception("webhook event could not be encoded", app=policy.settings.id)
+        self._ledger.count(policy.settings.id, "dropped")

@@ -9,8 +9,8 @@ import uvloop
 from keepwire import __version__
 from keepwire.child import Child
 from keepwire.logs import log
-from keepwire.upgrade._control import serve_control
-from keepwire.upgrade._handover import End
+from keepwire.system.control import serve_control
+from keepwire.system.handover import End
 from keepwire.worker.handover import Giving, take_over
 from keepwire.worker.node import Node
 from keepwire.worker.selftest import self_test

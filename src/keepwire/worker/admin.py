@@ -11,8 +11,6 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from keepwire import __version__
-from keepwire.gateway.publishing import checked
-from keepwire.gateway.session import Session
 from keepwire.hub.broker import Done, Occupancy
 from keepwire.hub.space import Space
 from keepwire.logs import log
@@ -20,7 +18,9 @@ from keepwire.net.backlog import FILL_BOUNDS
 from keepwire.net.http import HttpError
 from keepwire.protocol.inbound import Member, Publish
 from keepwire.protocol.names import Invalid, kind_of
-from keepwire.tenants.tenant import Action, Refusal
+from keepwire.pusher.publishing import checked
+from keepwire.pusher.session import Session
+from keepwire.tenants.policy import Action, Refusal
 
 if TYPE_CHECKING:
     from keepwire.worker.node import Node
@@ -39,9 +39,9 @@ class Admin:
         node, command = self._node, request.get("command")
         if command == "stats":
             return await self._stats(request.get("apps"))
-        if (tenant := node.directory.by_id.get(request.get("app", ""))) is None:
+        if (policy := node.directory.by_id.get(request.get("app", ""))) is None:
             return {"error": "there is no such app"}
-        space, limit = node.hub.space(tenant), request.get("limit", 200)
+        space, limit = node.hub.space(policy), request.get("limit", 200)
         try:
             match command:
                 case "channels":
@@ -143,9 +143,9 @@ class Admin:
         }
 
     async def _publish(self, space: Space, request: Publish) -> Json:
-        if refusal := space.tenant.refusal(Action.PUBLISH, time.time()):
+        if refusal := space.policy.refusal(Action.PUBLISH, time.time()):
             raise Invalid(refusal.message)
-        events = checked(space.tenant.app, request)
+        events = checked(space.policy.settings, request)
         await self._ask(partial(self._node.backend.publish, space, events, None))
         return {}
 

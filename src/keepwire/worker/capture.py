@@ -12,11 +12,11 @@ from typing import Any
 
 from msgspec import msgpack
 
-from keepwire.gateway.session import Session
-from keepwire.gateway.visitor import Visitor
 from keepwire.hub.space import Channel, Space
 from keepwire.net.connection import Connection
 from keepwire.net.outbox import Droppable, Outbox
+from keepwire.pusher.session import Session
+from keepwire.pusher.visitor import Visitor
 from keepwire.worker.node import Node
 from keepwire.worker.records import (
     Batch,

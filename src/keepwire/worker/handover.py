@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from keepwire.child import Child
 from keepwire.logs import log
-from keepwire.upgrade._errors import UpgradeError
-from keepwire.upgrade._handover import End, Giver, Taker
+from keepwire.system.errors import UpgradeError
+from keepwire.system.handover import End, Giver, Taker
 from keepwire.worker.capture import Capture
 from keepwire.worker.node import Node
 from keepwire.worker.records import FORMATS

@@ -10,8 +10,6 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from keepwire.gateway.gateway import Gateway, Phase
-from keepwire.gateway.visitor import Visitor
 from keepwire.hub.backend import Backend
 from keepwire.hub.hub import Hub
 from keepwire.hub.space import Space
@@ -19,12 +17,14 @@ from keepwire.hub.standalone import Standalone
 from keepwire.logs import log
 from keepwire.net.listener import Listener
 from keepwire.net.reactor import Reactor
+from keepwire.pusher.gateway import Gateway, Phase
+from keepwire.pusher.visitor import Visitor
 from keepwire.settings.addresses import machine_name
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.meter import Meter
+from keepwire.tenants.policy import Action
 from keepwire.tenants.roster import Roster
-from keepwire.tenants.tenant import Action
 from keepwire.webhooks.service import Webhooks
 from keepwire.worker.admin import Admin
 from keepwire.worker.balance import Balance
@@ -82,8 +82,8 @@ class Node:
         return space.figures() | extra
 
     def refresh_tenants(self) -> None:
-        for tenant in self.roster.refresh():
-            if (space := self.hub.spaces.get(tenant.app.id)) and self.reactor.running:
+        for policy in self.roster.refresh():
+            if (space := self.hub.spaces.get(policy.settings.id)) and self.reactor.running:
                 self._enforce_standing(space)
 
     async def drain(self) -> None:
@@ -109,7 +109,7 @@ class Node:
     def _choose_backend(self, index: int) -> Backend:
         if not self.settings.redis:
             return Standalone(self.hub, self.directory, index)
-        from keepwire.cluster.backend import Clustered  # Its libraries are an extra.
+        from keepwire.broker.redis.backend import Clustered  # Its libraries are an extra.
 
         return Clustered(self.hub, self.directory, self.name, self.figures, self.admin.answer)
 
@@ -153,7 +153,7 @@ class Node:
         if not space.clients:
             if space.id not in self.directory.by_id:
                 del self.hub.spaces[space.id]
-        elif refusal := space.tenant.refusal(Action.STAY, time.time()):
+        elif refusal := space.policy.refusal(Action.STAY, time.time()):
             # After 4100 they keep trying, so a renewal brings them back.
             code = 4003 if refusal.retry_after is None else 4100
             for client in space.clients.values():

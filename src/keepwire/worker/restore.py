@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 from msgspec import Raw, msgpack
 
-from keepwire.gateway.session import Session
-from keepwire.gateway.visitor import Visitor
 from keepwire.hub.replay import Replay
 from keepwire.hub.space import Space
 from keepwire.limits.overload import Shed
 from keepwire.net.connection import Connection
 from keepwire.net.outbox import Droppable, Latest, Outbox
 from keepwire.net.poller import READ
+from keepwire.pusher.session import Session
+from keepwire.pusher.visitor import Visitor
 from keepwire.settings.tenancy import App
 from keepwire.tenants.meter import Sheet
-from keepwire.tenants.tenant import Standing, Tenant
+from keepwire.tenants.policy import AccountQuota, AppPolicy
 from keepwire.webhooks.records import Record as WebhookRecord
 from keepwire.worker.node import Node
 from keepwire.worker.records import (
@@ -147,7 +147,7 @@ class Restore:
     def _seat(self, session: Session, record: SessionRecord) -> None:
         space = session.space
         space.clients[record.socket_id] = session
-        space.tenant.count_connections(1)
+        space.policy.count_connections(1)
         for name, user_id in record.channels.items():
             if name not in space.channels:
                 self._stale_channels.add((space.id, name))
@@ -171,7 +171,7 @@ class Restore:
             if connection.user:
                 space.sign_out(connection, connection.user)
             del space.clients[connection.socket_id]
-            space.tenant.count_connections(-1)
+            space.policy.count_connections(-1)
         return connection
 
     def _apply_channel(self, record: ChannelRecord) -> None:
@@ -181,8 +181,8 @@ class Restore:
 
     def _space(self, app: str) -> Space:
         node = self._node
-        if tenant := node.directory.by_id.get(app):
-            return node.hub.space(tenant)
+        if policy := node.directory.by_id.get(app):
+            return node.hub.space(policy)
         # The new configuration has no such app. Its clients are told so once we serve.
-        gone = Tenant(App(id=app, key="gone", secret="gone", enabled=False), Standing(), stored=False)
+        gone = AppPolicy(App(id=app, key="gone", secret="gone", enabled=False), AccountQuota(), stored=False)
         return node.hub.spaces.get(app) or node.hub.space(gone)

@@ -7,11 +7,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from keepwire.gateway.visitor import Visitor
 from keepwire.protocol.signing import signed_query
+from keepwire.pusher.visitor import Visitor
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import App, ChannelRule
-from keepwire.upgrade._errors import UpgradeError
+from keepwire.system.errors import UpgradeError
 from keepwire.worker.node import Node
 
 _APP = App(id="self-test", key="key", secret="secret", channels=(ChannelRule(match="kept", history=1),))

@@ -36,7 +36,7 @@ def spin_for_ever(*_):
 
 
 def watch_the_handover():
-    from keepwire.upgrade._handover import Taker
+    from keepwire.system.handover import Taker
 
     greet, batches, commit = Taker.greet, Taker.batches, Taker.commit
 

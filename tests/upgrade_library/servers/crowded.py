@@ -7,8 +7,8 @@ import socket
 import threading
 import time
 
-from keepwire.upgrade._handover import Giver, Taker, open_ends
-from keepwire.upgrade._link import close_all
+from keepwire.system.handover import Giver, Taker, open_ends
+from keepwire.system.packets import close_all
 
 
 def crowd():

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import echo
 
-from keepwire.upgrade import AsyncUpgrader, _handover, _supervision
+from keepwire.system import handover
+from keepwire.upgrade import AsyncUpgrader, _supervision
 
 folder = Path(sys.argv[1])
 
@@ -43,21 +44,21 @@ def instrument(owner, name, before=None, after=None):
     setattr(owner, name, instrumented)
 
 
-def report(link, kind, text="", original=_handover._report):
-    if kind == _handover.Kind.COMMITTED:
+def report(link, kind, text="", original=handover._report):
+    if kind == handover.Kind.COMMITTED:
         reach("token taken")
     original(link, kind, text)
 
 
 reach("start")
-instrument(_handover.Taker, "greet", after="greeted")
+instrument(handover.Taker, "greet", after="greeted")
 instrument(AsyncUpgrader, "ready", before="inherited")
 instrument(echo.Echo, "restore", before="snapshot received", after="restored")
 instrument(echo.Echo, "prepare", before="prepare")
 instrument(echo.Echo, "save", after="save")
-instrument(_handover.Giver, "finish", after="finish")
+instrument(handover.Giver, "finish", after="finish")
 instrument(_supervision.Supervision, "trying", after="spawn")
-_handover._report = report
+handover._report = report
 
 if settings().get("uvloop"):
     from uvloop import run

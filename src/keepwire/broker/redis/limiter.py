@@ -1,0 +1,37 @@
+"""Sliding windows that all nodes share."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+from keepwire.broker.redis.names import LIMIT_SCRIPT, LIMITS
+from keepwire.broker.redis.wire import Failed, Wire
+from keepwire.limits.rate import Check, Verdict
+from keepwire.limits.window import SlidingWindows
+
+
+class SharedWindows:
+    """`wire` gives the current wire, dialled with LIMIT_SCRIPT. Without Redis each node limits alone."""
+
+    def __init__(self, wire: Callable[[], Wire], clock: Callable[[], float] | None = None) -> None:
+        self._wire = wire
+        self._clock = clock  # Redis's own, unless a test has one.
+        self._name, self._requests = secrets.token_hex(6), count()
+        self.alone = SlidingWindows()
+
+    def take(self, checks: Sequence[Check], done: Callable[[Verdict], None]) -> None:
+        def decided(answer: Any) -> None:
+            if isinstance(answer, Failed):
+                done(self.alone.decide(checks))
+            else:
+                place, allowed, remaining, wait = answer
+                done(Verdict(bool(allowed), checks[place - 1], remaining, wait / 1e6))
+
+        keys = [f"{LIMITS}{check.rate.seconds}:{check.key}" for check in checks]
+        request, now = (
+            f"{self._name}{next(self._requests)}",
+            round(self._clock() * 1e6) if self._clock else "",
+        )
+        rates = [number for check in checks for number in check.rate]
+        self._wire().call(decided, "EVALSHA", LIMIT_SCRIPT.sha, len(keys), *keys, request, now, *rates)

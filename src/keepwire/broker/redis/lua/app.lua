@@ -1,0 +1,152 @@
+-- ARGV[6] names an operation, and the rest are its arguments. The reply is the operation's result, the
+-- webhooks that it caused, the milliseconds until something in `due` is (or -1), and the leaves that it put there.
+local operations = {}
+
+-- A node's page is made by `attach` and removed by `bury`. Without one the node has been given up for
+-- dead, or Redis has lost its data; either way it must start again.
+local function check_attached()
+  if call('HEXISTS', app .. 'node:' .. node, '') == 0 then error('STALE this node is not known here') end
+end
+
+local function channel_state(channel, want_members, count, age)
+  local members = want_members == '1' and call('HGETALL', app .. 'members:' .. channel) or {}
+  return {members, count ~= '0' and window(channel, tonumber(count), tonumber(age)) or {}}
+end
+
+function operations.attach()
+  call('HSET', app .. 'node:' .. node, '', 0)
+end
+
+-- Then entry, count and info, for all that it holds. `restoring` after a loss of data: nothing is news.
+function operations.state(restoring)
+  check_attached()
+  quiet = restoring == '1'
+  for at = 8, #ARGV, 3 do hold(node, ARGV[at], tonumber(ARGV[at + 1]), ARGV[at + 2]) end
+end
+
+function operations.recount(channel, restoring)
+  hooking = hooking and restoring == '0'
+  send_count(channel, '')
+end
+
+-- Entries that were let go while Redis was losing them.
+function operations.forgotten()
+  if hooking then leave_delay = leave_delay + SETTLE_MS end -- Other nodes may yet restore them.
+  for at = 7, #ARGV do
+    local kind, channel = split(ARGV[at])
+    local held = kind == 'm' and call('HEXISTS', app .. 'holders', ARGV[at]) or call('HEXISTS', app .. 'channels', channel)
+    if held == 0 then vanish(ARGV[at]) end
+  end
+end
+
+-- An empty result refuses a member for whom there is no room.
+function operations.join(channel, sockets, user, info, max_members, want_cache, ...)
+  check_attached()
+  local members = app .. 'members:' .. channel
+  if user ~= '' and call('HEXISTS', members, user) == 0 and call('HLEN', members) >= tonumber(max_members) then
+    return {}
+  end
+  hold(node, 'o' .. channel, tonumber(sockets))
+  if user ~= '' then hold(node, 'm' .. channel .. '\n' .. user, 1, info) end
+  local last = want_cache == '1' and cached(channel) or {}
+  local missed = want_cache == '1' and not last[1] and hooking and call('SET', app .. 'miss:' .. channel, '', 'NX', 'PX', 1000)
+  return {channel_state(channel, ...), call('HGET', members, user) or '', send_count(channel, node) or -1, last, missed and 1 or 0}
+end
+
+-- Then entry and count, for each that has fallen.
+function operations.release()
+  check_attached()
+  for at = 7, #ARGV, 2 do release(node, ARGV[at], tonumber(ARGV[at + 1])) end
+end
+
+local function online_from(first)
+  local online = {}
+  for at = first, #ARGV do
+    if call('HEXISTS', app .. 'users', ARGV[at]) == 1 then table.insert(online, ARGV[at]) end
+  end
+  return online
+end
+
+-- Then a watchlist. Both return those on it who are online.
+function operations.sign_in(user)
+  check_attached()
+  hold(node, 'u' .. user, 1)
+  return online_from(8)
+end
+
+function operations.online()
+  return online_from(7)
+end
+
+-- Takes back part of what a dead node held. Returns how much is left.
+function operations.bury(dead, quietly)
+  quiet = quietly == '1'
+  local key = app .. 'node:' .. dead
+  call('HDEL', key, '')
+  call('HDEL', app .. 'figures', dead)
+  for _, entry in ipairs(call('HRANDFIELD', key, 500)) do release(dead, entry, 0) end
+  return call('HLEN', key)
+end
+
+-- Returns the time up to which leaves have been reported.
+function operations.sweep(history_size)
+  check_attached()
+  take_due()
+  trim_history(tonumber(history_size), tonumber(call('HGET', app .. 'history', '') or 0), 2000)
+  return math.min(now, (call('ZRANGE', app .. 'due', 0, 0, 'WITHSCORES')[2] or now + 1) - 1)
+end
+
+function operations.report(figures)
+  check_attached()
+  call('HSET', app .. 'figures', node, figures)
+end
+
+function operations.distinct()
+  return {
+    call('HLEN', app .. 'users'), call('HLEN', app .. 'channels'), call('HLEN', app .. 'holders'),
+    tonumber(call('HGET', app .. 'totals', 'presence_channels') or 0), tonumber(call('HGET', app .. 'history', '') or 0),
+  }
+end
+
+function operations.figures()
+  return {call('HGETALL', app .. 'figures'), operations.distinct()}
+end
+
+local function occupancy(channel, sockets)
+  return {channel, tonumber(sockets or 0), is_presence(channel) and call('HLEN', app .. 'members:' .. channel) or 0}
+end
+
+function operations.occupancy()
+  local found = {}
+  for at = 7, #ARGV do table.insert(found, occupancy(ARGV[at], call('HGET', app .. 'channels', ARGV[at]))) end
+  return found
+end
+
+function operations.occupied(prefix, cursor)
+  local page, found = call('HSCAN', app .. 'channels', cursor, 'COUNT', 1000), {}
+  for at = 1, #page[2], 2 do
+    if string.sub(page[2][at], 1, #prefix) == prefix then table.insert(found, occupancy(page[2][at], page[2][at + 1])) end
+  end
+  return {page[1], found}
+end
+
+operations.look, operations.cached = channel_state, cached
+
+function operations.read(channel, after, limit, count, age)
+  local state, events, size, from = window(channel, tonumber(count), tonumber(age)), {}, 0, '(' .. after
+  while #events < tonumber(limit) and size < 65536 do
+    -- Few at first, since they may be large.
+    local some = call('XRANGE', app .. 'events:' .. channel, from, '+', 'COUNT', math.min(limit - #events, #events + 1))
+    if not some[1] then break end
+    for _, each in ipairs(some) do
+      if size >= 65536 then break end
+      table.insert(events, {tonumber(string.match(each[1], '%d+')), tonumber(each[2][2]), each[2][6], each[2][8]})
+      size, from = size + #each[2][8], '(' .. each[1]
+    end
+  end
+  return {state, events}
+end
+
+local result = operations[ARGV[6]](unpack(ARGV, 7, math.min(#ARGV, 16)))
+local next_due = call('ZRANGE', app .. 'due', 0, 0, 'WITHSCORES')[2]
+return {result or 0, hooks, next_due and math.max(0, next_due - now) or -1, delayed}

@@ -1,0 +1,150 @@
+"""The one place that decides whether a tenant may act."""
+
+import math
+import sys
+from datetime import UTC, datetime, time, timedelta
+from enum import Enum
+from typing import NamedTuple
+
+from keepwire.limits.rate import Check
+from keepwire.protocol.patterns import matches
+from keepwire.settings.tenancy import Account, App, Plan, WhenSlow
+
+_NO_PLAN = Plan(name="none")
+_DAY = 86400
+
+
+class Action(Enum):
+    STAY = "stay"  # Keep a connection that is already open.
+    CONNECT = "connect"
+    PUBLISH = "publish"
+    READ = "read"
+    TELEMETRY = "telemetry"
+
+
+_CONNECT = Action.CONNECT  # Looking a member up is slow, and every publish would do it.
+
+
+class Refusal(NamedTuple):
+    """`cause` is a stable name for counters. A refusal without `retry_after` does not end by itself."""
+
+    cause: str
+    message: str
+    status: int
+    retry_after: float | None = None
+
+
+class Rule(NamedTuple):
+    """How one channel behaves, after the app's rules and the plan's caps."""
+
+    when_slow: WhenSlow
+    history: int
+    history_age: float
+
+
+class AccountQuota:
+    """An account's limits, and what its apps have used of them together."""
+
+    __slots__ = ("account", "connections", "cut_off_at", "elsewhere", "expires_at", "messages_today", "plan")
+
+    def __init__(self, account: Account | None = None, plan: Plan | None = None) -> None:
+        self.connections = 0  # In the whole cluster.
+        self.elsewhere = 0  # Those of them on other nodes.
+        self.messages_today = 0
+        self.update(account, plan)
+
+    def update(self, account: Account | None, plan: Plan | None) -> None:
+        self.account = account
+        self.plan = plan or _NO_PLAN
+        self.expires_at = self.cut_off_at = math.inf
+        if account and account.expires:
+            last_day = datetime.combine(account.expires, time(), UTC)
+            self.expires_at = last_day.timestamp() + timedelta(days=1).total_seconds()
+            self.cut_off_at = self.expires_at + account.grace
+
+
+class AppPolicy:
+    """An app and its account. The object outlives changes to either, so connections may keep it."""
+
+    def __init__(self, app: App, quota: AccountQuota, stored: bool) -> None:
+        self.connections = 0  # In the whole cluster.
+        self.elsewhere = 0  # Those of them on other nodes.
+        self.messages = 0  # Since the meter last took them.
+        self.quota = quota
+        self.update(app, quota, stored)
+
+    def update(self, app: App, quota: AccountQuota, stored: bool) -> None:
+        self.quota.connections -= self.connections - self.elsewhere
+        quota.connections += self.connections - self.elsewhere
+        self.settings, self.quota, self.stored = app, quota, stored
+        plan, account = quota.plan, quota.account.name if quota.account else ""
+        self.blocks = "block" in (app.when_slow, *(rule.when_slow for rule in app.channels))
+        self.history_size = min(app.max_history_size, plan.max_history_size or app.max_history_size)
+        most = sys.maxsize if plan.max_history is None else plan.max_history
+        self.rules = [
+            (rule.match, Rule(rule.when_slow or app.when_slow, min(rule.history, most), rule.history_age))
+            for rule in app.channels
+        ]
+        self.history_rules = repr([(pattern, rule.history > 0) for pattern, rule in self.rules])
+        self._other_channels = Rule(app.when_slow, 0, 0)
+        self.rates: dict[str, tuple[Check, ...]] = {}
+        for action in ("connect", "publish", "read"):
+            owners = ((f"app:{app.id}", app), (f"account:{account}", plan))
+            rates = ((owner, getattr(limits, f"{action}_rate")) for owner, limits in owners)
+            self.rates[action] = tuple(Check(f"{action}:{owner}", rate) for owner, rate in rates if rate)
+        self.has_rates = app.address_rate is not None or any(self.rates.values())
+
+    def refusal(self, action: Action, now: float) -> Refusal | None:
+        """Why the tenant may not act at `now`, in Unix seconds. Rates are for a `Limiter`: see `rates`."""
+        app, quota = self.settings, self.quota
+        if not app.enabled:
+            return Refusal("app_disabled", "this app is disabled", 403)
+        if account := quota.account:
+            if account.suspended:
+                return Refusal("account_suspended", "this app's account is suspended", 403, 60)
+            if now >= quota.cut_off_at:
+                return Refusal("plan_expired", f"this app's plan expired on {account.expires}", 403, 60)
+            allowance = quota.plan.messages_per_day
+            if action is Action.PUBLISH and allowance is not None and quota.messages_today >= allowance:
+                message = f"the plan's {allowance} messages a day are used up until 00:00 UTC"
+                return Refusal("message_quota", message, 429, _DAY - now % _DAY)
+        if action is _CONNECT:
+            if app.max_connections is not None and self.connections >= app.max_connections:
+                message = f"this app has all of its {app.max_connections} connections"
+                return Refusal("app_connections", message, 429, 15)
+            allowance = quota.plan.max_connections
+            if allowance is not None and quota.connections >= allowance:
+                return Refusal("plan_connections", f"the plan's {allowance} connections are in use", 429, 15)
+        return None
+
+    def count_connections(self, change: int) -> None:
+        self.connections += change
+        self.quota.connections += change
+
+    def count_elsewhere(self, of_app: int, of_account: int = 0) -> None:
+        self.connections += of_app - self.elsewhere
+        self.quota.connections += of_account - self.quota.elsewhere
+        self.elsewhere, self.quota.elsewhere = of_app, of_account
+
+    @property
+    def has_connection_quota(self) -> bool:
+        return self.settings.max_connections is not None or self.quota.plan.max_connections is not None
+
+    def count_messages(self, count: int) -> None:
+        """A message is an event published to a channel, or its delivery to one socket."""
+        self.messages += count
+        self.quota.messages_today += count
+
+    def secrets(self, now: float) -> tuple[str, ...]:
+        """The secrets that may sign: the current one first, then one that is being rotated out."""
+        app = self.settings
+        until = app.previous_secret_until
+        if app.previous_secret and (until is None or now < until.timestamp()):
+            return app.secret, app.previous_secret
+        return (app.secret,)
+
+    def rule(self, channel: str) -> Rule:
+        for pattern, rule in self.rules:
+            if matches(pattern, channel):
+                return rule
+        return self._other_channels

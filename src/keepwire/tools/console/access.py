@@ -1,0 +1,86 @@
+"""Who may call a route. A route says so by taking one of these types as a parameter."""
+
+import asyncio
+import hmac
+from typing import Annotated
+from urllib.parse import unquote
+
+from fastapi import Depends, Request
+from fastapi.security import APIKeyCookie, HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import AfterValidator
+
+from keepwire.settings.tenancy import Account, App
+from keepwire.tenants.errors import NotFound
+from keepwire.tools.console.doorman import Caller
+from keepwire.tools.console.errors import Refused
+from keepwire.tools.console.services import Console
+
+COOKIE = "keepwire_login"
+CSRF_HEADER = "X-CSRF-Token"
+
+Name = Annotated[str, AfterValidator(lambda segment: unquote(segment))]  # A segment of the path.
+
+_bearer = HTTPBearer(scheme_name="token", auto_error=False)
+_cookie = APIKeyCookie(name=COOKIE, scheme_name="login", auto_error=False)
+
+
+async def _signed_in(
+    request: Request,
+    console: Console,
+    token: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
+    login: Annotated[str | None, Depends(_cookie)],
+) -> Caller:
+    if token:
+        caller, why = await console.doorman.identify("token", token.credentials), "the token is not valid"
+    elif login:
+        caller, why = await console.doorman.identify("login", login), "this login has ended; sign in again"
+    else:
+        caller, why = None, "send Authorization: Bearer TOKEN, or sign in"
+    if caller is None:
+        raise Refused(401, "unauthenticated", why, {"WWW-Authenticate": "Bearer"})
+    sent = request.headers.get(CSRF_HEADER, "").encode()
+    if caller.csrf and request.method != "GET" and not hmac.compare_digest(sent, caller.csrf.encode()):
+        raise Refused(403, "csrf", f"a change made with a login needs its {CSRF_HEADER} header")
+    request.state.is_operator = caller.account is None
+    return caller
+
+
+SignedIn = Annotated[Caller, Depends(_signed_in)]
+
+
+async def _operator(caller: SignedIn) -> Caller:
+    if caller.account is not None:
+        raise Refused(403, "operator_only", "only the operator may do this")
+    return caller
+
+
+# What is another tenant's gets the same answer as what does not exist.
+
+
+async def _own_app(app_id: Name, caller: SignedIn, console: Console) -> App:
+    try:
+        app = await asyncio.to_thread(console.registry.app, app_id)
+    except NotFound:
+        app = None
+    if app is None or not caller.owns(app.account):
+        raise NotFound(f'there is no app "{app_id}"')
+    return app
+
+
+async def _own_account(name: Name, caller: SignedIn, console: Console) -> Account:
+    if not caller.owns(name):
+        raise NotFound(f'there is no account "{name}"')
+    return await asyncio.to_thread(console.registry.account, name)
+
+
+async def _scope(caller: SignedIn, account: str | None = None) -> str | None:
+    if account is not None and not caller.owns(account):
+        raise NotFound(f'there is no account "{account}"')
+    return caller.account or account
+
+
+Operator = Annotated[Caller, Depends(_operator)]
+OwnApp = Annotated[App, Depends(_own_app)]
+OwnAccount = Annotated[Account, Depends(_own_account)]
+# The account that a list is narrowed to: a tenant's own, or what the operator gives as ?account=.
+Scope = Annotated[str | None, Depends(_scope)]

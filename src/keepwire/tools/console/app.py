@@ -1,0 +1,42 @@
+"""The console's routes, put together."""
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+from keepwire import __version__
+from keepwire.tools.console.errors import Failure, handle_errors
+from keepwire.tools.console.guard import Guard
+from keepwire.tools.console.pages import pages
+from keepwire.tools.console.routes import (
+    accounts,
+    apps,
+    inspect,
+    live,
+    logins,
+    monitoring,
+    records,
+    telemetry,
+)
+from keepwire.tools.console.services import Services
+
+API = "/api/v1"
+
+
+def create_app(services: Services) -> ASGIApp:
+    app = FastAPI(
+        title="keepwire",
+        version=__version__,
+        openapi_url=f"{API}/openapi.json",
+        docs_url=None,  # Both viewers load their scripts from other hosts.
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+        responses={"default": {"model": Failure, "description": "Why the request failed"}},
+    )
+    app.state.services = services
+    handle_errors(app, services.refusals)
+    app.include_router(monitoring.router)
+    for module in (live, inspect, apps, accounts, records, logins, telemetry):
+        app.include_router(module.router, prefix=API)
+    app.include_router(pages())
+    return Guard(app, services.refusals)

@@ -1,0 +1,111 @@
+"""The console process, as the keeper starts it."""
+
+import asyncio
+import ctypes
+import gc
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+
+import uvicorn
+import uvloop
+from fastapi.concurrency import run_in_threadpool
+
+from keepwire.child import Child
+from keepwire.logs import log
+from keepwire.tenants.errors import StoreError
+from keepwire.tools.console.app import create_app
+from keepwire.tools.console.credentials import link_url
+from keepwire.tools.console.services import Services
+
+NICENESS = 5  # Beside a saturated worker it gets a quarter of the core, enough for 100 polls a second.
+SYNC_INTERVAL = 0.2
+_LAST_REQUESTS_SECONDS = 0.5
+# Others would import these at first use, and by then a deploy may have deleted this release's folder.
+_IMPORTED_EARLY = ("argon2", "pydantic.dataclasses")
+_M_MMAP_THRESHOLD = -3
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # They are the child's.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would at once close connections whose request is still on its way."""
+        for server in self.servers:
+            server.close()
+        self.server_state.default_headers.append((b"connection", b"close"))
+        if self.server_state.connections:
+            await asyncio.sleep(_LAST_REQUESTS_SECONDS)
+        await super().shutdown(sockets)
+
+
+def main() -> None:
+    child = Child.from_keeper()
+    with suppress(AttributeError):  # Left to adjust this itself, glibc keeps Argon2's 19 MB for ever.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1024 * 1024)
+    services = Services(child.settings)
+    config = uvicorn.Config(
+        create_app(services),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        forwarded_allow_ips=list(child.settings.trusted_proxies),
+        limit_concurrency=1000,
+        timeout_keep_alive=30,
+        timeout_graceful_shutdown=2,
+    )
+    config.load()
+    for module in _IMPORTED_EARLY:
+        import_module(module)
+    gc.freeze()
+    # Only now, so that a busy worker cannot slow an upgrade. Threads inherit it when they start.
+    os.nice(NICENESS)
+    uvloop.run(_serve(child, services, _Server(config)))
+    log.flush()
+
+
+async def _serve(child: Child, services: Services, server: uvicorn.Server) -> None:
+    listeners, stopping = child.listeners["console"], threading.Event()
+    syncing = threading.Thread(
+        target=_keep_in_sync, args=(services, listeners[0].dup(), stopping), daemon=True
+    )
+    syncing.start()
+    await run_in_threadpool(int)  # Its first use imports, too.
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(server.serve(listeners))
+        recording = tasks.create_task(services.recorder.run())
+        await child.serve()
+        recording.cancel()
+        server.should_exit = True
+        stopping.set()
+    await asyncio.to_thread(syncing.join, 2)
+
+
+def _keep_in_sync(services: Services, listener: socket.socket, stopping: threading.Event) -> None:
+    with listener:
+        _print_first_link(services, *listener.getsockname()[:2])
+    while not stopping.wait(SYNC_INTERVAL):
+        try:
+            services.sync.step()
+        except Exception:  # noqa: BLE001 - without this thread no change would reach the workers.
+            log.exception("cannot keep the workers in step with the store")
+    with suppress(StoreError, OSError):  # The next start stores whatever this misses.
+        services.sync.move_usage()
+
+
+def _print_first_link(services: Services, host: str, port: int) -> None:
+    """On standard output: it is a secret, and logs are shipped elsewhere."""
+    with suppress(StoreError, OSError):
+        if secret := services.credentials.first_link():
+            url = link_url(f"{host}:{port}", secret)
+            os.write(
+                1, f"\nOpen the console (works once; `keepwire login` prints another):\n  {url}\n\n".encode()
+            )

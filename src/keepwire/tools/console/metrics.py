@@ -1,0 +1,107 @@
+"""A sample in Prometheus's text format. What could not be read has no series; it is never zero."""
+
+import re
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from keepwire.tools.console.sampler import Sample
+from keepwire.tools.console.workers import Json
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def render(sample: Sample, console: Json) -> bytes:
+    return generate_latest(_Families(sample, console))
+
+
+class _Families(Collector):
+    def __init__(self, sample: Sample, console: Json) -> None:
+        self._families: dict[str, Metric] = {}
+        self._add_keeper(sample.keeper)
+        self._add_console(console)
+        if memory := sample.memory:
+            self._gauge("memory_limit_bytes", "The tightest limit", memory.total, source=memory.source)
+            self._gauge("memory_headroom_bytes", "Room under that limit", memory.free, source=memory.source)
+        for worker, answer in sample.workers.items():
+            self._gauge("worker_up", "Whether the worker answered", "error" not in answer, worker=worker)
+            if "error" not in answer:
+                self._add_worker(answer, worker=worker)
+                # By worker, not summed: one worker's restart would make a sum look like a reset of all.
+                for app in answer["apps"]:
+                    self._add_app(app, worker=worker, app_id=app["app_id"])
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._families.values())
+
+    def _add_keeper(self, status: Json) -> None:
+        self._gauge("keeper_up", "Whether the keeper answered", "error" not in status)
+        for child in status.get("children", ()):
+            self._count(
+                "restarts", "Restarts after a crash or a hang", child["restarts"], process=child["name"]
+            )
+
+    def _add_console(self, status: Json) -> None:
+        self._gauge("store_up", "Whether the tenant store can be used", status["store_error"] is None)
+        self._count("store_failures", "Failed attempts to use the tenant store", status["store_failures"])
+        for cause, value in status["refusals"].items():
+            self._count("console_refusals", "The console's failed requests, by cause", value, cause=cause)
+
+    def _add_worker(self, stats: Json, **labels: str) -> None:
+        outbox = stats["outbox"]
+        build = {"version": stats["version"], "send_path": stats["send_path"]}
+        self._gauge("build_info", "The worker's release and send loop", 1, **labels, **build)
+        for name, meaning, value in (
+            ("ready", "Whether the worker should get traffic", stats["ready"]),
+            ("shedding", "Whether the worker is shedding load", stats["shedding"] != "nothing"),
+            ("loop_lag_seconds", "The event loop's worst delay in the last 10 s", stats["loop_lag"]),
+            ("sockets", "Open sockets, HTTP included", stats["sockets"]),
+            ("timers", "Pending timers", stats["timers"]),
+            ("outboxes", "Connections with unsent bytes", outbox["count"]),
+            ("outbox_bytes", "Unsent bytes in all outboxes", outbox["bytes"]),
+            ("outbox_budget_bytes", "The bound on all outboxes together", outbox["budget"]),
+            ("outbox_fill_p99_ratio", "The 99th percentile of outbox fill", outbox["p99"]),
+        ):
+            self._gauge(name, meaning, value, **labels)
+        self._add_fill(outbox["fill"], labels)
+        for name, value in stats["counters"].items():
+            self._count(f"worker_{name}", f"The worker's {name.replace('_', ' ')}", value, **labels)
+        for cause, value in stats["refusals"].items():
+            self._count("worker_refusals", "The worker's refusals, by cause", value, **labels, cause=cause)
+
+    def _add_fill(self, fill: Json, labels: dict[str, str]) -> None:
+        name = "keepwire_outbox_fill_ratio"
+        family = self._families.setdefault(name, HistogramMetricFamily(name, "How full outboxes were found"))
+        count = sum(fill["counts"])
+        buckets = zip(map(str, fill["bounds"]), accumulate(fill["counts"]), strict=False)
+        for bound, below in (*buckets, ("+Inf", count)):
+            family.add_sample(f"{name}_bucket", labels | {"le": bound}, below)
+        family.add_sample(f"{name}_count", labels, count)
+        family.add_sample(f"{name}_sum", labels, fill["sum"])
+
+    def _add_app(self, app: Json, **labels: str) -> None:
+        figures = {name: app[name] for name in ("connections", "authenticated_connections", "users")}
+        for name, value in (figures | app["occupancy"] | {"history_bytes": app["history_bytes"]}).items():
+            self._gauge(name, f"The app's {name.replace('_', ' ')}", value, **labels)
+        for name, value in app["counters"].items():
+            self._count(name, f"The app's {name.replace('_', ' ')}", value, **labels)
+        for cause, value in app["refusals"].items():
+            self._count("refusals", "The app's refusals, by cause", value, **labels, cause=cause)
+        for outcome, value in app["webhooks"].items():
+            self._count("webhooks", "The app's webhooks, by outcome", value, **labels, outcome=outcome)
+
+    def _gauge(self, name: str, meaning: str, value: float, **labels: str) -> None:
+        family = self._family(GaugeMetricFamily, name, meaning)
+        family.add_sample(family.name, labels, float(value))
+
+    def _count(self, name: str, meaning: str, value: float, **labels: str) -> None:
+        family = self._family(CounterMetricFamily, name, meaning)
+        family.add_sample(f"{family.name}_total", labels, value)
+
+    def _family(self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str) -> Metric:
+        if name not in self._families:
+            self._families[name] = kind(f"keepwire_{re.sub(r'[^a-zA-Z0-9_]', '_', name)}", meaning)
+        return self._families[name]

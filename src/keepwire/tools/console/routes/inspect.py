@@ -1,0 +1,130 @@
+"""A look inside one app: its channels, connections, events and webhooks."""
+
+import asyncio
+import json
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from pydantic import Field
+
+from keepwire.limits.rate import Check, Rate
+from keepwire.tenants.errors import Invalid, NotFound
+from keepwire.tools.console.access import Name, OwnApp, SignedIn
+from keepwire.tools.console.errors import Refused
+from keepwire.tools.console.routes.bodies import Body
+from keepwire.tools.console.routes.monitoring import as_json
+from keepwire.tools.console.services import Console
+from keepwire.tools.console.workers import Json, answered
+
+router = APIRouter(prefix="/apps/{app_id}", tags=["inside an app"])
+
+_MOST_LISTED = 200
+_MOST_SLOW = 20
+_SEND_RATE = Rate(60, 60)  # The worker applies no publish_rate to these.
+_LARGEST_REQUEST = 60 * 1024  # A control socket reads 64 KB.
+
+ChannelName = Annotated[str, Query(max_length=500)]
+
+
+class Event(Body):
+    channel: Annotated[str, Field(min_length=1)]
+    event: Annotated[str, Field(min_length=1)]
+    data: str
+
+
+@router.get("/channels")
+async def list_channels(app: OwnApp, console: Console, prefix: ChannelName = "") -> Response:
+    """Up to 200 occupied channels, the busiest first."""
+    request = {"command": "channels", "app": app.id, "prefix": prefix, "limit": _MOST_LISTED}
+    return as_json(answered(await console.workers.ask_one(request)))
+
+
+@router.get("/members")
+async def list_members(app: OwnApp, console: Console, channel: ChannelName) -> Response:
+    """Up to 200 members of a presence channel."""
+    request = {"command": "members", "app": app.id, "channel": channel, "limit": _MOST_LISTED}
+    return as_json(answered(await console.workers.ask_one(request)))
+
+
+@router.get("/slowest")
+async def list_slowest_connections(app: OwnApp, console: Console) -> Response:
+    connections = await _from_all(console, app, "slowest", "connections")
+    connections.sort(key=lambda connection: -connection["queued_bytes"])
+    return as_json({"connections": connections[:_MOST_SLOW]})
+
+
+@router.get("/events")
+async def watch_events(
+    app: OwnApp, console: Console, after: Annotated[str, Query(max_length=20_000)] = ""
+) -> Response:
+    """The debug console. Poll with the last answer's `next`: workers record only until 5 s after a poll.
+
+    `skipped` counts all the events that were left out under load since the recording began.
+    """
+    cursors, workers = _parse_cursors(after), console.workers
+    names = await workers.names()
+    asked = (
+        workers.ask(name, {"command": "tap", "app": app.id, "after": cursors.get(name, 0)}) for name in names
+    )
+    answers = list(map(answered, await asyncio.gather(*asked)))
+    events = [event for answer in answers for event in answer["events"]]
+    return as_json(
+        {
+            "events": sorted(events, key=lambda event: event["time"]),
+            "skipped": sum(answer["skipped"] for answer in answers),
+            "next": ",".join(f"{name}={answer['next']}" for name, answer in zip(names, answers, strict=True)),
+        }
+    )
+
+
+@router.post("/events", status_code=204)
+async def send_event(app: OwnApp, body: Event, caller: SignedIn, console: Console) -> None:
+    """Publishes within the app's sizes and its plan's messages, at most 60 times a minute."""
+    console.doorman.throttle("events from the console", Check(f"send:{app.id}", _SEND_RATE))
+    request = {"command": "publish", "app": app.id, **body.model_dump()}
+    if len(json.dumps(request)) > _LARGEST_REQUEST:
+        raise Invalid(
+            ("data", f"the console sends at most {_LARGEST_REQUEST // 1024} KB; use an SDK for more")
+        )
+    _accepted(await console.workers.ask_one(request, repeatable=False), 422, "publish_refused")
+    await _record(console, caller, app, "app.publish", f"{body.event} on {body.channel}")
+
+
+@router.get("/deliveries")
+async def list_webhook_deliveries(app: OwnApp, console: Console) -> Response:
+    """Recent ones, newest first."""
+    deliveries = await _from_all(console, app, "deliveries", "deliveries")
+    return as_json({"deliveries": sorted(deliveries, key=lambda delivery: -delivery["time"])})
+
+
+@router.post("/deliveries/{delivery}/retry", status_code=204)
+async def retry_webhook_delivery(app: OwnApp, delivery: Name, caller: SignedIn, console: Console) -> None:
+    for name, answer in (await console.workers.ask_all({"command": "deliveries", "app": app.id})).items():
+        if any(known["id"] == delivery for known in answered(answer)["deliveries"]):
+            request = {"command": "retry", "app": app.id, "delivery": delivery}
+            _accepted(await console.workers.ask(name, request, repeatable=False), 409, "conflict")
+            return await _record(console, caller, app, "webhook.retry", delivery)
+    raise NotFound(f'there is no delivery "{delivery}"; only recent ones are kept')
+
+
+async def _from_all(console: Console, app: OwnApp, command: str, key: str) -> list[Json]:
+    answers = await console.workers.ask_all({"command": command, "app": app.id})
+    return [item for answer in answers.values() for item in answered(answer)[key]]
+
+
+def _accepted(answer: Json, status: int, cause: str) -> None:
+    if "error" in answer and "unanswered" not in answer:
+        raise Refused(status, cause, answer["error"])
+    answered(answer)
+
+
+def _parse_cursors(text: str) -> dict[str, int]:
+    try:
+        return {name: int(n) for name, _, n in (part.rpartition("=") for part in text.split(",") if part)}
+    except ValueError:
+        raise Invalid(("after", "expected the `next` of an earlier answer")) from None
+
+
+async def _record(console: Console, caller: SignedIn, app: OwnApp, action: str, detail: str) -> None:
+    record = console.registry.record_action
+    await asyncio.to_thread(record, action, app.id, account=app.account, detail=detail, actor=caller.actor)

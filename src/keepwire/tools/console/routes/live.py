@@ -1,0 +1,87 @@
+"""What is happening now, and what has been. A figure that cannot be had is null, never zero."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+
+from keepwire.tools.console.access import Operator, OwnApp, Scope, SignedIn
+from keepwire.tools.console.charts import Chart, Span
+from keepwire.tools.console.routes.monitoring import as_json, health
+from keepwire.tools.console.sampler import unused_app
+from keepwire.tools.console.services import Console
+from keepwire.tools.console.workers import Json, Unanswered
+
+router = APIRouter(tags=["figures"])
+
+Since = Annotated[int, Query(description="Leaves out points before this Unix time.")]
+
+
+@router.get("/health")
+async def show_health(_: Operator, console: Console) -> Response:
+    """/stats without the apps, from the reading that all pages share."""
+    return as_json(health(await console.sampler.recent(), console))
+
+
+@router.get("/endpoint")
+async def show_endpoint(_: SignedIn, console: Console) -> dict[str, str | None]:
+    """Where clients connect: the setting `public_url`, or else the first listening address."""
+    settings = console.settings
+    if settings.public_url:
+        return {"url": settings.public_url}
+    addresses = (await console.sampler.recent()).keeper.get("addresses", {}).get("public", ())
+    address = next((address for address in addresses if not address.startswith("unix:")), None)
+    return {"url": address and f"http://{address}{settings.path_prefix}"}
+
+
+@router.get("/activity")
+async def show_activity(account: Scope, console: Console) -> Response:
+    """Connections, channels and messages a second: in all, and for each app that has been used."""
+    own = await _app_ids(account, console)
+    sample, rates = await console.sampler.recent(), console.recorder.rates
+    if sample.error:
+        raise Unanswered(sample.error)
+    apps = {
+        app_id: {
+            "connections": app["connections"],
+            "channels": app["occupancy"]["channels"],
+            "messages": None if rates is None else round(rates.get(app_id, 0), 2),
+        }
+        for app_id, app in sample.apps.items()
+        if own is None or app_id in own
+    }
+    totals: Json = {name: sum(app[name] for app in apps.values()) for name in ("connections", "channels")}
+    totals["messages"] = None if rates is None else round(sum(rates.get(app_id, 0) for app_id in apps), 2)
+    return as_json({"totals": totals, "apps": apps})
+
+
+@router.get("/charts")
+async def show_charts(account: Scope, console: Console, span: Span = "30m", since: Since = 0) -> Chart:
+    return await _chart(console, span, await _app_ids(account, console), since)
+
+
+@router.get("/apps/{app_id}/charts")
+async def show_app_charts(app: OwnApp, console: Console, span: Span = "30m", since: Since = 0) -> Chart:
+    return await _chart(console, span, [app.id], since)
+
+
+@router.get("/apps/{app_id}/stats")
+async def show_app_stats(app: OwnApp, console: Console) -> Response:
+    """The app's entry of /stats, with its `messages` a second."""
+    sample, rates = await console.sampler.recent(), console.recorder.rates
+    if sample.error:
+        raise Unanswered(sample.error)
+    messages = None if rates is None else round(rates.get(app.id, 0), 2)
+    return as_json((sample.apps.get(app.id) or unused_app(app.id)) | {"messages": messages})
+
+
+async def _app_ids(account: str | None, console: Console) -> set[str] | None:
+    if account is None:
+        return None
+    return {app.id for app in await asyncio.to_thread(console.registry.apps, account)}
+
+
+async def _chart(console: Console, span: Span, apps: Iterable[str] | None, since: int) -> Chart:
+    return await asyncio.to_thread(console.charts.read, time.time(), span, apps, since)

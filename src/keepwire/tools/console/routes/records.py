@@ -1,0 +1,67 @@
+"""Usage by the day, and the log of admin actions."""
+
+from datetime import date
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Response
+from pydantic import BaseModel
+
+from keepwire.tenants import usage
+from keepwire.tools.console.access import Scope
+from keepwire.tools.console.services import Console
+
+router = APIRouter(tags=["usage and the log"])
+
+
+class DayOfUsage(BaseModel):
+    day: date
+    account: str | None
+    app: str
+    amounts: dict[str, int]
+
+
+class Action(BaseModel):
+    id: int
+    time: float
+    actor: str
+    action: str
+    target: str
+    account: str | None
+    detail: str
+
+
+def _usage(
+    account: Scope,
+    console: Console,
+    app: str | None = None,
+    since: date | None = None,
+    until: date | None = None,
+) -> list[usage.Usage]:
+    return console.registry.usage(account=account, app=app, since=since, until=until)
+
+
+Rows = Annotated[list[usage.Usage], Depends(_usage)]
+
+
+@router.get("/usage")
+def list_usage(rows: Rows) -> list[DayOfUsage]:
+    """Oldest first, in UTC days, with both `since` and `until` included."""
+    return [DayOfUsage(**row._asdict()) for row in rows]
+
+
+@router.get("/usage.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
+def export_usage(rows: Rows) -> Response:
+    headers = {"Content-Disposition": 'attachment; filename="usage.csv"'}
+    return Response(usage.as_csv(rows), headers=headers, media_type="text/csv")
+
+
+@router.get("/actions")
+def list_actions(
+    account: Scope,
+    console: Console,
+    limit: Annotated[int, Query(gt=0, le=1000)] = 100,
+    before: Annotated[int | None, Query(gt=0, lt=2**31)] = None,
+) -> list[Action]:
+    """Newest first. `before` is the last id of the page before."""
+    actions = console.registry.actions(account=account, limit=limit, before=before)
+    return [Action(**action._asdict()) for action in actions]

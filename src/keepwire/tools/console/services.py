@@ -1,0 +1,40 @@
+"""The parts that routes work with."""
+
+from collections import Counter
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from keepwire.settings.server import Settings
+from keepwire.tenants.registry import Registry
+from keepwire.tenants.sync import Sync
+from keepwire.tools.console.charts import Charts, Recorder
+from keepwire.tools.console.credentials import Credentials
+from keepwire.tools.console.doorman import Doorman
+from keepwire.tools.console.sampler import Sampler
+from keepwire.tools.console.workers import ClusterWorkers, Workers
+
+
+class Services:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.registry = Registry(settings)
+        self.sync = Sync(self.registry)
+        self.credentials = Credentials(self.registry)
+        self.doorman = Doorman(self.registry, self.credentials)
+        self.workers = Workers(settings.data_dir / "run", settings.workers)
+        self.sampler = self.machine_sampler = Sampler(self.workers)
+        if settings.redis:  # Only /metrics stays with this machine: Prometheus scrapes each, and adds up.
+            self.workers = ClusterWorkers(settings)
+            self.sampler = Sampler(self.workers)
+        self.charts = Charts(settings.data_dir)
+        self.recorder = Recorder(self.sampler, self.charts)
+        self.refusals: Counter[str] = Counter()
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+Console = Annotated[Services, Depends(_services)]

@@ -1,0 +1,23 @@
+import asyncio
+from pathlib import Path
+
+from keepwire.settings.server import Settings
+from keepwire.tools.doctor import host
+from keepwire.tools.doctor.finding import Finding
+from keepwire.tools.doctor.memory import check_memory
+from keepwire.tools.doctor.server import Server
+from keepwire.tools.doctor.services import check_services
+
+
+def examine(settings: Settings, root: Path = Path("/")) -> list[Finding]:
+    """Limits are the running server's own, since a login shell's are seldom the same."""
+    server = Server(settings)
+    return [
+        *server.check_health(),
+        *host.check_descriptors(settings, server.worker_pids, root),
+        *host.check_backlog(root),
+        *check_memory(settings, server.pid, root),
+        *server.check_send_path(),
+        *host.check_clock(host.clock_state()),
+        *asyncio.run(check_services(settings)),
+    ]

@@ -1,0 +1,193 @@
+"""Translates one app of Soketi or Sockudo, whose fields are nearly the same, in any of their spellings."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from keepwire.settings.tenancy import App, WebhookKind
+from keepwire.tools.importer.options import NO_EQUIVALENT, Findings, Note, Options, Unreadable, from_json
+from keepwire.tools.importer.sources import REFERENCE
+
+# Ours, how many of our units make one of theirs, and theirs.
+_SIZES = (
+    ("max_presence_members", 1, "max_presence_members_per_channel"),
+    ("max_member_size", 1024, "max_presence_member_size_in_kb"),
+    ("max_event_size", 1024, "max_event_payload_in_kb"),
+    ("max_batch", 1, "max_event_batch_size"),
+)
+_FIXED = {"max_channel_name_length": 200, "max_event_name_length": 200, "max_event_channels_at_once": 100}
+_RATES = {
+    "publish_rate": ("max_backend_events_per_second", "max_backend_events_per_sec"),
+    "read_rate": ("max_read_requests_per_second", "max_read_req_per_sec"),
+    "frame_rate": ("max_client_events_per_second", "max_client_events_per_sec"),
+}
+_BURST = App.model_fields["frame_burst"].default
+_PUBLISHED_SECRETS = ("app-secret", "demo-secret")
+
+
+@dataclass
+class Context:
+    """What the server around an app contributes to it."""
+
+    sockudo: bool
+    auth_deadline: float
+    sizes: dict[str, float] = field(default_factory=dict)  # For those that the app leaves out.
+    cache_ttl: float | None = None
+    batch_webhooks: bool = False
+
+
+def credentials(options: Options, prefix: str = "") -> dict[str, Any]:
+    values = {}
+    for name in ("id", "key", "secret"):
+        spellings = f"{prefix}{name}", f"{prefix}app_{name}"
+        values[name] = value = options.text(*spellings)
+        if value is None:
+            raise Unreadable(f"{prefix}{name.upper() if prefix else name} is missing")
+        if reference := REFERENCE.search(value):
+            raise Unreadable(f"{options.spelling(*spellings)} refers to {reference[1]}, which is not set")
+    return values
+
+
+def frame_limit(count: float, seconds: float) -> dict[str, Any]:
+    if count < 1 or seconds <= 0:
+        raise Unreadable(f"expected a positive rate, got {count:g} messages in {seconds:g} s")
+    unit, length = {1: ("s", 1), 60: ("min", 60)}.get(int(seconds), ("h", 3600))
+    return {
+        "frame_rate": f"{max(1, round(count * length / seconds))}/{unit}",
+        "frame_burst": max(int(count), _BURST),
+    }
+
+
+def translate(record: Any, context: Context, findings: Findings) -> None:
+    if not isinstance(record, dict):
+        raise Unreadable("expected each app to be an object with an id, a key and a secret")
+    name = str(Options(record).take("id", "app_id") or "?")
+    try:
+        app = _Translation(record, context)
+    except Unreadable as error:
+        findings.unreadable.append((name, str(error)))
+    else:
+        findings.apps.append(app.values)
+        findings.notes += [Note(name, setting, reason) for setting, reason in app.notes]
+
+
+def _flatten(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Sockudo's `policy`, where there is one, replaces the flat fields."""
+    policy = from_json(record.get("policy") or None, "policy")
+    if not isinstance(policy, dict):
+        return dict(record)
+    flat = {name: record.get(name) for name in ("id", "key", "secret", "enabled", "name")}
+    for name, value in policy.items():
+        flat |= (
+            value if name in ("limits", "features", "channels") and isinstance(value, dict) else {name: value}
+        )
+    return flat
+
+
+class _Translation:
+    def __init__(self, record: Mapping[str, Any], context: Context) -> None:
+        self._options = options = Options(_flatten(record))
+        self._context = context
+        self.notes: list[tuple[str, str]] = []
+        self.values = credentials(options)
+        self._features()
+        self._sizes()
+        self._rates()
+        hooks = enumerate(options.items("webhooks"))
+        self.values["webhooks"] = [hook for n, old in hooks if (hook := self._webhook(f"webhooks[{n}]", old))]
+        if any("subscription_count" in hook["events"] for hook in self.values["webhooks"]):
+            self.values["subscription_count"] = True
+        if self.values["secret"] in _PUBLISHED_SECRETS:
+            self.notes.append(("secret", "carried over, but anyone can look up this default; rotate it"))
+        options.take("created_at", "updated_at", "policy")
+        for name in options.unread():
+            recovery = name.startswith(("history", "connection_recovery"))
+            reason = "give channels history with the app's `channels` setting" if recovery else NO_EQUIVALENT
+            self.notes.append((name, reason))
+
+    def _features(self) -> None:
+        options, context, values = self._options, self._context, self.values
+        values["enabled"] = options.flag("enabled", default=not context.sockudo)
+        values["client_events"] = options.flag("enable_client_messages")
+        values["auth_deadline"] = (
+            context.auth_deadline if options.flag("enable_user_authentication") else None
+        )
+        if context.sockudo:
+            values["watchlists"] = options.flag("enable_watchlist_events")
+        if context.cache_ttl:
+            values["cache_ttl"] = context.cache_ttl
+        if name := options.text("name"):
+            values["name"] = name
+        origins = options.take("allowed_origins")
+        if isinstance(origins, str) and not re.match(r"\s*(\[|null$)", origins):
+            origins = [origin.strip() for origin in origins.split(",") if origin.strip()]
+        else:
+            origins = options.items("allowed_origins")
+        values["allowed_origins"] = [] if "*" in origins else origins
+
+    def _sizes(self) -> None:
+        connections = self._options.number("max_connections") or 0
+        self.values["max_connections"] = int(connections) if connections > 0 else None
+        for ours, unit, theirs in _SIZES:
+            size = self._size(theirs)
+            if size is not None and size * unit >= 1:
+                self.values[ours] = int(size * unit)
+            elif size is not None:
+                self._note([theirs], f"{ours} must be positive, so its default applies")
+        for theirs, fixed in _FIXED.items():
+            if self._size(theirs) not in (None, fixed):
+                self._note([theirs], f"this limit is always {fixed}")
+
+    def _size(self, name: str) -> float | None:
+        size = self._options.number(name)
+        return self._context.sizes.get(name) if size is None else size
+
+    def _rates(self) -> None:
+        for ours, theirs in _RATES.items():
+            rate = self._options.number(*theirs)
+            self.values[ours] = f"{int(rate)}/s" if rate and rate >= 1 else None
+            if rate == 0 and not self._context.sockudo:
+                self._note(theirs, "a rate of 0 refused everything, which keepwire has no setting for")
+            elif ours == "frame_rate" and rate and rate >= 1:
+                self.values |= frame_limit(int(rate), 1)
+        limit = Options(self._options.take_under("message_rate_limit."))
+        if limit.flag("enabled"):
+            self.values |= frame_limit(
+                limit.number("max_attempts") or 60, limit.number("decay_seconds") or 60
+            )
+        if self.values["client_events"] and not self.values["frame_rate"]:
+            self._note(
+                _RATES["frame_rate"], "it was unlimited; a socket may now send 20 a second (frame_rate)"
+            )
+
+    def _webhook(self, name: str, record: Any) -> dict[str, Any] | None:
+        if not isinstance(record, dict):
+            raise Unreadable(f"{name}: expected an object with a url")
+        options = Options(record)
+        kinds = [str(kind).replace("cache_missed", "cache_miss") for kind in options.items("event_types")]
+        events = [kind for kind in kinds if kind in get_args(WebhookKind)]
+        self.notes += [
+            (f"{name}: {kind}", "keepwire has no such event") for kind in kinds if kind not in events
+        ]
+        if not (url := options.text("url")) or not events:
+            reason = "it has no events" if url else "only URLs can be called, not Lambda functions"
+            self.notes.append((name, f"left out: {reason}"))
+            return None
+        prefix = options.text("filter.channel_name_starts_with", "filter.channel_prefix") or ""
+        suffix = options.text("filter.channel_name_ends_with", "filter.channel_suffix") or ""
+        headers = {header: str(value) for header, value in options.take_under("headers.").items()}
+        for rest in options.unread():
+            wider = "only a prefix and a suffix are carried over, so the webhook hears of more channels"
+            self.notes.append((f"{name}.{rest}", wider if rest.startswith("filter.") else NO_EQUIVALENT))
+        batch = self._context.batch_webhooks
+        return {
+            "url": url,
+            "events": events,
+            "channels": [f"{prefix}*{suffix}"],
+            "headers": headers,
+            "batch": batch,
+        }
+
+    def _note(self, names: list[str] | tuple[str, ...], reason: str) -> None:
+        self.notes.append((self._options.spelling(*names), reason))

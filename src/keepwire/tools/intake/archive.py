@@ -1,0 +1,96 @@
+"""The file that carries known series through an upgrade, a restart or a crash.
+
+In an upgrade two intakes serve for a moment, and either may be the one that stays. So each writes the file
+as it leaves, and one that finds the file written by another adds that to what it knows.
+"""
+
+import asyncio
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from keepwire.logs import log
+from keepwire.system import files
+from keepwire.tools.intake.churn import Churn
+from keepwire.tools.intake.ledger import Counts, Ledgers
+from keepwire.tools.intake.series import SavedSeries
+
+CountRows = list[tuple[str, str, int]]
+
+
+class _SavedApp(msgspec.Struct):
+    series: SavedSeries
+    churn: Churn
+    untold: CountRows  # Counted since the two processes last agreed. Only in a last save.
+
+
+class _Saved(msgspec.Struct):
+    version: Literal[1]
+    seed: int
+    apps: dict[str, _SavedApp]
+
+
+def as_rows(counts: Counts) -> CountRows:
+    return [(family, name, value) for (family, name), value in counts.items()]
+
+
+def as_counts(rows: CountRows) -> Counts:
+    return Counter({(family, name): value for family, name, value in rows})
+
+
+class Archive:
+    def __init__(self, path: Path, ledgers: Ledgers) -> None:
+        self.failures = 0
+        self._path = path
+        self._ledgers = ledgers
+        self._stamp: files.Stamp | None = None
+        self._told: dict[str, Counts] = {}
+        self._busy = asyncio.Lock()
+
+    def agree_on_counts(self) -> dict[str, CountRows]:
+        """Call it when the other process has, or is about to get, these very counts."""
+        self._told = {app_id: ledger.counts.copy() for app_id, ledger in self._ledgers}
+        return {app_id: as_rows(counts) for app_id, counts in self._told.items()}
+
+    async def save(self, *, last: bool = False) -> None:
+        await self.merge()
+        async with self._busy:
+            apps = {}
+            for app_id, ledger in self._ledgers:
+                untold = ledger.counts - self._told.get(app_id, Counter()) if last else Counter()
+                apps[app_id] = _SavedApp(ledger.series.save(), ledger.churn, as_rows(untold))
+                await asyncio.sleep(0)
+            content = msgspec.msgpack.encode(_Saved(1, self._ledgers.seed, apps))
+            try:
+                await asyncio.to_thread(files.replace, self._path, content)
+            except OSError as error:
+                self.failures += 1
+                log.occasionally("known series could not be saved", error=str(error))
+            self._stamp = files.stamp(self._path)
+
+    async def merge(self, *, first: bool = False) -> None:
+        """Costs one `stat` unless another process has written the file."""
+        async with self._busy:
+            if (stamp := files.stamp(self._path)) in (None, self._stamp):
+                return
+            self._stamp = stamp
+            try:
+                saved = msgspec.msgpack.decode(await asyncio.to_thread(self._path.read_bytes), type=_Saved)
+                if first:
+                    self._ledgers.seed = saved.seed
+                for app_id, app in saved.apps.items():
+                    await self._merge_app(app_id, app, first)
+            except (OSError, ValueError, IndexError, msgspec.DecodeError) as error:
+                self.failures += 1
+                log.warning("known series could not be read; they will count as new", error=str(error))
+
+    async def _merge_app(self, app_id: str, app: _SavedApp, first: bool) -> None:
+        ledger = self._ledgers[app_id]
+        if first:
+            ledger.churn = app.churn
+        else:
+            ledger.counts.update(as_counts(app.untold))
+        await ledger.series.merge(app.series)
+        ledger.use_rules(())  # So that the gate applies the app's rules to what came in.

@@ -1,0 +1,119 @@
+"""The only code that talks to VictoriaMetrics, VictoriaLogs and VictoriaTraces.
+
+A request to them is built from the app's id and from the tables in `routes`. No path, parameter or header
+of the client's is passed on unless it was asked for by name.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+from urllib.parse import urlencode
+
+import aiohttp
+from yarl import URL
+
+from keepwire.logs import log
+from keepwire.settings.intake import Intake
+from keepwire.tools.intake.refusals import Refused
+from keepwire.tools.intake.routes import Read, Signal, Write
+
+TENANT_LABEL = "kw_tenant"
+Pairs = Iterable[tuple[str, str]]
+
+_ABOUT_THE_CONTENT = (400, 413, 422)
+# These are 400s too. After a quote or a bracket come the client's own words, which may say anything.
+_WRONG_ADDRESS = re.compile(r'[^"[]*(unsupported path|unsupported URL|cannot parse path|auth error)')
+_NO_MEMORY = re.compile(r"not enough memory for processing \d+ data points")
+_PRIVATE = re.compile(
+    r'remoteAddr[:=] ?"[^"]*"[;,]? ?|requestURI[:=] ?\S+ ?|\b\d+(\.\d+){3}:\d+|\[[0-9a-f:]+:[0-9a-f:]+\]:\d+'
+)
+
+
+class Place(NamedTuple):
+    """An app, to the back ends that number their tenants."""
+
+    account: int
+    project: int
+
+    @classmethod
+    def of(cls, app_id: str) -> "Place":
+        """Stored data depends on this, so it can never change."""
+        if re.fullmatch(r"[1-9][0-9]{0,9}", app_id) and int(app_id) < 2**32:
+            return cls(int(app_id), 0)
+        digest = hashlib.sha256(app_id.encode()).digest()
+        return cls(int.from_bytes(digest[:4]), int.from_bytes(digest[4:8]) | 1)
+
+
+class Backends:
+    def __init__(self, settings: Intake) -> None:
+        self._cluster = settings.metrics_cluster
+        self.bases: dict[str, str] = {}  # By signal, and for reads by signal + "_read" where that is set.
+        for name in ("metrics", "logs", "traces", "metrics_read", "logs_read", "traces_read"):
+            if url := getattr(settings, f"{name}_url"):
+                self.bases[name] = str(URL(url).with_query(None).with_fragment(None)).rstrip("/")
+        # No limit here: requests are bounded for each app, and a shared pool would let one starve the rest.
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=15),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept-Encoding",),
+        )
+
+    def require(self, signal: Signal) -> None:
+        if signal not in self.bases:
+            raise Refused("not_found", f"this server has no back end for {signal}")
+
+    async def write(
+        self, app_id: str, route: Write, body: bytes, parameters: Pairs, headers: Mapping[str, str]
+    ) -> None:
+        url, policy = self._address(app_id, route, parameters)
+        try:
+            async with self.session.post(
+                url, data=body, headers={**headers, **policy}, allow_redirects=False
+            ) as answer:
+                if answer.status not in (200, 204):
+                    raise await failure(answer, route.signal, "backend_rejected")
+                await answer.read()
+        except aiohttp.ClientError as error:
+            raise unavailable(route.signal, type(error).__name__) from None
+
+    async def read(self, app_id: str, route: Read, parameters: Pairs) -> aiohttp.ClientResponse:
+        if route.signal == "traces":  # The Jaeger API looks only at the URL.
+            url, policy = self._address(app_id, route, parameters)
+            return await self.session.get(url, headers=policy, allow_redirects=False)
+        url, policy = self._address(app_id, route, ())
+        headers = {"Content-Type": "application/x-www-form-urlencoded", **policy}
+        form = urlencode(list(parameters), errors="replace").encode()
+        return await self.session.post(url, data=form, headers=headers, allow_redirects=False)
+
+    def _address(self, app_id: str, route: Write | Read, parameters: Pairs) -> tuple[URL, dict[str, str]]:
+        reading, query, headers = isinstance(route, Read), list(parameters), {}
+        base = (reading and self.bases.get(f"{route.signal}_read")) or self.bases[route.signal]
+        account, project = Place.of(app_id)
+        if route.signal != "metrics":
+            headers = {"AccountID": str(account), "ProjectID": str(project)}
+        elif self._cluster:
+            base += f"/{'select' if reading else 'insert'}/{account}:{project}/prometheus"
+        else:
+            query.append(("extra_label", f"{TENANT_LABEL}={app_id}"))
+        address = f"{base}{route.target}?{urlencode(query, errors='replace')}".removesuffix("?")
+        return URL(address, encoded=True), headers
+
+
+def unavailable(signal: Signal, why: str) -> Refused:
+    log.occasionally("a back end is unavailable", signal=signal, why=why)
+    return Refused("backend_down", f"the store for {signal} is unavailable; try again")
+
+
+async def failure(answer: aiohttp.ClientResponse, signal: Signal, cause: str) -> Refused:
+    """`cause` is for a fault in what the client sent. A back end's own words name addresses, so they go."""
+    text = (await answer.content.read(16 * 1024)).decode(errors="replace")
+    if found := re.search(r'"error":"((?:[^"\\]|\\.)*)', text):
+        text = re.sub(r'\\(["\\])', r"\1", found[1])
+    text = " ".join(_PRIVATE.sub("", text).split())
+    if answer.status not in _ABOUT_THE_CONTENT or _WRONG_ADDRESS.match(text):
+        return unavailable(signal, f"it answered {answer.status}")
+    if cause == "bad_query" and _NO_MEMORY.search(text):  # Alone, the same query may well succeed.
+        return Refused("too_many_queries", "the store has no memory to spare; try again, or ask for less")
+    return Refused(cause, f"the store for {signal} says: {text[:500]}")

@@ -1,0 +1,83 @@
+"""Reads bodies within a bound on memory, of which no app can take more than its share."""
+
+import asyncio
+from contextlib import suppress
+from types import TracebackType
+from typing import Self
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from keepwire.tools.intake.ledger import Ledger
+from keepwire.tools.intake.refusals import Refused
+
+_PATIENCE = 30.0
+_SHARE = 2  # Bodies of the largest size that one app may have in memory,
+_TOTAL = 16  # and that all may have together.
+_BROKEN = (web.RequestPayloadError, HttpProcessingError, ConnectionError)
+
+
+class Memory:
+    def __init__(self, max_body: int) -> None:
+        self.max_body = max_body
+        self.held = 0
+
+
+class Holding:
+    """What one request has in memory. Leaving the `with` gives it back."""
+
+    def __init__(self, memory: Memory, ledger: Ledger) -> None:
+        self._memory, self._ledger, self._held = memory, ledger, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.resize(0)
+
+    def resize(self, size: int) -> None:
+        change, self._held = size - self._held, size
+        self._memory.held += change
+        self._ledger.held_bytes += change
+
+    def check(self) -> None:
+        memory = self._memory
+        if self._ledger.held_bytes > _SHARE * memory.max_body or memory.held > _TOTAL * memory.max_body:
+            raise Refused("busy", "too much data is in progress at once; try again")
+
+    async def read(self, request: web.BaseRequest, limit: int) -> bytes:
+        check_length(request.content_length or 0, limit)
+        if _waits_for_leave(request):
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0
+        chunks, size = [], 0
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                while chunk := await request.content.readany():
+                    chunks.append(chunk)
+                    self.resize(size := size + len(chunk))
+                    check_length(size, limit)
+                    self.check()
+        except (TimeoutError, *_BROKEN):
+            raise Refused("slow_body", f"the whole body did not arrive within {_PATIENCE:g} s") from None
+        return b"".join(chunks)
+
+
+def check_length(length: int, limit: int) -> None:
+    if length > limit:
+        raise Refused("too_large", f"a body may have {limit} bytes; send smaller batches")
+
+
+async def discard(request: web.BaseRequest, limit: int) -> None:
+    """An agent that is cut off while it sends sees a network error, which it retries, not our answer."""
+    content = request.content
+    if (request.content_length or 0) > limit or (_waits_for_leave(request) and not content.total_bytes):
+        return
+    with suppress(TimeoutError, *_BROKEN):
+        async with asyncio.timeout(_PATIENCE):
+            while content.total_bytes <= limit and await content.readany():
+                pass
+
+
+def _waits_for_leave(request: web.BaseRequest) -> bool:
+    return request.headers.get("Expect", "").lower() == "100-continue"

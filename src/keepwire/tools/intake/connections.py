@@ -1,0 +1,191 @@
+"""The intake's connections: a bound on their number, and their passage to the next process in an upgrade.
+
+Between requests a connection holds no state, so its descriptor is all that has to move. Closing it instead
+would race with the client's next request.
+"""
+
+import asyncio
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from keepwire.logs import log
+from keepwire.system.sockets import bind_unix, connect_unix
+from keepwire.tools.intake.ledger import Counts
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+_KEEP_ALIVE = 620  # Longer than any agent or proxy keeps one, so that it is they who close.
+_AT_ONCE = 200  # Descriptors in one message.
+
+
+class Connection(web.RequestHandler):
+    def __init__(self, pool: "Connections") -> None:
+        super().__init__(
+            pool.server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=_KEEP_ALIVE,
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
+            max_line_size=32 * 1024,  # Queries come in URLs.
+            max_headers=64,
+            read_bufsize=64 * 1024,
+        )
+        self.idle = True  # No byte of a request has been read, and no answer is owed.
+        self._pool = pool
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._pool.add(self)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._pool.remove(self)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self.idle = self.idle and not data
+        super().data_received(data)
+
+    def log_exception(self, *args: Any, **kw: Any) -> None:
+        """aiohttp would log the bytes of a malformed request, and they may hold a token."""
+        self._pool.counts["refusals", "bad_http"] += 1
+
+
+class Connections:
+    server: web.Server
+
+    def __init__(self, limit: int, run_dir: Path, counts: Counts) -> None:
+        self.counts = counts
+        self.draining = False
+        self._limit = limit
+        self._all: set[Connection] = set()
+        # Those that may be closed to make room, each oldest first. The rest are serving a tenant.
+        self._refused: dict[Connection, None] = {}
+        self._spare: dict[Connection, None] = {}
+        self._listeners: list[asyncio.Server] = []
+        self._inbox_path = run_dir / f"intake-{os.getpid()}.heir"
+        self._inheriting: asyncio.Task[None] | None = None
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    async def start(self, listeners: list[socket.socket], handle: Handler) -> None:
+        self.server = web.Server(handle)
+        loop = asyncio.get_running_loop()
+        self._inheriting = asyncio.create_task(self._inherit(bind_unix(self._inbox_path, 0o600)))
+        for sock in listeners:
+            self._listeners.append(
+                await loop.create_server(lambda: Connection(self), sock=sock, backlog=4096)
+            )
+
+    def add(self, connection: Connection) -> None:
+        self._all.add(connection)
+        self._spare[connection] = None
+        if len(self._all) > self._limit:
+            evicted = next(iter(self._refused or self._spare))
+            self.counts["refusals", "max_connections"] += 1
+            self._drop(evicted)
+
+    def remove(self, connection: Connection) -> None:
+        self._all.discard(connection)
+        self.protect(connection)
+
+    def protect(self, connection: Connection) -> None:
+        self._refused.pop(connection, None)
+        self._spare.pop(connection, None)
+
+    def release(self, connection: Connection, *, refused: bool) -> None:
+        self.protect(connection)
+        if connection in self._all:
+            (self._refused if refused else self._spare)[connection] = None
+
+    def _drop(self, connection: Connection) -> None:
+        self.remove(connection)
+        if connection.transport:
+            connection.transport.abort()  # Closes our descriptor, and does not end a copy's connection.
+
+    async def drain(self, patience: float) -> None:
+        """Stops accepting, finishes the requests in progress, and passes the other connections on."""
+        self.draining = True
+        for listener in self._listeners:
+            listener.close()
+        if self._inheriting:
+            self._inheriting.cancel()
+        self._inbox_path.unlink(missing_ok=True)
+        heir = self._find_heir()
+        try:
+            async with asyncio.timeout(patience):
+                await asyncio.sleep(0.01)  # For connections that are accepted and not yet set up.
+                while self._all:
+                    self._pass_on_idle(heir)
+                    await asyncio.sleep(0.005)
+        except TimeoutError:
+            log.warning("requests were still in progress; their agents will retry", count=len(self._all))
+        for connection in list(self._all):
+            self._drop(connection)
+        if heir:
+            heir.close()
+
+    def _find_heir(self) -> socket.socket | None:
+        for path in self._inbox_path.parent.glob("intake-*.heir"):
+            try:
+                return connect_unix(path, timeout=0)
+            except ConnectionRefusedError:  # Left by a crash.
+                path.unlink(missing_ok=True)
+            except OSError:
+                pass
+        return None
+
+    def _pass_on_idle(self, heir: socket.socket | None) -> None:
+        idle = {
+            connection: transport.get_extra_info("socket").fileno()
+            for connection in self._all
+            if connection.idle
+            and (transport := connection.transport)
+            and not (transport.is_closing() or transport.get_write_buffer_size())
+        }
+        batch = list(idle)[:_AT_ONCE]
+        try:
+            if heir and batch:
+                socket.send_fds(heir, [b"."], [idle[connection] for connection in batch])
+        except BlockingIOError:
+            return
+        except OSError as error:
+            log.occasionally("idle connections could not be passed on", error=str(error))
+        for connection in batch:
+            self._drop(connection)
+
+    async def _inherit(self, inbox: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        with inbox:
+            while True:
+                try:
+                    giver, _ = await loop.sock_accept(inbox)
+                except OSError:
+                    await asyncio.sleep(0.1)
+                    continue
+                with giver:
+                    await self._take_from(giver)
+
+    async def _take_from(self, giver: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                data, descriptors, _, _ = socket.recv_fds(giver, 1, _AT_ONCE)
+            except BlockingIOError:
+                await asyncio.sleep(0.005)
+                continue
+            except OSError:
+                return
+            if not data:
+                return
+            for descriptor in descriptors:
+                with suppress(OSError):
+                    await loop.connect_accepted_socket(
+                        lambda: Connection(self), socket.socket(fileno=descriptor)
+                    )

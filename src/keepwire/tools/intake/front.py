@@ -1,0 +1,172 @@
+"""Takes each request through the same steps: its route, its token, its tenant's standing and share."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import cast
+from urllib.parse import quote
+
+from aiohttp import web
+
+from keepwire.limits.bucket import Bucket
+from keepwire.logs import log
+from keepwire.settings.intake import Intake, TokenKind
+from keepwire.tools.intake import bodies, otlp, routes
+from keepwire.tools.intake.access import Access, Grant
+from keepwire.tools.intake.backends import Backends, Place
+from keepwire.tools.intake.connections import Connection, Connections
+from keepwire.tools.intake.ledger import NOBODY, Ledger, Ledgers
+from keepwire.tools.intake.reads import Reader
+from keepwire.tools.intake.refusals import Refused, status_and_headers
+from keepwire.tools.intake.routes import Read, Write
+from keepwire.tools.intake.writes import PROTOBUF, Writer, check_format
+
+# No status quiets every agent, but each waits for its answer. Beyond this pace, a refusal is held back.
+_REFUSAL_PACE = Bucket(per_second=2, burst=100)
+_HOLD = 1.0
+_VALIDATE = "/validate-token"
+
+
+@dataclass(slots=True)
+class _Visit:
+    request: web.BaseRequest
+    connection: Connection
+    ledger: Ledger
+    route: Write | Read | None = None
+
+
+@dataclass
+class Front:
+    settings: Intake
+    access: Access
+    ledgers: Ledgers
+    backends: Backends
+    writer: Writer
+    reader: Reader
+    memory: bodies.Memory
+    connections: Connections
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        visit = _Visit(request, cast(Connection, request.protocol), self.ledgers[NOBODY])
+        visit.connection.idle, refused = False, None
+        try:
+            response = await self._serve(visit)
+        except Refused as error:
+            refused = Refused(error.cause, error.message, error.retry_after)  # Its traceback holds the body.
+        except Exception:  # noqa: BLE001 - a 500 would make some agents discard their data.
+            log.exception("a request failed", path=request.rel_url.raw_path[:100])
+            refused = Refused("internal", "something went wrong here; try again")
+        self.connections.release(visit.connection, refused=refused is not None)
+        if refused:
+            response = await self._refuse(visit, refused)
+        if self.connections.draining or not request.content.is_eof():
+            response.force_close()
+        try:
+            await response.prepare(request)
+            await response.write_eof()
+        except ConnectionError:
+            return response
+        visit.connection.idle = request.content.is_eof()
+        return response
+
+    async def _serve(self, visit: _Visit) -> web.StreamResponse:
+        request, path = visit.request, visit.request.rel_url.raw_path
+        if path == "/up":
+            return web.Response(text="OK\n")
+        if path == "/heartbeat":
+            return self._heartbeat(self._identify(visit))
+        if path == _VALIDATE:
+            return await self._validate(visit)
+        route = visit.route = routes.find(path)
+        grant = self._identify(visit)
+        if route is None:
+            raise Refused("not_found", "the intake has no such path")
+        role: TokenKind = "write" if isinstance(route, Write) else "read"
+        self.access.check(grant, role)
+        self.backends.require(route.signal)
+        if route is routes.REMOTE_WRITE and request.method == "GET":
+            # Vector's health check, or a vmagent asking whether it may send zstd.
+            return web.Response(text="1" if "get_vm_proto_version" in request.query else "OK\n")
+        if request.method not in (("POST", "PUT") if role == "write" else ("GET", "POST")):
+            raise Refused("bad_method", f"this path takes {'POST' if role == 'write' else 'GET or POST'}")
+        ledger = visit.ledger
+        if ledger.requests[role] >= self.settings.max_app_requests:
+            raise Refused("busy", f"this app has {self.settings.max_app_requests} requests in progress")
+        ledger.requests[role] += 1
+        self.connections.protect(visit.connection)
+        try:
+            with bodies.Holding(self.memory, ledger) as holding:
+                if isinstance(route, Read):
+                    return await self.reader.read(request, route, grant.policy.settings, ledger, holding)
+                await self.access.take_turn(grant)
+                return await self.writer.write(request, route, grant.policy, ledger, holding)
+        finally:
+            ledger.requests[role] -= 1
+
+    def _identify(self, visit: _Visit) -> Grant:
+        grant = self.access.identify(visit.request.headers.get("Authorization", ""))
+        visit.ledger = self.ledgers[grant.policy.settings.id]
+        return grant
+
+    def _heartbeat(self, grant: Grant) -> web.Response:
+        """For people and their scripts, not for agents, so it can say 402."""
+        policy, account = grant.policy, grant.policy.quota.account
+        if not account or time.time() < policy.quota.expires_at:
+            self.access.check_standing(policy)
+            return web.Response(text="OK\n")
+        outcome = "refused until it is renewed"
+        if time.time() < (cut_off_at := self.access.cut_off_at(policy)):
+            self.access.check_standing(policy)
+            last = datetime.fromtimestamp(min(cut_off_at, 2**37), UTC)
+            outcome = f"still taken until {last:%Y-%m-%d %H:%M} UTC"
+        text = f"this app's plan expired on {account.expires}; telemetry is {outcome}\n"
+        return web.Response(status=402, text=text, headers={"X-Keepwire-Cause": "plan_expired"})
+
+    async def _validate(self, visit: _Visit) -> web.Response:
+        """For nginx's auth_request, which sends the headers of a write and not its body."""
+        headers = visit.request.headers
+        path = headers.get("X-Original-URI", "/api/v1/write").partition("?")[0]
+        route = visit.route = routes.WRITES.get(path)
+        grant = self._identify(visit)
+        if route is None:
+            raise Refused("not_found", "the intake has no such path to write to")
+        self.access.check(grant, "write")
+        await self.access.take_turn(grant)
+        check_format(route, headers)
+        bodies.check_length(_original_length(visit.request), self.settings.max_body_size)
+        account, project = Place.of(grant.policy.settings.id)
+        policy = {"Tenant": quote(grant.policy.settings.id, safe=""), "Account": account, "Project": project}
+        return web.Response(
+            status=204, headers={f"X-Keepwire-{key}": str(each) for key, each in policy.items()}
+        )
+
+    async def _refuse(self, visit: _Visit, refused: Refused) -> web.Response:
+        request, ledger, route = visit.request, visit.ledger, visit.route
+        for_nginx = request.rel_url.raw_path == _VALIDATE
+        if refused.cause != "slow_body":
+            await bodies.discard(request, 4 * self.settings.max_body_size)
+        size = _original_length(request) if for_nginx else request.content.total_bytes
+        ledger.counts["refusals", refused.cause] += 1
+        ledger.counts["refused_bytes", refused.cause] += size
+        if (calm_at := _REFUSAL_PACE.take(ledger.calm_at, time.monotonic())) is None:
+            await asyncio.sleep(_HOLD)
+        else:
+            ledger.calm_at = calm_at
+
+        status, headers = status_and_headers(refused, route, self.settings)
+        if for_nginx:  # It turns any status but 401 and 403 into 500.
+            headers |= {"X-Keepwire-Status": str(status), "X-Keepwire-Reason": refused.message}
+            return web.Response(status=401 if status == 401 else 403, headers=headers)
+        if isinstance(route, Read):
+            answer = {"status": "error", "errorType": refused.cause, "error": refused.message}
+            return web.json_response(answer, status=status, headers=headers)
+        if route and route.format == "otlp" and request.headers.get("Content-Type") == PROTOBUF:
+            body = otlp.failure(refused.message)
+            return web.Response(status=status, body=body, content_type=PROTOBUF, headers=headers)
+        return web.Response(status=status, text=f"{refused.message}\n", headers=headers)
+
+
+def _original_length(request: web.BaseRequest) -> int:
+    text = request.headers.get("X-Original-Length", "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 12 else 0

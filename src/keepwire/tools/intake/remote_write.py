@@ -1,0 +1,110 @@
+"""Prometheus remote write 1.0, which is also what every other metrics format is turned into.
+
+The same bytes are read through several partial schemas, so that the parser's C does the work and no Python
+runs for each label or sample:
+
+    WriteRequest {1 timeseries, 3 metadata}    Label {1 name, 2 value}
+    TimeSeries {1 labels, 2 samples, 3 exemplars, 4 histograms}    Sample {1 value, 2 milliseconds}
+"""
+
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from keepwire.tools.intake.protobuf import Schemas, Walker, build_messages, corrupt, field, too_many, varint
+from keepwire.tools.intake.refusals import Refused
+
+NAME = b"__name__"
+PART_SIZE = 4 * 1024 * 1024  # The most that is parsed at once.
+
+_SCHEMAS: Schemas = {
+    "Opaque": [("timeseries", 1, True, None)],
+    "Labelled": [("timeseries", 1, True, "RawLabels")],
+    "RawLabels": [("labels", 1, True, None)],
+    # Declared as one series, so that the parser merges them all and their samples form one list.
+    "Merged": [("timeseries", 1, False, "Samples")],
+    "Samples": [("label", 1, False, None), ("samples", 2, True, None), ("histograms", 4, True, None)],
+    "Labels": [("labels", 1, True, "Label")],
+    "Label": [("name", 1, False, None), ("value", 2, False, None)],
+}
+_MESSAGES = build_messages(_SCHEMAS)
+
+
+def _parse(schema: str, data: bytes) -> Any:
+    try:
+        return _MESSAGES[schema].FromString(data)
+    except DecodeError:
+        raise corrupt() from None
+
+
+def parts(request: bytes, max_series: int) -> Iterator[bytes]:
+    """The request, cut between series into requests of at most PART_SIZE."""
+    begun = done = 0
+    if len(request) > PART_SIZE:
+        for _, _, end in Walker(max_series).spans(memoryview(request)):
+            if end - begun > PART_SIZE and done > begun:
+                yield request[begun:done]
+                begun = done
+            if end - begun > PART_SIZE:
+                break
+            done = end
+    if len(request) - begun > PART_SIZE:
+        raise Refused("too_large", f"one series may take {PART_SIZE} bytes of a request")
+    yield request[begun:]
+
+
+def label_sets(request: bytes, room: int, max_series: int) -> tuple[bytes, Sequence[bytes]]:
+    """The labels of all series together, and each one's: a TimeSeries that holds nothing else."""
+    message = _parse("Labelled", request)
+    if len(message.timeseries) > room:
+        raise too_many(max_series)
+    message.DiscardUnknownFields()
+    together = message.SerializeToString()
+    return together, _parse("Opaque", together).timeseries  # Not a list, whose copies would cost fresh pages.
+
+
+def labels_of(label_set: bytes, at_most: int) -> list[tuple[bytes, bytes]]:
+    return [(label.name, label.value) for label in _parse("Labels", label_set).labels[:at_most]]
+
+
+def count_samples(request: bytes) -> int:
+    merged = _parse("Merged", request).timeseries
+    return len(merged.samples) + len(merged.histograms)
+
+
+def only(request: bytes, wanted: Iterable[bool]) -> bytes:
+    """The request with just the wanted series. Its metadata stays."""
+    message = _parse("Opaque", request)
+    kept = list(compress(message.timeseries[:], wanted))
+    del message.timeseries[:]
+    message.timeseries.extend(kept)
+    return bytes(message.SerializeToString())
+
+
+def encode_series(labels: Mapping[bytes, bytes], value: float, milliseconds: int) -> bytes:
+    """A whole request of one sample. Requests can be joined end to end."""
+    encoded = [field(1, field(1, name) + field(2, text)) for name, text in sorted(labels.items()) if text]
+    encoded.append(field(2, b"\x09" + struct.pack("<d", value) + b"\x10" + varint(milliseconds)))
+    return field(1, b"".join(encoded))
+
+
+def too_large(limit: int) -> Refused:
+    return Refused("too_large", f"the series take more than {limit} bytes; send smaller batches")
+
+
+def gather(series: Iterable[bytes], max_size: int) -> Iterator[bytes]:
+    """Joins what `encode_series` made into requests that are quick to check."""
+    part, total = bytearray(), 0
+    for each in series:
+        part += each
+        total += len(each)
+        if total > max_size:
+            raise too_large(max_size)
+        if len(part) > PART_SIZE // 4:
+            yield bytes(part)
+            part.clear()
+    if part:
+        yield bytes(part)

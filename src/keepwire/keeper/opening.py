@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from keepwire.keeper.estate import Address, Estate, Plan
+from keepwire.system import files
 from keepwire.system.sockets import bind_tcp, bind_unix
 from keepwire.system.systemd import activated_sockets
 
@@ -30,11 +31,8 @@ def open_estate(plan: Plan) -> Estate:
 
 
 def publish_settings(estate: Estate) -> None:
-    """For other commands, which then need only the data folder."""
-    draft = estate.run_dir / "settings.draft"
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        json.dump(estate.plan["settings"], file)
-    draft.replace(estate.run_dir / "settings.json")
+    """Save the settings in the data folder, so that other commands need no --config."""
+    files.replace(estate.run_dir / "settings.json", json.dumps(estate.plan["settings"]).encode())
 
 
 def is_served(data_dir: Path) -> bool:

@@ -117,7 +117,7 @@ def ask(path: StrPath, request: dict[str, Any], timeout: float) -> dict[str, Any
     deadline = time.monotonic() + timeout
     with connect_unix(path, timeout) as sock:
         with contextlib.suppress(ConnectionError):  # A refusal may be waiting to be read.
-            sock.sendall(_encode(request))
+            sock.sendall(_encode_request(request))
         line = bytearray()
         while not line.endswith(b"\n"):
             sock.settimeout(max(deadline - time.monotonic(), 0.001))
@@ -128,8 +128,31 @@ def ask(path: StrPath, request: dict[str, Any], timeout: float) -> dict[str, Any
             if not data or len(line) > MAX_ANSWER_BYTES:
                 raise ConnectionError(f"{path} gave no complete answer")
             line += data
+    return _decode_answer(path, bytes(line))
+
+
+async def ask_async(path: StrPath, request: dict[str, Any]) -> dict[str, Any]:
+    """`ask` for an event loop. The caller sets the timeout, and retries if the backlog is full."""
+    reader, writer = await asyncio.open_unix_connection(sock=connect_unix(path, 0), limit=MAX_ANSWER_BYTES)
     try:
-        return _decode(bytes(line))
+        writer.write(_encode_request(request))
+        line = await reader.readuntil(b"\n")
+    except (asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+        raise ConnectionError("it gave no complete answer") from None
+    finally:
+        writer.close()
+    return _decode_answer(path, line)
+
+
+def _encode_request(request: dict[str, Any]) -> bytes:
+    """Compact UTF-8, because ASCII escapes could take an event's text over MAX_REQUEST_BYTES."""
+    text = json.dumps(request, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def _decode_answer(path: StrPath, line: bytes) -> dict[str, Any]:
+    try:
+        return _decode(line)
     except ValueError as error:
         raise ConnectionError(f"{path} is not a control socket: {error}") from None
 

@@ -1,11 +1,6 @@
-"""The small files through which the store and the workers hear of each other."""
+"""Creating and replacing the small files that processes share, and noticing when they change."""
 
-import fcntl
 import os
-import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 Stamp = tuple[int, int, int]
@@ -34,38 +29,27 @@ def make_file(path: Path) -> None:
         _give_to_folders_owner(path)
 
 
-def replace(path: Path, content: bytes, *, durable: bool = False) -> None:
-    """A reader sees the old content or the new, never a part."""
-    make_folder(path.parent)
-    descriptor, name = tempfile.mkstemp(".tmp", ".", path.parent)
-    draft = Path(name)
+def replace(path: Path, content: bytes, *, durable: bool = False, private: bool = True) -> None:
+    """Write a file atomically: a reader sees the old content or the new, never a part.
+
+    A `private` file is for the folder's owner alone, and its folder is created if need be.
+    Any other gets the permissions that the umask allows.
+    """
+    if private:
+        make_folder(path.parent)
+    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)
             if durable:
                 file.flush()
                 os.fsync(descriptor)
-        _give_to_folders_owner(draft)
+        if private:
+            _give_to_folders_owner(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def locked(path: Path, timeout: float = 10) -> Iterator[None]:
-    """Keeps out other threads and processes. The timeout is for a holder that is frozen."""
-    make_file(path)
-    deadline = time.monotonic() + timeout
-    with path.open("rb") as file:
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"another process has held {path} for {timeout:g} s") from None
-                time.sleep(0.005)
-        yield
 
 
 def _give_to_folders_owner(path: Path) -> None:

@@ -5,6 +5,7 @@ import logging
 import os
 from pathlib import Path
 
+from keepwire.system import files
 from keepwire.system.launch import take_descriptors
 from keepwire.system.sockets import StrPath
 from keepwire.system.systemd import notify
@@ -55,11 +56,7 @@ class Supervision:
 
     def _write_pid_file(self, pid: int) -> None:
         if self._pid_file:
-            draft = self._pid_file.with_name(f".{self._pid_file.name}.{os.getpid()}")
             try:
-                draft.write_text(f"{pid}\n")
-                draft.replace(self._pid_file)
+                files.replace(self._pid_file, b"%d\n" % pid, private=False)
             except OSError as error:
-                with contextlib.suppress(OSError):
-                    draft.unlink()
                 raise OSError(error.errno, f"cannot write {self._pid_file}: {error.strerror}") from error

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from keepwire.settings.server import Settings
-from keepwire.system.control import ask
+from keepwire.system.control import ask_async
 from keepwire.tools.console.workers import ANSWER_TIMEOUT, Json
 
 _APP_GAUGES = {
@@ -38,7 +38,7 @@ async def ask_intake(settings: Settings, request: Json) -> Json:
         async with asyncio.timeout(ANSWER_TIMEOUT):
             while True:
                 try:
-                    return await asyncio.to_thread(ask, path, request, ANSWER_TIMEOUT)
+                    return await ask_async(path, request)
                 except OSError as error:
                     cause = error.strerror or cause
                 await asyncio.sleep(0.1)  # In an upgrade, its successor is about to answer.

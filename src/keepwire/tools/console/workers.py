@@ -10,12 +10,11 @@ import msgspec
 
 from keepwire.settings.addresses import machine_name
 from keepwire.settings.server import Settings
-from keepwire.system.sockets import connect_unix
+from keepwire.system.control import ask_async
 
 Json = dict[str, Any]
 
 ANSWER_TIMEOUT = 2.0
-_MAX_ANSWER_BYTES = 64 * 1024 * 1024
 _MAX_QUESTIONS = 16  # A control socket refuses its 33rd client, and in an upgrade two consoles ask.
 
 
@@ -37,7 +36,7 @@ class Workers:
         return list(self._paths)
 
     async def ask(self, name: str, request: Json, *, repeatable: bool = True) -> Json:
-        return await _persist(name, partial(self._in_turn, self._paths[name], request), repeatable)
+        return await _ask_with_retries(name, partial(self._in_turn, self._paths[name], request), repeatable)
 
     async def ask_one(self, request: Json, *, repeatable: bool = True) -> Json:
         """For what any worker does for the whole cluster: channels, members, a publish."""
@@ -56,11 +55,13 @@ class Workers:
         return {"apps": {}}
 
     async def keeper_status(self) -> Json:
-        return await _persist("the keeper", partial(self._in_turn, self._keeper, {"command": "status"}))
+        return await _ask_with_retries(
+            "the keeper", partial(self._in_turn, self._keeper, {"command": "status"})
+        )
 
     async def _in_turn(self, path: Path, request: Json) -> Json:
         async with self._turns[path]:
-            return await _exchange(path, request)
+            return await ask_async(path, request)
 
 
 class ClusterWorkers(Workers):
@@ -79,7 +80,7 @@ class ClusterWorkers(Workers):
     async def ask(self, name: str, request: Json, *, repeatable: bool = True) -> Json:
         if name in self._paths:
             return await super().ask(name, request, repeatable=repeatable)
-        return await _persist(name, partial(self._inquirer.ask, name, request), repeatable)
+        return await _ask_with_retries(name, partial(self._inquirer.ask, name, request), repeatable)
 
     async def distinct(self, apps: Sequence[str]) -> Json:
         return await self._ask_redis("apps", partial(self._inquirer.distinct, apps))
@@ -89,10 +90,12 @@ class ClusterWorkers(Workers):
         async def attempt() -> Json:
             return {key: await question()}
 
-        return await _persist("Redis", attempt, repeatable=False)
+        return await _ask_with_retries("Redis", attempt, repeatable=False)
 
 
-async def _persist(name: str, attempt: Callable[[], Awaitable[Json]], repeatable: bool = True) -> Json:
+async def _ask_with_retries(
+    name: str, attempt: Callable[[], Awaitable[Json]], repeatable: bool = True
+) -> Json:
     cause = f"no answer within {ANSWER_TIMEOUT:g} s"
     try:
         async with asyncio.timeout(ANSWER_TIMEOUT):
@@ -113,16 +116,3 @@ def answered(answer: Json) -> Json:
     if "error" in answer:
         raise Unanswered(answer["error"])
     return answer
-
-
-async def _exchange(path: Path, request: Json) -> Json:
-    sock = connect_unix(path, timeout=0)
-    reader, writer = await asyncio.open_unix_connection(sock=sock, limit=_MAX_ANSWER_BYTES)
-    try:
-        writer.write(msgspec.json.encode(request) + b"\n")
-        line = await reader.readline()
-    finally:
-        writer.close()
-    if not line.endswith(b"\n"):
-        raise ConnectionError("it closed the connection")
-    return msgspec.json.decode(line, type=Json)

@@ -1,6 +1,5 @@
 """Reads settings. Flags beat variables, which beat the file."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -14,24 +13,23 @@ from pydantic import ValidationError
 from keepwire.settings.errors import SettingsError, explain, nearest
 from keepwire.settings.server import Settings, default_data_dir
 from keepwire.settings.tenancy import App
+from keepwire.settings.text import decode
 
 _TABLES = {"apps", "accounts", "plans", "channels", "webhooks", "intake"}
 _SERVER_VARIABLES = {f"KEEPWIRE_{name.upper()}": name for name in Settings.model_fields.keys() - _TABLES}
 _APP_VARIABLES = {f"KEEPWIRE_APP_{name.upper()}": name for name in App.model_fields.keys() - _TABLES}
-# Kubernetes and Docker links set these for any service called keepwire.
-_SERVICE_LINK = re.compile(r"KEEPWIRE_(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)")
+# Kubernetes and Docker links inject these for any service called keepwire. They are not settings.
+_SERVICE_LINK = re.compile(r"KEEPWIRE_(\w+_)?(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP)\w*=|PORT=tcp://)")
 
 
 def read_text(path: Path) -> str:
     """A text file as Windows, macOS or Linux saved it."""
     try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
+        return decode(path.read_bytes())
     except OSError as error:
         raise SettingsError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise SettingsError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
 
 
@@ -95,7 +93,7 @@ def _add_variables(values: dict[str, Any], environ: Mapping[str, str]) -> dict[s
         value = value.strip()  # An .env file from Windows leaves a carriage return.
         if not variable.startswith("KEEPWIRE_") or variable == "KEEPWIRE_CONFIG" or not value:
             continue
-        if _SERVICE_LINK.fullmatch(variable) or value.startswith("tcp://"):
+        if _SERVICE_LINK.match(f"{variable}={value}"):
             continue
         if name := _SERVER_VARIABLES.get(variable):
             values[name], names[name] = value, variable

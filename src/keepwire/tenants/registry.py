@@ -24,6 +24,7 @@ from keepwire.system import files
 from keepwire.tenants import actions, passwords, schema, usage
 from keepwire.tenants.catalog import Catalog
 from keepwire.tenants.errors import Conflict, Invalid, NotFound, StoreDown
+from keepwire.tenants.locks import locked
 from keepwire.tenants.roster import RosterFile, roster_path
 from keepwire.tenants.store import Store
 
@@ -313,7 +314,7 @@ class Registry:
     def write_roster(self) -> None:
         """Raises OSError too. The store is read under the lock, so an older roster never replaces a newer."""
         path = roster_path(self.settings)
-        with files.locked(path.with_suffix(".lock")):
+        with locked(path.with_suffix(".lock")):
             with self.store.read() as db:
                 revision = str(db.scalar(select(schema.state.c.revision)))
                 roster = RosterFile(

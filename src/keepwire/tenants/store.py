@@ -11,6 +11,7 @@ from keepwire.settings.server import Settings
 from keepwire.system import files
 from keepwire.tenants import migrations
 from keepwire.tenants.errors import Conflict, Invalid, StoreDown
+from keepwire.tenants.locks import locked
 
 _MIGRATION_LOCK = int.from_bytes(b"keepwire")
 _POSTGRES_DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "10000", "application_name": "keepwire"}
@@ -61,7 +62,7 @@ class Store:
     def migrate(self) -> None:
         if self._migrated:
             return
-        with self._typed_errors(), files.locked(self._lock) if self._file else nullcontext():
+        with self._typed_errors(), locked(self._lock) if self._file else nullcontext():
             if self._file:
                 files.make_file(self._file)
             with self._engine.begin() as db:

@@ -1,6 +1,5 @@
 """Reads what `keepwire import` is given, telling formats apart by their content."""
 
-import codecs
 import gzip
 import io
 import json
@@ -14,6 +13,7 @@ from typing import Any
 
 from dotenv.parser import parse_stream
 
+from keepwire.settings.text import decode
 from keepwire.tools.importer import tables
 from keepwire.tools.importer.options import Options, Unreadable
 
@@ -41,7 +41,7 @@ def read(given: Sequence[str], table: str | None, environ: Mapping[str, str]) ->
         if content.startswith(b"SQLite format 3\0"):
             sources.rows += tables.from_sqlite(path, table)
             continue
-        text = _decode(content)
+        text = _decode(path, content)
         if path.suffix == ".sql" or _SQL.search(text):
             sources.rows += tables.from_dump(source, text, table)
         elif path.suffix in (".json", ".toml") or _JSON.match(text) or _TOML.search(text):
@@ -77,13 +77,12 @@ def _content(path: Path) -> bytes:
     return content
 
 
-def _decode(content: bytes) -> str:
-    """Bytes that are not UTF-8, in a comment or another table's blob, matter only if an app uses them."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", "replace")
-    else:
-        text = content.decode("utf-8-sig", "surrogateescape")
-    return re.sub(r"\r\n?", "\n", text)
+def _decode(path: Path, content: bytes) -> str:
+    """Bytes that are not UTF-8 are kept: in a comment or another table's blob they do no harm."""
+    try:
+        return decode(content, "surrogateescape")
+    except UnicodeDecodeError as error:
+        raise Unreadable(f"{path}: not valid {error.encoding}; save the file as UTF-8") from None
 
 
 def _read_variables(path: Path, text: str, variables: dict[str, str], environ: Mapping[str, str]) -> None:

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import sqlglot
 from sqlalchemy import URL, Engine, create_engine, exc, inspect, literal_column, make_url, select
 from sqlalchemy import table as named_table
 from sqlglot import exp
+from sqlglot.tokens import Token, TokenType
 
 from keepwire.tenants.errors import Invalid
 from keepwire.tenants.store import first_line, postgres_engine
@@ -18,14 +20,10 @@ from keepwire.tools.importer.options import Unreadable
 Row = dict[str, Any]
 _USUAL_TABLES = ("apps", "applications")  # Soketi's and Sockudo's.
 
-_COMMENT = r"--[^\n]*+|/\*.*?\*/"
-_BETWEEN_STATEMENTS = re.compile(rf"(?:\s++|{_COMMENT}|[#\\][^\n]*+)*+", re.S)
-_STATEMENT = {
-    "mysql": re.compile(
-        rf"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|`[^`]*+`|{_COMMENT}|[^;])*+""", re.S
-    ),
-    "postgres": re.compile(rf"""(?:'[^']*+'|"[^"]*+"|(\$\w*\$).*?\1|{_COMMENT}|[^;])*+""", re.S),
-}
+# The rows after pg_dump's COPY are not SQL, so they are cut out before the rest is tokenized.
+_COPY = re.compile(
+    r"^(?P<statement>COPY\s[^;]*\sFROM\s+stdin[^;]*);(?P<data>.*?)(?P<end>\n\\\.|\Z)", re.I | re.M | re.S
+)
 _HEAD = re.compile(
     r"""(?P<verb>CREATE|INSERT|REPLACE|COPY)\s+(?:(?:UNLOGGED|TABLE|IF\s+NOT\s+EXISTS|IGNORE|INTO)\s+)*"""
     r"""(?:[`"]?[\w$-]+[`"]?\.)?[`"]?(?P<table>[\w$-]+)[`"]?\s*(?=\(|VALUES)""",
@@ -117,20 +115,30 @@ def from_dump(where: str, text: str, table: str | None) -> list[Row]:
 def _statements(where: str, text: str, dialect: str) -> Iterator[tuple[int, re.Match[str], str]]:
     """Each statement that makes or fills a table: its position, its head, and the data of a COPY."""
     at = 0
-    while at < len(text):
-        start = _end_of(_BETWEEN_STATEMENTS, text, at)
-        at = _end_of(_STATEMENT[dialect], text, start) + 1
-        if head := _HEAD.match(text[start : at - 1]):
-            data = ""
-            if head["verb"].upper() == "COPY":
-                if (end := text.find("\n\\.", at)) < 0:
-                    raise Unreadable(f"{where}: the dump is cut short, inside the data of {head['table']}")
-                data, at = text[at:end], end + 3
-            yield start, head, data
+    for copy in _COPY.finditer(text) if dialect == "postgres" else ():
+        yield from _split(text[at : copy.start()], at, dialect)
+        if head := _HEAD.match(copy["statement"]):
+            if not copy["end"]:
+                raise Unreadable(f"{where}: the dump is cut short, inside the data of {head['table']}")
+            yield copy.start(), head, copy["data"]
+        at = copy.end()
+    yield from _split(text[at:], at, dialect)
 
 
-def _end_of(pattern: re.Pattern[str], text: str, at: int) -> int:
-    return match.end() if (match := pattern.match(text, at)) else at
+def _split(sql: str, offset: int, dialect: str) -> Iterator[tuple[int, re.Match[str], str]]:
+    tokenizer = sqlglot.Dialect.get_or_raise(dialect).tokenizer()
+    with suppress(sqlglot.errors.TokenError):  # A dump that is cut short matters only within the app table.
+        tokenizer.tokenize(sql)
+    start, psql_line = None, None
+    for token in (*tokenizer.tokens, Token(TokenType.SEMICOLON, ";", start=len(sql))):
+        if token.token_type == TokenType.SEMICOLON:
+            if start is not None and (head := _HEAD.match(sql[start : token.start])):
+                yield offset + start, head, ""
+            start = None
+        elif start is None and token.token_type == TokenType.BACKSLASH:
+            psql_line = token.line  # A command such as \connect ends with its line, not a semicolon.
+        elif start is None and token.line != psql_line:
+            start = token.start
 
 
 def _copied(head: re.Match[str], data: str) -> tuple[list[str], list[list[Any]]]:

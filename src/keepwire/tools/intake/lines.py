@@ -1,11 +1,11 @@
 """The two formats made of lines: Prometheus's text, and logs as JSON lines."""
 
-import codecs
 import io
 import re
 from collections.abc import Iterator
 
 import msgspec
+import webencodings
 
 from keepwire.tools.intake.protobuf import too_many
 from keepwire.tools.intake.refusals import Refused
@@ -51,15 +51,24 @@ def json_lines(body: bytes, max_lines: int) -> tuple[list[bytes], int]:
 
 
 def _lines(body: bytes, limit: int) -> Iterator[tuple[int, bytes]]:
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        body = body.decode("utf-16", "replace").encode()
-    if b"\n" not in body:
+    body = _as_utf8(body)
+    if b"\n" not in body:  # Not universal newlines: a label's value may hold a bare carriage return.
         body = body.replace(b"\r", b"\n")
-    for number, line in enumerate(io.BytesIO(body.removeprefix(codecs.BOM_UTF8)), 1):
+    for number, line in enumerate(io.BytesIO(body), 1):
         if number > limit:
             raise too_many(limit)
         if line := line.strip():
             yield number, line
+
+
+def _as_utf8(body: bytes) -> bytes:
+    """In pieces, because a whole body could take four times its size as a str."""
+    pieces = (body[start : start + MAX_LINE] for start in range(0, len(body), MAX_LINE))
+    try:
+        texts, _ = webencodings.iter_decode(pieces, "utf-8", "surrogateescape")
+        return b"".join(text.encode(errors="surrogateescape") for text in texts)
+    except UnicodeError:
+        raise Refused("corrupt", "the body is not in the encoding that its byte-order mark names") from None
 
 
 def _is_log_entry(line: bytes) -> bool:

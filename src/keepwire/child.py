@@ -1,7 +1,7 @@
 """What a program needs from the keeper that started it.
 
-The keeper passes one variable, a JSON object of descriptor numbers. Over `link` the child sends lines
-of JSON, `ready` and `beat` among them, and the keeper sends orders. Keepers and children of different
+The keeper passes one variable, a JSON object of descriptor numbers. Over the socket `link`, the child sends
+lines of JSON, such as `ready` and `beat`, and the keeper sends commands. Keepers and children of different
 releases meet during an upgrade, so this protocol may only grow.
 """
 
@@ -34,8 +34,8 @@ class Child:
         self.listeners = {
             name: [socket.socket(fileno=fd) for fd in fds] for name, fds in given["listeners"].items()
         }
-        self._link = socket.socket(fileno=given["link"])
-        for sock in (self._link, *(sock for group in self.listeners.values() for sock in group)):
+        self._control = socket.socket(fileno=given["link"])
+        for sock in (self._control, *(sock for group in self.listeners.values() for sock in group)):
             sock.setblocking(False)
             sock.set_inheritable(False)
         plan = os.pread(given["plan"], os.fstat(given["plan"]).st_size, 0)
@@ -48,12 +48,12 @@ class Child:
         if "_KEEPWIRE_CHILD" not in os.environ:
             sys.exit("This program is started by `keepwire serve`.")
         given = json.loads(os.environ.pop("_KEEPWIRE_CHILD"))
-        if sys.platform == "linux":  # A child that hangs cannot notice that its link has closed.
+        if sys.platform == "linux":  # A child that hangs cannot notice that its socket has closed.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         # A terminal sends these to the whole group, and they are the keeper's to act on.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        _keep_last_words(given["stderr"])
+        _capture_crash_output(given["stderr"])
         child = cls(given)
         log.configure(child.name, child.settings.log_format)
         return child
@@ -62,14 +62,14 @@ class Child:
         """Reports ready, and returns when the program must drain and exit."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
-        loop.add_reader(self._link, self._read_order, on_order)
+        loop.add_reader(self._control, self._read_order, on_order)
         self.tell("ready")
         self._beat()
         await self._stop.wait()
 
     def tell(self, kind: str, **fields: Any) -> None:
         with suppress(OSError):
-            self._link.send(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+            self._control.send(json.dumps({"kind": kind, **fields}).encode() + b"\n")
 
     def _beat(self) -> None:
         self.tell("beat")
@@ -77,7 +77,7 @@ class Child:
 
     def _read_order(self, on_order: Order | None) -> None:
         try:
-            data, fds, _, _ = socket.recv_fds(self._link, 65536, 8)
+            data, fds, _, _ = socket.recv_fds(self._control, 65536, 8)
         except BlockingIOError:
             return
         except OSError:
@@ -91,7 +91,7 @@ class Child:
                 on_order(json.loads(line), fds)
 
 
-def _keep_last_words(real_stderr: int) -> None:
+def _capture_crash_output(real_stderr: int) -> None:
     """Standard error starts as a file that the keeper reads when we die, to report even a failed import.
 
     From here on only a fatal error goes there, or the stacks that SIGUSR1 asks for.

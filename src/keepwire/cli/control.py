@@ -9,7 +9,7 @@ import typer
 
 from keepwire.cli.common import ConfigOption, DataDirOption, JsonOption, ask_keeper, fail
 
-_UPGRADE_PATIENCE = 3600  # The keeper has its own timeouts, and always answers.
+_UPGRADE_TIMEOUT = 3600  # The keeper has its own timeouts, and always answers.
 
 
 def upgrade(config: ConfigOption = None, data_dir: DataDirOption = None, as_json: JsonOption = False) -> None:
@@ -17,7 +17,7 @@ def upgrade(config: ConfigOption = None, data_dir: DataDirOption = None, as_json
     if sys.platform != "linux":
         fail("an upgrade needs Linux; restart the server instead")
     folder = _folder(config, data_dir)
-    report = ask_keeper(folder, "upgrade", _UPGRADE_PATIENCE)
+    report = ask_keeper(folder, "upgrade", _UPGRADE_TIMEOUT)
     ask_keeper(folder, "status")  # The old keeper has stopped listening, so this waits for the new one.
     if as_json:
         print(json.dumps(report))
@@ -50,7 +50,7 @@ def status(config: ConfigOption = None, data_dir: DataDirOption = None, as_json:
 
 def stop(config: ConfigOption = None, data_dir: DataDirOption = None) -> None:
     """Drain the running server, and wait until it has stopped."""
-    from keepwire.keeper.opening import is_served
+    from keepwire.keeper.startup import is_served
 
     folder = _folder(config, data_dir)
     deadline = time.monotonic() + ask_keeper(folder, "stop")["stop_grace"] + 5

@@ -13,7 +13,7 @@ from keepwire import __version__
 from keepwire.cli.common import ConfigOption, DataDirOption, fail, reachable, read_settings
 
 if TYPE_CHECKING:
-    from keepwire.keeper.estate import Plan
+    from keepwire.keeper.state import LaunchPlan
     from keepwire.settings.server import Settings
     from keepwire.settings.tenancy import App
 
@@ -78,7 +78,7 @@ def serve(
 ) -> None:
     """Run the server."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # It means "upgrade", once there is a keeper.
-    from keepwire.keeper.opening import address_of, open_estate
+    from keepwire.keeper.startup import acquire_resources, address_of
     from keepwire.system.sockets import raise_descriptor_limit
 
     flags: dict[str, Any] = {"host": host, "port": port, "console_port": console_port, "data_dir": data_dir}
@@ -91,17 +91,17 @@ def serve(
         return
     raise_descriptor_limit()
     try:
-        estate = open_estate(plan)
+        state = acquire_resources(plan)
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
     first_app = _prepare_store(settings)
-    addresses = {name: [address_of(fd) for fd in estate.listeners[name]] for name in plan["listeners"]}
+    addresses = {name: [address_of(fd) for fd in state.listeners[name]] for name in plan["listeners"]}
     listing = "; ".join(f"{name} on {', '.join(each)}" for name, each in addresses.items())
     print(f"keepwire {__version__}: {listing}")
     if first_app:
         print(_snippets(settings, first_app, reachable(addresses["public"][0]), data_dir is not None))
     sys.stdout.flush()
-    estate.become_keeper()
+    state.exec_keeper()
 
 
 def check(config: ConfigOption = None) -> None:
@@ -131,7 +131,7 @@ def _checked(config: Path | None, flags: dict[str, Any]) -> "Settings":
     return settings
 
 
-def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "Plan":
+def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "LaunchPlan":
     from keepwire.settings.addresses import parse_listener
     from keepwire.system.launch import launch_command, working_directory
 
@@ -146,9 +146,10 @@ def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "
         if value is not None
     ]
     values, python = settings.model_dump(mode="json"), Path(sys.executable)
-    plan: Plan = {
+    plan: LaunchPlan = {
         "version": __version__,
-        # This very release, even after a `current` link moves on. The file itself links out of the venv.
+        # This very release, even after a `current` symlink moves. Only the folder is
+        # resolved, because the interpreter is a symlink out of the virtual environment.
         "python": str(python.parent.resolve() / python.name),
         "launch": [*launch_command(), "serve", *options],
         "directory": str(here),

@@ -4,22 +4,22 @@ import asyncio
 import os
 import sys
 
-from keepwire.keeper.estate import Estate
 from keepwire.keeper.keeper import Keeper
+from keepwire.keeper.state import KeeperState
 from keepwire.logs import log
 
 
-async def _keep(estate: Estate) -> int:
-    for fd in estate.descriptors():
+async def _keep(state: KeeperState) -> int:
+    for fd in state.descriptors():
         os.set_inheritable(fd, False)
-    return await Keeper(estate).run()
+    return await Keeper(state).run()
 
 
 def main() -> None:
-    estate = Estate.read(int(sys.argv[1]))
-    log.configure("keeper", estate.plan["settings"]["log_format"])
+    state = KeeperState.read(int(sys.argv[1]))
+    log.configure("keeper", state.plan["settings"]["log_format"])
     if "--dry-run" not in sys.argv:
-        status = asyncio.run(_keep(estate))
+        status = asyncio.run(_keep(state))
         log.flush(0.1)
         os._exit(status)  # Python's own exit would wait for a log pipe that nobody reads.
 

@@ -1,4 +1,4 @@
-"""Keeps one process at each post, answers the control socket, and stops everything in time."""
+"""Keeps each child running, answers the control socket, and stops everything in time."""
 
 import asyncio
 import os
@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from keepwire import __version__
-from keepwire.keeper.estate import SIGNALS, Estate
-from keepwire.keeper.opening import address_of, publish_settings
-from keepwire.keeper.processes import Family, Process
-from keepwire.keeper.succession import Succession
+from keepwire.keeper.processes import Process, ProcessTable
+from keepwire.keeper.startup import address_of, publish_settings
+from keepwire.keeper.state import SIGNALS, KeeperState
+from keepwire.keeper.upgrade import Upgrade
 from keepwire.logs import log
 from keepwire.system import systemd
 from keepwire.system.control import serve_control
@@ -26,59 +26,61 @@ _FREEZE_ALLOWANCE = 3.0  # A worker that is handing over sends no heartbeat for 
 
 
 class Keeper:
-    def __init__(self, estate: Estate) -> None:
-        self._estate = estate
-        self._settings = estate.plan["settings"]
-        self._family = Family(estate.listeners)
-        self._posts = {record["name"]: self._family.adopt(record) for record in estate.children}
+    def __init__(self, state: KeeperState) -> None:
+        self._state = state
+        self._settings = state.plan["settings"]
+        self._processes = ProcessTable(state.listeners)
+        self._children = {record["name"]: self._processes.adopt(record) for record in state.children}
         self._backoff: dict[str, float] = {}
         self._restart_at: dict[str, float] = {}
         self._was_ready = False
-        self._succession: Succession | None = None
-        self._upgrade: asyncio.Task[dict[str, Any]] | None = None
+        self._upgrade: Upgrade | None = None
+        self._upgrade_task: asyncio.Task[dict[str, Any]] | None = None
         self._upgraded = False
         self._exit_status: int | None = None
         self._watchdog = systemd.watchdog_interval()
 
     async def run(self) -> int:
-        loop, estate = asyncio.get_running_loop(), self._estate
-        loop.add_signal_handler(signal.SIGCHLD, self._family.reap)
+        loop, state = asyncio.get_running_loop(), self._state
+        loop.add_signal_handler(signal.SIGCHLD, self._processes.reap)
         loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
         loop.add_signal_handler(signal.SIGTERM, self._ask_to_stop)
         loop.add_signal_handler(signal.SIGINT, self._on_interrupt)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        self._family.reap()
+        self._processes.reap()
         with suppress(OSError):
-            publish_settings(estate)
+            publish_settings(state)
         for name in (
             *(f"worker-{index}" for index in range(self._settings["workers"])),
-            *estate.plan["programs"],
+            *state.plan["programs"],
         ):
-            if name not in self._posts:
-                self._posts[name] = self._family.start(name, estate.plan)
-        listener = socket.socket(fileno=estate.listeners["control"][0])
+            if name not in self._children:
+                self._children[name] = self._processes.start(name, state.plan)
+        listener = socket.socket(fileno=state.listeners["control"][0])
         control = asyncio.create_task(serve_control(listener, self._answer))
 
         while self._exit_status is None and not self._upgraded:
             before = time.monotonic()
-            await self._family.until(self._needs_attention, min(_TICK, self._watchdog or _TICK))
+            await self._processes.until(self._needs_attention, min(_TICK, self._watchdog or _TICK))
             # Capped, so that a machine that was suspended does not look like a child that hangs.
             self._supervise(min(time.monotonic() - before, 2 * _TICK))
         if self._exit_status is None:
             signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
             control.cancel()
-            await asyncio.wait([control, asyncio.create_task(asyncio.sleep(0.005))])  # Signals already taken.
+            await asyncio.wait([control, asyncio.create_task(asyncio.sleep(0.005))])  # Run pending handlers.
         if self._exit_status is None:
-            estate.children = [process.record() for process in self._posts.values() if not process.ending]
+            state.children = [
+                process.record() for process in self._children.values() if not process.exit_reason
+            ]
             log.flush(0.1)
-            estate.become_keeper()
+            state.exec_keeper()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         await self._stop()
         return self._exit_status
 
     @property
     def _ready(self) -> bool:
-        return self._exit_status is None and all(process.ready for process in self._posts.values())
+        return self._exit_status is None and all(process.ready for process in self._children.values())
 
     def _needs_attention(self) -> bool:
         return (
@@ -86,13 +88,13 @@ class Keeper:
             or self._upgraded
             or (self._ready and not self._was_ready)
             or any(
-                process.ending and name not in self._restart_at and not self._is_contested(name)
-                for name, process in self._posts.items()
+                process.exit_reason and name not in self._restart_at and not self._is_handing_over(name)
+                for name, process in self._children.items()
             )
         )
 
-    def _is_contested(self, name: str) -> bool:
-        return self._succession is not None and self._succession.contests(name)
+    def _is_handing_over(self, name: str) -> bool:
+        return self._upgrade is not None and self._upgrade.is_handing_over(name)
 
     def _supervise(self, elapsed: float) -> None:
         if self._watchdog:
@@ -100,18 +102,18 @@ class Keeper:
         if self._ready and not self._was_ready:
             self._was_ready = True
             systemd.notify("READY=1", f"STATUS=serving keepwire {__version__}")
-        for name, process in self._posts.items():
-            if not process.ending:
+        for name, process in self._children.items():
+            if not process.exit_reason:
                 self._restart_at.pop(name, None)
                 self._watch(process, elapsed)
-            elif self._exit_status is None and not self._is_contested(name):
+            elif self._exit_status is None and not self._is_handing_over(name):
                 self._replace(process)
 
     def _watch(self, process: Process, elapsed: float) -> None:
         process.age += elapsed
         process.silent_for += elapsed
         allowed = self._settings["hang_timeout" if process.ready else "start_timeout"]
-        if self._succession and self._succession.frozen is process:
+        if self._upgrade and self._upgrade.frozen is process:
             allowed += _FREEZE_ALLOWANCE
         if process.hung:
             process.signal(signal.SIGKILL)
@@ -122,20 +124,20 @@ class Keeper:
     def _replace(self, process: Process) -> None:
         name, now = process.name, time.monotonic()
         if name not in self._restart_at:
-            cause = f"hung for {process.silent_for:.0f} s" if process.hung else process.ending
-            words = {"traceback": process.last_words} if process.last_words else {}
-            if not self._was_ready and not self._estate.upgrades:
+            cause = f"hung for {process.silent_for:.0f} s" if process.hung else process.exit_reason
+            words = {"traceback": process.crash_output} if process.crash_output else {}
+            if not self._was_ready and not self._state.upgrades:
                 log.error("cannot start", child=name, cause=cause, **words)
                 self._exit_status = 1
                 return
             log.error("restarting a child", child=name, pid=process.pid, cause=cause, **words)
-            self._estate.restarts[name] = self._estate.restarts.get(name, 0) + 1
+            self._state.restarts[name] = self._state.restarts.get(name, 0) + 1
             backoff = self._backoff.get(name, 0.0) if process.age < _STEADY_AGE else 0.0
             self._restart_at[name] = now + backoff
             self._backoff[name] = min(2 * backoff or _TICK, _MAX_BACKOFF)
         if now >= self._restart_at[name]:
             try:
-                self._posts[name] = self._family.start(name, self._estate.plan)
+                self._children[name] = self._processes.start(name, self._state.plan)
                 del self._restart_at[name]
             except (UpgradeError, OSError) as error:
                 log.error("cannot restart a child", child=name, cause=str(error))
@@ -153,24 +155,24 @@ class Keeper:
         return {"error": "unknown command; expected status, upgrade or stop"}
 
     def _status(self) -> dict[str, Any]:
-        estate = self._estate
+        state = self._state
         return {
             "pid": os.getpid(),
             "version": __version__,
             "ready": self._ready,
             "stopping": self._exit_status is not None,
-            "upgrading": self._succession is not None,
-            "started_at": estate.started_at,
+            "upgrading": self._upgrade is not None,
+            "started_at": state.started_at,
             "addresses": {
-                name: list(map(address_of, estate.listeners[name])) for name in estate.plan["listeners"]
+                name: list(map(address_of, state.listeners[name])) for name in state.plan["listeners"]
             },
             "children": [
-                {"name": name, "pid": each.pid, "ready": each.ready, "restarts": estate.restarts.get(name, 0)}
-                for name, each in self._posts.items()
+                {"name": name, "pid": each.pid, "ready": each.ready, "restarts": state.restarts.get(name, 0)}
+                for name, each in self._children.items()
             ],
-            "restarts": sum(estate.restarts.values()),
-            "upgrades": estate.upgrades,
-            "last_upgrade": estate.last_upgrade,
+            "restarts": sum(state.restarts.values()),
+            "upgrades": state.upgrades,
+            "last_upgrade": state.last_upgrade,
         }
 
     def _on_hangup(self) -> None:
@@ -178,59 +180,59 @@ class Keeper:
 
     def _begin_upgrade(self) -> "asyncio.Future[dict[str, Any]]":
         systemd.reloading()
-        if self._succession:
-            refusal = "another upgrade is under way"  # Its end tells systemd for both.
-        elif self._exit_status is not None or not (self._was_ready or self._estate.upgrades):
+        if self._upgrade:
+            refusal = "another upgrade is under way"  # That one will send systemd its READY=1.
+        elif self._exit_status is not None or not (self._was_ready or self._state.upgrades):
             refusal = "the server is starting or stopping"
         else:
-            self._succession = Succession(self._estate, self._family, self._posts)
-            self._upgrade = asyncio.create_task(self._run_upgrade(self._succession))
-            return self._upgrade
+            self._upgrade = Upgrade(self._state, self._processes, self._children)
+            self._upgrade_task = asyncio.create_task(self._run_upgrade(self._upgrade))
+            return self._upgrade_task
         log.warning("upgrade refused", cause=refusal)
         refused = asyncio.get_running_loop().create_future()
         refused.set_result({"error": refusal})
         return refused
 
-    async def _run_upgrade(self, succession: Succession) -> dict[str, Any]:
+    async def _run_upgrade(self, upgrade: Upgrade) -> dict[str, Any]:
         log.info("upgrading", version=__version__)
         try:
-            report = await succession.run()
+            report = await upgrade.run()
         except asyncio.CancelledError:
             return {"error": "the server is stopping"}
         except (UpgradeError, OSError, KeyError) as error:
-            report, self._succession = {"error": str(error)}, None
+            report, self._upgrade = {"error": str(error)}, None
             log.error("upgrade failed", cause=str(error))
             systemd.notify("READY=1", f"STATUS=upgrade failed: {error}")
         else:
             log.info("upgraded", **report)
-            self._estate.upgrades += 1
+            self._state.upgrades += 1
             self._upgraded = True
-            self._family.changed()
-        self._estate.last_upgrade = {"time": time.time(), "ok": "error" not in report, **report}
+            self._processes.changed()
+        self._state.last_upgrade = {"time": time.time(), "ok": "error" not in report, **report}
         return report
 
     def _on_interrupt(self) -> None:
         if self._exit_status is not None:  # A second Ctrl-C means now.
-            for process in self._family.living.values():
+            for process in self._processes.running.values():
                 process.signal(signal.SIGKILL)
         self._ask_to_stop()
 
     def _ask_to_stop(self) -> None:
         if self._exit_status is None:
             self._exit_status = 0
-            self._family.changed()
+            self._processes.changed()
 
     async def _stop(self) -> None:
-        grace, family = self._settings["stop_grace"], self._family
+        grace, processes = self._settings["stop_grace"], self._processes
         deadline = time.monotonic() + grace - min(0.5, grace / 10)
         log.info("stopping")
         systemd.notify("STOPPING=1")
-        if self._upgrade and self._upgrade.cancel():
-            await asyncio.wait([self._upgrade], timeout=0.1)
+        if self._upgrade_task and self._upgrade_task.cancel():
+            await asyncio.wait([self._upgrade_task], timeout=0.1)
         # The console goes last, to store the workers' final usage.
-        first = [process for process in family.living.values() if process.name != "console"]
-        if not await family.end(first, signal.SIGTERM, deadline - time.monotonic() - grace / 20):
+        first = [process for process in processes.running.values() if process.name != "console"]
+        if not await processes.end(first, signal.SIGTERM, deadline - time.monotonic() - grace / 20):
             log.warning("killed a child that did not stop within stop_grace")
-        await family.end(list(family.living.values()), signal.SIGTERM, deadline - time.monotonic())
-        for path in self._estate.socket_files:
+        await processes.end(list(processes.running.values()), signal.SIGTERM, deadline - time.monotonic())
+        for path in self._state.socket_files:
             Path(path).unlink(missing_ok=True)

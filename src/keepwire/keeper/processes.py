@@ -9,88 +9,89 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from keepwire.keeper.estate import Plan, nameless_file, read_all
+from keepwire.keeper.state import LaunchPlan, anonymous_file, read_all
 from keepwire.system.errors import UpgradeError
 from keepwire.system.launch import describe_exit, spawn
 
-_LAST_WORDS = 16 * 1024
+_MAX_CRASH_OUTPUT = 16 * 1024
 
 
 class Process:
-    """keepwire/child.py is the other end of its link."""
+    """One child. keepwire/child.py is the other end of its control socket."""
 
-    def __init__(self, name: str, pid: int, link: int, last_words: int, changed: Callable[[], None]) -> None:
+    def __init__(self, name: str, pid: int, control: int, crash_fd: int, changed: Callable[[], None]) -> None:
         self.name = name
         self.pid = pid
-        self.heard: dict[str, dict[str, Any]] = {}  # The last message of each kind.
+        self.received: dict[str, dict[str, Any]] = {}  # The last message of each kind.
         self.silent_for = 0.0
         self.age = 0.0
-        self.ending: str | None = None
-        self.last_words = ""
+        self.exit_reason: str | None = None
+        self.crash_output = ""
         self.hung = False
-        self._link = socket.socket(fileno=link)
-        self._link.setblocking(False)
-        self._last_words = last_words
+        self._control = socket.socket(fileno=control)
+        self._control.setblocking(False)
+        self._crash_fd = crash_fd
         self._unfinished_line = b""
         self._changed = changed
-        asyncio.get_running_loop().add_reader(link, self._listen)
+        asyncio.get_running_loop().add_reader(control, self._listen)
 
     @property
     def ready(self) -> bool:
-        return "ready" in self.heard and self.ending is None
+        return "ready" in self.received and self.exit_reason is None
 
     @property
     def is_worker(self) -> bool:
         return self.name.startswith("worker")
 
     def record(self) -> dict[str, Any]:
-        link = self._link.fileno()
+        """For the next keeper, which may be of another release: the keys cannot change."""
+        control = self._control.fileno()
         return {
             "name": self.name,
             "pid": self.pid,
-            "link": link,
-            "last_words": self._last_words,
+            "link": control,
+            "last_words": self._crash_fd,
             "ready": self.ready,
         }
 
     def order(self, kind: str, fds: Sequence[int] = ()) -> None:
         with suppress(OSError):
-            socket.send_fds(self._link, [json.dumps({"kind": kind}).encode() + b"\n"], fds)
+            socket.send_fds(self._control, [json.dumps({"kind": kind}).encode() + b"\n"], fds)
 
     def signal(self, number: signal.Signals) -> None:
-        if self.ending is None:  # Until it is reaped, its PID cannot be anyone else's.
+        if self.exit_reason is None:  # Until it is reaped, its PID cannot be anyone else's.
             os.kill(self.pid, number)
 
     def ended(self, wait_status: int) -> None:
         self._listen()
-        self.ending = describe_exit(wait_status)
-        self.last_words = read_all(self._last_words)[-_LAST_WORDS:].decode(errors="replace").strip()
-        asyncio.get_running_loop().remove_reader(self._link)
-        self._link.close()
-        os.close(self._last_words)
+        self.exit_reason = describe_exit(wait_status)
+        self.crash_output = read_all(self._crash_fd)[-_MAX_CRASH_OUTPUT:].decode(errors="replace").strip()
+        asyncio.get_running_loop().remove_reader(self._control)
+        self._control.close()
+        os.close(self._crash_fd)
 
     def _listen(self) -> None:
         try:
-            data = self._link.recv(65536)
+            data = self._control.recv(65536)
         except BlockingIOError:
             return
         except OSError:
             data = b""
         if not data:
-            asyncio.get_running_loop().remove_reader(self._link)
+            asyncio.get_running_loop().remove_reader(self._control)
             return
         *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
         self.silent_for = 0.0
         for line in lines:
             with suppress(ValueError):
                 message = json.loads(line)
-                self.heard[message["kind"]] = message
+                self.received[message["kind"]] = message
         self._changed()
 
 
-class Family:
+class ProcessTable:
     def __init__(self, listeners: dict[str, list[int]]) -> None:
-        self.living: dict[int, Process] = {}
+        self.running: dict[int, Process] = {}
         self._listeners = listeners
         self._statuses: dict[int, int | None] = {}  # Of commands that `run` waits for.
         self._waiters: list[asyncio.Future[None]] = []
@@ -98,51 +99,53 @@ class Family:
     def adopt(self, record: dict[str, Any]) -> Process:
         process = Process(record["name"], record["pid"], record["link"], record["last_words"], self.changed)
         if record.get("ready"):
-            process.heard["ready"] = {}
-        self.living[process.pid] = process
+            process.received["ready"] = {}
+        self.running[process.pid] = process
         return process
 
-    def start(self, name: str, plan: Plan, handover: Sequence[int] = ()) -> Process:
+    def start(self, name: str, plan: LaunchPlan, handover: Sequence[int] = ()) -> Process:
         """Raises UpgradeError if the program cannot be started at all."""
         program, _, index = name.partition("-")
         listeners = {program: self._listeners.get(program, [])}
         if program == "worker":
             listeners = {"public": self._listeners["public"], "admin": self._listeners[name]}
         ours, theirs = (end.detach() for end in socket.socketpair())
-        lent = {"link": theirs, "plan": nameless_file(json.dumps(plan).encode()), "stderr": os.dup(2)}
+        child_fds = {"link": theirs, "plan": anonymous_file(json.dumps(plan).encode()), "stderr": os.dup(2)}
         given = {
             "name": name,
             "index": int(index or 0),
             "listeners": listeners,
             "handover": list(handover),
-            **lent,
+            **child_fds,
         }
-        last_words = nameless_file()
+        crash_fd = anonymous_file()
         try:
             pid = spawn(
                 [plan["python"], "-P", "-m", f"keepwire.{program}"],
-                [*lent.values(), *handover, *(fd for fds in listeners.values() for fd in fds)],
+                [*child_fds.values(), *handover, *(fd for fds in listeners.values() for fd in fds)],
                 {**os.environ, "_KEEPWIRE_CHILD": json.dumps(given)},
-                {2: last_words},
+                {2: crash_fd},
             )
         except UpgradeError:
             os.close(ours)
-            os.close(last_words)
+            os.close(crash_fd)
             raise
         finally:
-            for fd in lent.values():
+            for fd in child_fds.values():
                 os.close(fd)
-        return self.adopt({"name": name, "pid": pid, "link": ours, "last_words": last_words})
+        return self.adopt({"name": name, "pid": pid, "link": ours, "last_words": crash_fd})
 
     async def run(self, what: str, command: list[str], fds: Sequence[int] = ()) -> bytes:
-        """The command's output. If it fails, raises UpgradeError with its own words."""
-        output, errors, pid = nameless_file(), nameless_file(), 0
+        """The command's output. If it fails, raises UpgradeError with its standard error."""
+        output, errors, pid = anonymous_file(), anonymous_file(), 0
         try:
             pid = spawn(command, fds, None, {1: output, 2: errors})
             self._statuses[pid] = None
             await self.until(lambda: self._statuses[pid] is not None)
             if status := self._statuses[pid]:
-                words = read_all(errors)[-_LAST_WORDS:].decode(errors="replace").replace("keepwire: ", "")
+                words = (
+                    read_all(errors)[-_MAX_CRASH_OUTPUT:].decode(errors="replace").replace("keepwire: ", "")
+                )
                 raise UpgradeError(f"{what} {describe_exit(status)}:\n{words.strip()}")
             return read_all(output)
         finally:
@@ -170,19 +173,19 @@ class Family:
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = found
-                if pid in self.living:
-                    self.living.pop(pid).ended(status)
+                if pid in self.running:
+                    self.running.pop(pid).ended(status)
                 elif pid in self._statuses:
                     self._statuses[pid] = status
         self.changed()
 
-    async def end(self, processes: Sequence[Process], number: signal.Signals | None, patience: float) -> bool:
+    async def end(self, processes: Sequence[Process], number: signal.Signals | None, timeout: float) -> bool:
         """Returns whether they all ended in time, without being killed."""
         for process in processes:
             if number:
                 process.signal(number)
-        in_time = await self.until(lambda: all(process.ending for process in processes), patience)
+        in_time = await self.until(lambda: all(process.exit_reason for process in processes), timeout)
         for process in processes:
             process.signal(signal.SIGKILL)
-        await self.until(lambda: all(process.ending for process in processes), 0.3)
+        await self.until(lambda: all(process.exit_reason for process in processes), 0.3)
         return in_time

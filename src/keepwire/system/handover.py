@@ -11,8 +11,8 @@
 NEW must neither read, write nor shut down anything it received until it has committed.
 
 Ownership is decided by the token alone, never by a message or a timeout. The token is an anonymous
-append-only file: NEW appends "commit", anybody else appends "abort", and the first entry stands. So
-every party, a third one included, learns the same verdict however often and however late it asks.
+append-only file: NEW appends "commit", anybody else appends "abort", and the first entry wins. So both
+processes and the keeper read the same result, however often and however late they ask.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keepwire.system.errors import UpgradeError
-from keepwire.system.packets import CROWDED_RETRY, PACKET_BYTES, Kind, Link, Message, close_all
+from keepwire.system.packets import PACKET_BYTES, TOO_MANY_FDS_RETRY, Kind, Message, PacketSocket, close_all
 
 _ABORT, _COMMIT = b"a", b"c"
 
@@ -79,17 +79,17 @@ def claim(token: int) -> bool:
     return _vote(token, _ABORT)
 
 
-def _expect(link: Link, message: Message, *kinds: Kind) -> Message:
+def _expect(sock: PacketSocket, message: Message, *kinds: Kind) -> Message:
     if message.kind not in kinds:
         close_all(message.fds)
-        raise UpgradeError(f"{link.peer} sent message {message.kind} when {kinds[0].name} was due")
+        raise UpgradeError(f"{sock.peer} sent message {message.kind} when {kinds[0].name} was due")
     return message
 
 
-def _report(link: Link, kind: Kind, text: str = "") -> None:
+def _report(sock: PacketSocket, kind: Kind, text: str = "") -> None:
     with contextlib.suppress(UpgradeError):
-        link.queue(kind, text.encode(errors="replace")[:PACKET_BYTES])
-        link.flush()
+        sock.queue(kind, text.encode(errors="replace")[:PACKET_BYTES])
+        sock.flush()
 
 
 class Giver:
@@ -97,22 +97,22 @@ class Giver:
 
     def __init__(self, end: End) -> None:
         os.set_inheritable(end.token, False)
-        self._link = Link(end.link, "the new process")
+        self._socket = PacketSocket(end.link, "the new process")
         self._token = end.token
         self._still_owner: bool | None = None
 
     async def greet(self, formats: Sequence[int]) -> Greeting:
         """Wait for the new process to introduce itself, and agree on the highest common format."""
-        hello = json.loads(_expect(self._link, await self._exchange(), Kind.HELLO).body)
+        hello = json.loads(_expect(self._socket, await self._exchange(), Kind.HELLO).body)
         common = set(formats).intersection(hello["formats"])
         if not common:
             reason = (
                 f"no common state format: the old process writes {sorted(formats)}, "
                 f"the new one reads {sorted(hello['formats'])}"
             )
-            _report(self._link, Kind.FAILED, reason)
+            _report(self._socket, Kind.FAILED, reason)
             raise UpgradeError(reason)
-        _report(self._link, Kind.WELCOME, json.dumps({"format": max(common)}))
+        _report(self._socket, Kind.WELCOME, json.dumps({"format": max(common)}))
         return Greeting(max(common), hello["info"])
 
     async def copy(self, state: bytes, fds: Sequence[int] = ()) -> None:
@@ -120,16 +120,16 @@ class Giver:
 
         The caller may close `fds` as soon as this coroutine first suspends.
         """
-        self._link.queue(Kind.COPY, state, fds)
-        if not self._link.flush():
-            self._link.hold_queued_fds()
-        _expect(self._link, await self._exchange(), Kind.APPLIED)
+        self._socket.queue(Kind.COPY, state, fds)
+        if not self._socket.flush():
+            self._socket.hold_queued_fds()
+        _expect(self._socket, await self._exchange(), Kind.APPLIED)
 
     def finish(self, state: bytes, fds: Sequence[int] = (), timeout: float = 2.0) -> None:
         """Send the last batch, blocking. Returns if the new process owns everything, else raises."""
         try:
-            self._link.queue(Kind.FINAL, state, fds)
-            self._link.exchange(timeout)
+            self._socket.queue(Kind.FINAL, state, fds)
+            self._socket.exchange(timeout)
         except BaseException:
             if self.abort():
                 raise
@@ -144,19 +144,19 @@ class Giver:
         return self._still_owner
 
     def close(self) -> None:
-        if self._link.fileno() >= 0:
+        if self._socket.fileno() >= 0:
             self.abort()
-            self._link.close()
+            self._socket.close()
             os.close(self._token)
 
     async def _exchange(self) -> Message:
-        loop, link, fd = asyncio.get_running_loop(), self._link, self._link.fileno()
+        loop, sock, fd = asyncio.get_running_loop(), self._socket, self._socket.fileno()
         while True:
-            flushed = link.flush()
-            if message := link.receive():
+            flushed = sock.flush()
+            if message := sock.receive():
                 return message
-            if link.crowded:
-                await asyncio.sleep(CROWDED_RETRY)
+            if sock.too_many_fds:
+                await asyncio.sleep(TOO_MANY_FDS_RETRY)
                 continue
             woken = asyncio.Event()
             loop.add_reader(fd, woken.set)
@@ -174,13 +174,13 @@ class Taker:
 
     def __init__(self, end: End, timeout: float) -> None:
         os.set_inheritable(end.token, False)
-        self._link = Link(end.link, "the old process")
+        self._socket = PacketSocket(end.link, "the old process")
         self._token = end.token
         self._timeout = timeout
 
     def greet(self, formats: Sequence[int], info: dict[str, Any]) -> int:
         """Name the state formats that this process reads, and learn which one it will get."""
-        self._link.queue(Kind.HELLO, json.dumps({"formats": list(formats), "info": info}).encode())
+        self._socket.queue(Kind.HELLO, json.dumps({"formats": list(formats), "info": info}).encode())
         return int(json.loads(self._next(Kind.WELCOME).body)["format"])
 
     def batches(self) -> Iterator[Batch]:
@@ -190,26 +190,26 @@ class Taker:
             yield Batch(state, fds, kind == Kind.FINAL)
             if kind == Kind.FINAL:
                 return
-            self._link.queue(Kind.APPLIED)
+            self._socket.queue(Kind.APPLIED)
 
     def commit(self) -> None:
         """Become the owner, whether or not the old process still lives, unless it has aborted."""
         if not _vote(self._token, _COMMIT):
             raise UpgradeError("the upgrade was aborted before this process could commit")
-        _report(self._link, Kind.COMMITTED)
+        _report(self._socket, Kind.COMMITTED)
 
     def fail(self, reason: str) -> None:
         """Tell the old process why this one gives up, if it still listens."""
-        _report(self._link, Kind.FAILED, reason)
+        _report(self._socket, Kind.FAILED, reason)
 
     @property
     def closed(self) -> bool:
-        return self._link.fileno() < 0
+        return self._socket.fileno() < 0
 
     def close(self) -> None:
         if not self.closed:
-            self._link.close()
+            self._socket.close()
             os.close(self._token)
 
     def _next(self, *kinds: Kind) -> Message:
-        return _expect(self._link, self._link.exchange(self._timeout), *kinds)
+        return _expect(self._socket, self._socket.exchange(self._timeout), *kinds)

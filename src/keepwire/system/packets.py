@@ -23,8 +23,8 @@ HEADER = struct.Struct("!4sBHI")  # Magic, kind, descriptors in this packet, seq
 MAGIC = b"KWU1"
 PACKET_BYTES = 64 * 1024
 PACKET_FDS = 250  # The kernel takes 253.
-PACKETS_PER_FLUSH = 16  # Of bytes: a reader that keeps up must not hold the sender's loop.
-CROWDED_RETRY = 0.002
+PACKETS_PER_FLUSH = 16  # Data packets. Without a bound, a fast reader would block the sender's loop.
+TOO_MANY_FDS_RETRY = 0.002
 
 
 class Kind(enum.IntEnum):
@@ -55,10 +55,10 @@ def close_all(fds: Iterable[int]) -> None:
         os.close(fd)
 
 
-class Link:
+class PacketSocket:
     def __init__(self, fd: int, peer: str) -> None:
         self.peer = peer
-        self.crowded = False  # The last send met ETOOMANYREFS, whose end no poll reports.
+        self.too_many_fds = False  # The last send met ETOOMANYREFS. No poll reports when that clears.
         self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(False)
         self._socket.set_inheritable(False)
@@ -97,8 +97,8 @@ class Link:
         return duplicate
 
     def flush(self) -> bool:
-        """Send what the socket takes now. True once nothing more can ever be sent of the queue."""
-        self.crowded = False
+        """Send what the socket takes now. True if the queue is empty, or the peer has gone."""
+        self.too_many_fds = False
         allowance = PACKETS_PER_FLUSH
         while self._outgoing and allowance:
             kind, body, fds = self._outgoing[0]
@@ -115,7 +115,7 @@ class Link:
                 # Descriptors in flight count against the sender's limit, across all of a user's processes.
                 if error.errno != errno.ETOOMANYREFS:
                     raise UpgradeError(f"cannot send to {self.peer}: {error.strerror}") from error
-                self.crowded = True
+                self.too_many_fds = True
                 return False
             self._outgoing.popleft()
             self._sent += 1
@@ -148,7 +148,7 @@ class Link:
         except BlockingIOError:
             return None
         except ConnectionResetError:
-            return self._receive_packet()  # Reported once, ahead of the peer's last words.
+            return self._receive_packet()  # Reported once, before the peer's remaining packets.
         for _, _, data in ancillary:
             fds.frombytes(data)
         self._fds.extend(fds)
@@ -178,5 +178,5 @@ class Link:
             remaining = deadline - time.monotonic()
             if remaining <= 0:
                 raise UpgradeError(f"{self.peer} did not answer within {timeout:g} s")
-            poller.register(self, select.POLLIN | (0 if flushed or self.crowded else select.POLLOUT))
-            poller.poll(1000 * min(remaining, CROWDED_RETRY if self.crowded else 3600))
+            poller.register(self, select.POLLIN | (0 if flushed or self.too_many_fds else select.POLLOUT))
+            poller.poll(1000 * min(remaining, TOO_MANY_FDS_RETRY if self.too_many_fds else 3600))

@@ -24,7 +24,7 @@ from keepwire.tenants.policy import AppPolicy
 MESSAGES = "messages"
 PEAK_CONNECTIONS = "peak_connections"
 ELSEWHERE = "elsewhere"  # In place of a run's id, on the sheet that `sync` writes.
-SIGN_OF_LIFE = 60  # A sheet is saved this often even if unchanged, because `sync` clears away old ones.
+RESAVE_INTERVAL = 60  # A sheet is saved this often even if unchanged, because `sync` clears away old ones.
 
 Line = tuple[str, str, str]  # Metric, account, app.
 
@@ -158,7 +158,7 @@ class _Folder:
 
     def exchange(self, sheets: list[Sheet]) -> None:
         today = sheets[-1]
-        if sheets != [self._saved] or time.monotonic() > self._saved_at + SIGN_OF_LIFE:
+        if sheets != [self._saved] or time.monotonic() > self._saved_at + RESAVE_INTERVAL:
             self._unsaved |= {sheet.run: sheet for sheet in sheets if sheet.lines}
         try:
             for sheet in list(self._unsaved.values()):

@@ -11,11 +11,11 @@ from keepwire.settings.tenancy import App
 from keepwire.system import files
 from keepwire.tenants import usage
 from keepwire.tenants.errors import StoreDown, StoreError
-from keepwire.tenants.meter import ELSEWHERE, SIGN_OF_LIFE, Line, Sheet, day_of, read_sheet, usage_folder
+from keepwire.tenants.meter import ELSEWHERE, RESAVE_INTERVAL, Line, Sheet, day_of, read_sheet, usage_folder
 from keepwire.tenants.registry import Registry
 from keepwire.tenants.roster import read_roster, roster_path
 
-_ABANDONED_AFTER = 10 * SIGN_OF_LIFE
+_ABANDONED_AFTER = 10 * RESAVE_INTERVAL
 _USAGE_INTERVAL = 0.5
 
 

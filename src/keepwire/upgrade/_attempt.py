@@ -11,8 +11,8 @@ from keepwire.system.errors import PeerGone, UpgradeError
 from keepwire.system.handover import Greeting
 
 from ._hooks import Hooks, Report
-from ._registry import Registry
-from ._relatives import Successor
+from ._peers import Successor
+from ._registry import DescriptorRegistry
 from ._supervision import Supervision
 
 EXIT_GRACE = 2.0  # For a process that has dropped the link to finish exiting, so that we learn why.
@@ -21,7 +21,7 @@ log = logging.getLogger("keepwire.upgrade")
 
 
 @dataclass(frozen=True)
-class Plan:
+class AttemptOptions:
     command: Sequence[str]
     folder: Path
     env: Mapping[str, str]
@@ -39,8 +39,10 @@ def call_hook(hook: Callable[..., object], *arguments: object) -> None:
 
 
 class Attempt:
-    def __init__(self, plan: Plan, hooks: Hooks, registry: Registry, supervision: Supervision) -> None:
-        self._plan, self._hooks, self._registry, self._supervision = plan, hooks, registry, supervision
+    def __init__(
+        self, options: AttemptOptions, hooks: Hooks, registry: DescriptorRegistry, supervision: Supervision
+    ) -> None:
+        self._options, self._hooks, self._registry, self._supervision = options, hooks, registry, supervision
         self._deadline: asyncio.Timeout | None = None
         self._interrupted = False
 
@@ -52,7 +54,7 @@ class Attempt:
 
     async def run(self, lifelines: Sequence[int]) -> tuple[Successor, Report]:
         """Returns in the same step of the loop as the freeze, so that nothing runs in between."""
-        successor = Successor(self._plan.command, self._plan.folder, self._plan.env)
+        successor = Successor(self._options.command, self._options.folder, self._options.env)
         self._supervision.trying(successor.pid)
         try:
             greeting = await self._await_readiness(successor, lifelines)
@@ -60,7 +62,7 @@ class Attempt:
         except BaseException as error:
             self._supervision.staying()
             gone = isinstance(error, PeerGone)
-            ending = await successor.dismiss(EXIT_GRACE if gone else 0)
+            ending = await successor.abort(EXIT_GRACE if gone else 0)
             if gone and ending:
                 raise UpgradeError(f"the new process {ending} before it took over") from None
             raise
@@ -72,13 +74,17 @@ class Attempt:
 
     async def _await_readiness(self, successor: Successor, lifelines: Sequence[int]) -> Greeting:
         try:
-            async with asyncio.timeout(self._plan.timeout) as self._deadline:
-                greeting = await successor.giver.greet(self._plan.formats)
+            async with asyncio.timeout(self._options.timeout) as self._deadline:
+                greeting = await successor.giver.greet(self._options.formats)
                 early_state = self._hooks.prepare(greeting.format)
-                await successor.bequeath(self._registry, lifelines, self._supervision.keeper, early_state)
+                await successor.send_initial_state(
+                    self._registry, lifelines, self._supervision.keeper, early_state
+                )
         except TimeoutError:
             if not self._interrupted:
-                raise UpgradeError(f"the new process was not ready within {self._plan.timeout:g} s") from None
+                raise UpgradeError(
+                    f"the new process was not ready within {self._options.timeout:g} s"
+                ) from None
         finally:
             self._deadline = None
         if self._interrupted:
@@ -91,7 +97,7 @@ class Attempt:
         try:
             state, sockets = self._hooks.save(greeting.format)
             fds = [sock.fileno() for sock in sockets]
-            successor.giver.finish(state, fds, self._plan.freeze_timeout)
+            successor.giver.finish(state, fds, self._options.freeze_timeout)
         except BaseException:
             call_hook(self._hooks.resume)
             raise

@@ -9,7 +9,7 @@ from typing import Any
 from keepwire.system.launch import launch_command, program_arguments, working_directory
 from keepwire.system.sockets import Configure, StrPath, bind_tcp, bind_udp, bind_unix, raise_descriptor_limit
 
-from ._attempt import Plan
+from ._attempt import AttemptOptions
 from ._generation import Generation
 from ._hooks import Outcome
 from ._registry import HasFileno
@@ -49,9 +49,9 @@ class BaseUpgrader:
                 "timeout, freeze_timeout and max_draining must be positive, and formats not empty"
             )
         command = command or [*launch_command(), *program_arguments()]
-        plan = Plan(command, working_directory(), env or {}, formats, timeout, freeze_timeout)
+        options = AttemptOptions(command, working_directory(), env or {}, formats, timeout, freeze_timeout)
         supervision = Supervision(None if stub else pid_file)
-        self._generation = generation = Generation(plan, version, max_draining, supervision, stub)
+        self._generation = generation = Generation(options, version, max_draining, supervision, stub)
         self._registry = generation.registry
         self._previous_handlers: dict[int, Any] = {}
         self._closed = False

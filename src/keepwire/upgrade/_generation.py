@@ -17,10 +17,10 @@ from keepwire.system.control import serve_control
 from keepwire.system.errors import UpgradeError
 from keepwire.system.systemd import notify, reloading, watchdog_interval
 
-from ._attempt import Attempt, Plan, call_hook
+from ._attempt import Attempt, AttemptOptions, call_hook
 from ._hooks import Hooks, Outcome, Report
-from ._registry import Registry
-from ._relatives import POLL_INTERVAL, Predecessor, Successor
+from ._peers import POLL_INTERVAL, Predecessor, Successor
+from ._registry import DescriptorRegistry
 from ._supervision import Supervision
 from ._waiting import Latch
 
@@ -31,17 +31,17 @@ log = logging.getLogger("keepwire.upgrade")
 
 class Generation:
     def __init__(
-        self, plan: Plan, version: str, max_draining: int, supervision: Supervision, stub: bool
+        self, options: AttemptOptions, version: str, max_draining: int, supervision: Supervision, stub: bool
     ) -> None:
-        self.registry = Registry()
-        self.predecessor = None if stub else Predecessor.find(plan.timeout)
+        self.registry = DescriptorRegistry()
+        self.predecessor = None if stub else Predecessor.find(options.timeout)
         self.outcome: Outcome | None = None
         self.ended = Latch()  # By any outcome.
         self.retired = Latch()  # By an upgrade, or by leaving the `with` block.
         self.holds: set[object] = set()
         self.loop: asyncio.AbstractEventLoop | None = None  # Set from ready() to close().
         self.control: socket.socket | None = None
-        self._plan, self._version, self._max_draining = plan, version, max_draining
+        self._options, self._version, self._max_draining = options, version, max_draining
         self._supervision, self._stub = supervision, stub
         self._hooks = Hooks()
         self._owner = False
@@ -54,7 +54,7 @@ class Generation:
 
     def inherit(self) -> None:
         if self.predecessor:
-            self.predecessor.inherit(self._plan.formats, self._version, self.registry, self._supervision)
+            self.predecessor.inherit(self._options.formats, self._version, self.registry, self._supervision)
         elif not self._stub:
             self.registry.activate()
 
@@ -65,7 +65,7 @@ class Generation:
         if self.predecessor:
             self.predecessor.take_over(hooks)
             self._supervision.moved_to(os.getpid())  # The old process does so too, if it lives.
-            grace = self._plan.freeze_timeout + RETIREMENT_GRACE
+            grace = self._options.freeze_timeout + RETIREMENT_GRACE
             self._predecessor_retired = self._start(self.predecessor.retirement(grace))
         elif not self._stub:
             self._supervision.started()
@@ -86,7 +86,7 @@ class Generation:
         reloading()  # Also when about to refuse: systemd then takes the running attempt's READY=1.
         if self._attempt:
             raise UpgradeError("another upgrade is in progress")
-        self._attempt = Attempt(self._plan, self._hooks, self.registry, self._supervision)
+        self._attempt = Attempt(self._options, self._hooks, self.registry, self._supervision)
         try:
             self._successor, report = await self._run(self._attempt)
         except BaseException as error:
@@ -114,7 +114,9 @@ class Generation:
             raise UpgradeError(f"too many earlier processes are still draining ({len(draining)})")
         if os.getpid() == 1:
             raise UpgradeError("PID 1 cannot exit and leave a successor: run the server under the keeper")
-        notify(f"EXTEND_TIMEOUT_USEC={int((self._plan.timeout + self._plan.freeze_timeout + 10) * 1e6)}")
+        notify(
+            f"EXTEND_TIMEOUT_USEC={int((self._options.timeout + self._options.freeze_timeout + 10) * 1e6)}"
+        )
         try:
             return await attempt.run(draining)
         except UpgradeError:

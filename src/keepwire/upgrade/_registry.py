@@ -35,7 +35,7 @@ def adopt(fd: int) -> socket.socket:
     return sock
 
 
-class Registry:
+class DescriptorRegistry:
     def __init__(self) -> None:
         self._unclaimed: list[tuple[Label, int]] = []
         self._entries: list[tuple[Label, HasFileno]] = []

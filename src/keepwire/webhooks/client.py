@@ -39,7 +39,7 @@ _RESERVED_HEADERS = frozenset(
 )
 
 
-class Outcome(NamedTuple):
+class AttemptResult(NamedTuple):
     http_status: int | None = None
     error: str | None = None
     refused: bool = False
@@ -53,13 +53,13 @@ class _AddressRefused(OSError):
     pass
 
 
-class Client:
+class WebhookClient:
     def __init__(self, allowed_networks: Iterable[str]) -> None:
         self._allowed = tuple(map(parse_proxy, allowed_networks))
         # Stored apps have a pool of their own, so they never borrow a connection that was not checked.
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
-    async def post(self, policy: AppPolicy, webhook: Webhook, delivery: Delivery) -> Outcome:
+    async def post(self, policy: AppPolicy, webhook: Webhook, delivery: Delivery) -> AttemptResult:
         events = ",".join(event.text for event in delivery.events)
         body = f'{{"time_ms":{time.time_ns() // 1_000_000},"events":[{events}]}}'.encode()
         headers = {
@@ -75,12 +75,12 @@ class Client:
                 answer = await session.post(webhook.url, data=body, headers=headers, allow_redirects=False)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             refused = isinstance(error.__cause__, _AddressRefused)
-            return Outcome(error=str(error.__cause__) if refused else _describe(error), refused=refused)
+            return AttemptResult(error=str(error.__cause__) if refused else _describe(error), refused=refused)
         # The status is the whole answer. A short body is read only so that the connection can be used again.
         with suppress(aiohttp.ClientError, OSError, asyncio.IncompleteReadError):
             async with answer, asyncio.timeout(_ANSWER_SECONDS):
                 await answer.content.readexactly(_ANSWER_BYTES)
-        return Outcome(answer.status)
+        return AttemptResult(answer.status)
 
     async def close(self) -> None:
         while self._sessions:

@@ -16,7 +16,7 @@ _PART = 256
 
 
 class Endpoint:
-    __slots__ = ("batch", "failures", "rest_until", "running", "size", "waiting")
+    __slots__ = ("batch", "failures", "next_probe_at", "running", "size", "waiting")
 
     def __init__(self) -> None:
         # A delivery is in one of these three.
@@ -25,7 +25,7 @@ class Endpoint:
         self.running: dict[str, Delivery] = {}
         self.size = 0
         self.failures = 0
-        self.rest_until = 0.0
+        self.next_probe_at = 0.0
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running) + (self.batch is not None)
@@ -39,7 +39,7 @@ class Endpoint:
             heappush(self.waiting, self.batch)
             self.batch = None
 
-    def seal_if_ripe(self, now: float) -> None:
+    def seal_if_due(self, now: float) -> None:
         """While a request is out, the next batch may as well grow."""
         if self.batch and (not self.running or now >= self.batch.due + _BATCH_WAIT):
             self.seal()
@@ -49,18 +49,18 @@ class Endpoint:
             return False
         if self.failures >= DOWN_AFTER:
             # Thousands of deliveries, each retrying on its own schedule, would cost everyone's time.
-            return not self.running and now >= self.rest_until
+            return not self.running and now >= self.next_probe_at
         if len(self.running) >= MAX_REQUESTS:
             return False
         # One request at a time for each channel keeps its events in order.
         channels = {event.channel for event in delivery.events}
         return not any(event.channel in channels for other in self.running.values() for event in other.events)
 
-    def hurry(self, delivery_id: str) -> bool:
+    def move_to_front(self, delivery_id: str) -> bool:
         """Moves a waiting delivery to the front."""
         for index, delivery in enumerate(self.waiting):
             if delivery.id == delivery_id:
-                self.waiting[index], self.rest_until = replace(delivery, due=0.0), 0.0
+                self.waiting[index], self.next_probe_at = replace(delivery, due=0.0), 0.0
                 heapify(self.waiting)
                 return True
         return False

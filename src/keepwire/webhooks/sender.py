@@ -17,11 +17,11 @@ from msgspec.structs import replace
 
 from keepwire.logs import log
 from keepwire.tenants.directory import Directory
-from keepwire.webhooks.client import Client, Outcome
+from keepwire.webhooks.client import AttemptResult, WebhookClient
+from keepwire.webhooks.delivery_log import DeliveryLog
 from keepwire.webhooks.endpoint import Endpoint
 from keepwire.webhooks.hooks import Hook, hooks_of
 from keepwire.webhooks.journal import Journal
-from keepwire.webhooks.ledger import Ledger
 from keepwire.webhooks.records import Delivery, Event, Queued, Status
 
 RETRY_FOR = 300.0
@@ -32,14 +32,21 @@ BATCH_EVENTS = 100
 BATCH_BYTES = 64 * 1024  # Express refuses a body over 100 KB unless told otherwise.
 _DELIVERY_OVERHEAD = 300  # Roughly the bytes of the objects around an event's text.
 _EVENT_OVERHEAD = 150
-_REST = 0.1  # Seconds between attempts at an endpoint that is down.
+_PROBE_INTERVAL = 0.1  # Seconds between attempts at an endpoint that is down.
 _STEPS = 200  # For one endpoint in one turn of the loop.
 _size = attrgetter("size")
 
 
 class Sender:
-    def __init__(self, directory: Directory, client: Client, journal: Journal, ledger: Ledger) -> None:
-        self._directory, self._client, self._journal, self._ledger = directory, client, journal, ledger
+    def __init__(
+        self, directory: Directory, client: WebhookClient, journal: Journal, delivery_log: DeliveryLog
+    ) -> None:
+        self._directory, self._client, self._journal, self._delivery_log = (
+            directory,
+            client,
+            journal,
+            delivery_log,
+        )
         self._endpoints: dict[str, dict[str, Endpoint]] = {}  # By app and hook, while they have work.
         self._awaiting_journal: set[Endpoint] = set()
         self._requests: set[asyncio.Task[None]] = set()
@@ -70,18 +77,20 @@ class Sender:
         self._awaiting_journal.add(endpoint)
         self._grow(endpoint, size)
 
-    def revive(self, delivery: Delivery, now: float) -> None:
-        """Gives a delivery from the journal or the ledger a whole new period of retries."""
+    def requeue(self, delivery: Delivery, now: float) -> None:
+        """Gives a delivery from the journal or the delivery log a whole new period of retries."""
         endpoint = self._endpoint(delivery.app, delivery.hook)
         heappush(endpoint.waiting, replace(delivery, due=now, expires=now + RETRY_FOR))
         self._grow(endpoint, delivery.size)
 
     def retry(self, app_id: str, delivery_id: str) -> bool:
-        if delivery := self._ledger.take_lost(app_id, delivery_id):
+        if delivery := self._delivery_log.take_lost(app_id, delivery_id):
             self._journal.set_delivery(delivery.id, delivery)
-            self._ledger.report(delivery, "retrying")
-            self.revive(delivery, monotonic())
-        return any(endpoint.hurry(delivery_id) for endpoint in self._endpoints.get(app_id, {}).values())
+            self._delivery_log.report(delivery, "retrying")
+            self.requeue(delivery, monotonic())
+        return any(
+            endpoint.move_to_front(delivery_id) for endpoint in self._endpoints.get(app_id, {}).values()
+        )
 
     def pending(self, app_id: str) -> int:
         return sum(map(len, self._endpoints.get(app_id, {}).values()))
@@ -89,7 +98,7 @@ class Sender:
     def tick(self, now: float) -> None:
         for app_id, endpoints in list(self._endpoints.items()):
             for key, endpoint in list(endpoints.items()):
-                endpoint.seal_if_ripe(now)
+                endpoint.seal_if_due(now)
                 self._advance(endpoint, now)
                 if not endpoint:
                     del endpoints[key]
@@ -167,7 +176,7 @@ class Sender:
     def _drop_next(self, endpoint: Endpoint) -> None:
         if not endpoint.waiting:
             endpoint.seal()
-        self._end(endpoint, heappop(endpoint.waiting), "dropped", Outcome(error="the queue was full"))
+        self._end(endpoint, heappop(endpoint.waiting), "dropped", AttemptResult(error="the queue was full"))
 
     def _advance(self, endpoint: Endpoint, now: float) -> None:
         for _ in range(_STEPS):
@@ -175,7 +184,7 @@ class Sender:
                 return
             delivery = endpoint.waiting[0]
             if now > delivery.expires + 2 * MAX_BACKOFF:
-                outcome = Outcome(error="its turn did not come in time")
+                outcome = AttemptResult(error="its turn did not come in time")
                 self._end(endpoint, heappop(endpoint.waiting), "failed", outcome)
                 continue
             if endpoint.running and len(self._requests) >= MAX_SHARED_REQUESTS:
@@ -193,16 +202,18 @@ class Sender:
             request.add_done_callback(self._requests.discard)
 
     async def _attempt(self, endpoint: Endpoint, delivery: Delivery) -> None:
-        self._ledger.report(delivery, "sending")
+        self._delivery_log.report(delivery, "sending")
         try:
             outcome = await self._post(delivery)
         except Exception:  # noqa: BLE001  Whatever went wrong, the queue must move on.
             log.exception("webhook attempt crashed", app=delivery.app)
-            outcome = Outcome(error="internal error")
+            outcome = AttemptResult(error="internal error")
         del endpoint.running[delivery.id]
         now = monotonic()
         if outcome is None:
-            self._end(endpoint, delivery, "abandoned", Outcome(error="the app no longer has this webhook"))
+            self._end(
+                endpoint, delivery, "abandoned", AttemptResult(error="the app no longer has this webhook")
+            )
         elif outcome.delivered:
             endpoint.failures = 0
             self._end(endpoint, delivery, "delivered", outcome)
@@ -210,30 +221,32 @@ class Sender:
             self._attempt_failed(endpoint, delivery, outcome, now)
         self._advance(endpoint, now)
 
-    async def _post(self, delivery: Delivery) -> Outcome | None:
+    async def _post(self, delivery: Delivery) -> AttemptResult | None:
         policy = self._directory.by_id.get(delivery.app)
         if policy is None:  # Worth retrying: after a start, stored apps may arrive later than the journal.
-            return Outcome(error="the app is unknown")
+            return AttemptResult(error="the app is unknown")
         hook = next((hook for hook in hooks_of(policy.settings) if hook.key == delivery.hook), None)
         return await self._client.post(policy, hook.settings, delivery) if hook else None
 
-    def _attempt_failed(self, endpoint: Endpoint, delivery: Delivery, outcome: Outcome, now: float) -> None:
+    def _attempt_failed(
+        self, endpoint: Endpoint, delivery: Delivery, outcome: AttemptResult, now: float
+    ) -> None:
         endpoint.failures += 1
-        endpoint.rest_until = now + _REST
-        self._ledger.count(delivery.app, "failed_attempts")
+        endpoint.next_probe_at = now + _PROBE_INTERVAL
+        self._delivery_log.count(delivery.app, "failed_attempts")
         if outcome.refused or now >= delivery.expires:
             self._end(endpoint, delivery, "refused" if outcome.refused else "failed", outcome)
             return
         backoff = min(2 ** min(delivery.attempts - 1, 10), MAX_BACKOFF) * random.uniform(0.8, 1)
         heappush(endpoint.waiting, replace(delivery, due=min(now + backoff, delivery.expires)))
-        self._ledger.report(delivery, "retrying", outcome)
+        self._delivery_log.report(delivery, "retrying", outcome)
         log.occasionally("webhook will be retried", app=delivery.app, hook=_host(delivery), why=_why(outcome))
 
-    def _end(self, endpoint: Endpoint, delivery: Delivery, status: Status, outcome: Outcome) -> None:
+    def _end(self, endpoint: Endpoint, delivery: Delivery, status: Status, outcome: AttemptResult) -> None:
         endpoint.size -= delivery.size
         self._size -= delivery.size
         self._journal.set_delivery(delivery.id, None)
-        self._ledger.close(delivery, status, outcome)
+        self._delivery_log.close(delivery, status, outcome)
         if status != "delivered":
             log.occasionally(f"webhook {status}", app=delivery.app, hook=_host(delivery), why=_why(outcome))
 
@@ -243,5 +256,5 @@ def _host(delivery: Delivery) -> str:
     return delivery.url.split("/", 3)[2]
 
 
-def _why(outcome: Outcome) -> str:
+def _why(outcome: AttemptResult) -> str:
     return outcome.error or f"HTTP {outcome.http_status}"

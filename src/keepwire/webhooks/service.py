@@ -10,10 +10,10 @@ from keepwire.logs import log
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.policy import AppPolicy
-from keepwire.webhooks.client import Client
+from keepwire.webhooks.client import WebhookClient
+from keepwire.webhooks.delivery_log import DeliveryLog
 from keepwire.webhooks.hooks import hooks_of, wants
 from keepwire.webhooks.journal import Journal
-from keepwire.webhooks.ledger import Ledger
 from keepwire.webhooks.presence import Absences, key_of, parse_key
 from keepwire.webhooks.records import Absent, Event, Lost, Misses, Queued, Record, Tally, Unsaved
 from keepwire.webhooks.sender import Sender
@@ -31,14 +31,14 @@ _MEMBER_KINDS = ("member_removed", "member_added")
 class Webhooks:
     def __init__(self, settings: Settings, directory: Directory, index: int) -> None:
         self._settings, self._directory = settings, directory
-        self._ledger = Ledger()
+        self._delivery_log = DeliveryLog()
         self._journal: Journal = Journal(
             settings.data_dir / f"webhooks-{index}.db",
             on_written=lambda: self._sender.journal_written(),
-            on_lost=self._ledger.count_unjournaled,
+            on_lost=self._delivery_log.count_unjournaled,
         )
         self._sender: Sender = Sender(
-            directory, Client(settings.webhook_networks), self._journal, self._ledger
+            directory, WebhookClient(settings.webhook_networks), self._journal, self._delivery_log
         )
         self._absences = Absences()
         self._misses: dict[str, float] = {}
@@ -51,7 +51,7 @@ class Webhooks:
             now = monotonic()
             self._absences.expect(announced, now + self._settings.webhook_return_window)
             for delivery in deliveries:
-                self._sender.revive(delivery, now)
+                self._sender.requeue(delivery, now)
         self.resume()
 
     def presence(self, policy: AppPolicy, channel: str, user_id: str | None, present: bool) -> None:
@@ -108,7 +108,7 @@ class Webhooks:
         yield "webhook-absent", self._absences.capture()
         yield "webhook-misses", Misses(self._misses.copy())
         yield "webhook-unsaved", self._journal.capture()
-        yield from self._ledger.capture()
+        yield from self._delivery_log.capture()
         yield from self._sender.capture()
 
     def restore(self, records: Iterable[Record]) -> None:
@@ -124,7 +124,7 @@ class Webhooks:
                 case Unsaved():
                     self._journal.restore(record)
                 case Tally() | Lost():
-                    self._ledger.restore(record)
+                    self._delivery_log.restore(record)
         self._sender.restore(queued)
 
     async def close(self, timeout: float) -> None:
@@ -137,11 +137,11 @@ class Webhooks:
 
     def counters(self, app_id: str) -> dict[str, int]:
         """All only rise, except `pending`."""
-        return self._ledger.counters(app_id) | {"pending": self._sender.pending(app_id)}
+        return self._delivery_log.counters(app_id) | {"pending": self._sender.pending(app_id)}
 
     def deliveries(self, app_id: str) -> list[dict[str, Any]]:
         """The fields of `records.Report`, newest first."""
-        return self._ledger.reports(app_id)
+        return self._delivery_log.reports(app_id)
 
     def retry(self, app_id: str, delivery_id: str) -> bool:
         """Sends a waiting or lost delivery next. False if it is in flight, delivered or forgotten."""
@@ -166,4 +166,4 @@ class Webhooks:
 
     def _unencodable(self, policy: AppPolicy) -> None:
         log.exception("webhook event could not be encoded", app=policy.settings.id)
-        self._ledger.count(policy.settings.id, "dropped")
+        self._delivery_log.count(policy.settings.id, "dropped")

@@ -11,7 +11,7 @@ from pydantic import AfterValidator
 
 from keepwire.settings.tenancy import Account, App
 from keepwire.tenants.errors import NotFound
-from keepwire.tools.console.doorman import Caller
+from keepwire.tools.console.authenticator import Caller
 from keepwire.tools.console.errors import Refused
 from keepwire.tools.console.services import Console
 
@@ -31,9 +31,15 @@ async def _signed_in(
     login: Annotated[str | None, Depends(_cookie)],
 ) -> Caller:
     if token:
-        caller, why = await console.doorman.identify("token", token.credentials), "the token is not valid"
+        caller, why = (
+            await console.authenticator.identify("token", token.credentials),
+            "the token is not valid",
+        )
     elif login:
-        caller, why = await console.doorman.identify("login", login), "this login has ended; sign in again"
+        caller, why = (
+            await console.authenticator.identify("login", login),
+            "this login has ended; sign in again",
+        )
     else:
         caller, why = None, "send Authorization: Bearer TOKEN, or sign in"
     if caller is None:

@@ -8,9 +8,9 @@ from fastapi import Depends, Request
 from keepwire.settings.server import Settings
 from keepwire.tenants.registry import Registry
 from keepwire.tenants.sync import Sync
+from keepwire.tools.console.authenticator import Authenticator
 from keepwire.tools.console.charts import Charts, Recorder
 from keepwire.tools.console.credentials import Credentials
-from keepwire.tools.console.doorman import Doorman
 from keepwire.tools.console.sampler import Sampler
 from keepwire.tools.console.workers import ClusterWorkers, Workers
 
@@ -21,7 +21,7 @@ class Services:
         self.registry = Registry(settings)
         self.sync = Sync(self.registry)
         self.credentials = Credentials(self.registry)
-        self.doorman = Doorman(self.registry, self.credentials)
+        self.authenticator = Authenticator(self.registry, self.credentials)
         self.workers = Workers(settings.data_dir / "run", settings.workers)
         self.sampler = self.machine_sampler = Sampler(self.workers)
         if settings.redis:  # Only /metrics stays with this machine: Prometheus scrapes each, and adds up.

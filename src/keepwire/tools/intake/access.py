@@ -72,9 +72,9 @@ class Access:
     def check(self, grant: Grant, role: TokenKind) -> None:
         if grant.role != role:
             raise Refused("wrong_token", f"this is a {grant.role} token, and this path needs a {role} token")
-        self.check_standing(grant.policy)
+        self.check_active(grant.policy)
 
-    def check_standing(self, policy: AppPolicy) -> None:
+    def check_active(self, policy: AppPolicy) -> None:
         now, account = time.time(), policy.quota.account
         if account and self._grace is not None:
             now += account.grace - self._grace  # Puts our grace in the place of the account's.

@@ -30,14 +30,14 @@ _PRIVATE = re.compile(
 )
 
 
-class Place(NamedTuple):
+class BackendTenant(NamedTuple):
     """An app, to the back ends that number their tenants."""
 
     account: int
     project: int
 
     @classmethod
-    def of(cls, app_id: str) -> "Place":
+    def of(cls, app_id: str) -> "BackendTenant":
         """Stored data depends on this, so it can never change."""
         if re.fullmatch(r"[1-9][0-9]{0,9}", app_id) and int(app_id) < 2**32:
             return cls(int(app_id), 0)
@@ -90,7 +90,7 @@ class Backends:
     def _address(self, app_id: str, route: Write | Read, parameters: Pairs) -> tuple[URL, dict[str, str]]:
         reading, query, headers = isinstance(route, Read), list(parameters), {}
         base = (reading and self.bases.get(f"{route.signal}_read")) or self.bases[route.signal]
-        account, project = Place.of(app_id)
+        account, project = BackendTenant.of(app_id)
         if route.signal != "metrics":
             headers = {"AccountID": str(account), "ProjectID": str(project)}
         elif self._cluster:

@@ -23,7 +23,7 @@ class Memory:
         self.held = 0
 
 
-class Holding:
+class MemoryLease:
     """What one request has in memory. Leaving the `with` gives it back."""
 
     def __init__(self, memory: Memory, ledger: Ledger) -> None:

@@ -109,7 +109,7 @@ class Connections:
         if connection.transport:
             connection.transport.abort()  # Closes our descriptor, and does not end a copy's connection.
 
-    async def drain(self, patience: float) -> None:
+    async def drain(self, timeout: float) -> None:
         """Stops accepting, finishes the requests in progress, and passes the other connections on."""
         self.draining = True
         for listener in self._listeners:
@@ -117,21 +117,21 @@ class Connections:
         if self._inheriting:
             self._inheriting.cancel()
         self._inbox_path.unlink(missing_ok=True)
-        heir = self._find_heir()
+        successor = self._find_successor()
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await asyncio.sleep(0.01)  # For connections that are accepted and not yet set up.
                 while self._all:
-                    self._pass_on_idle(heir)
+                    self._pass_on_idle(successor)
                     await asyncio.sleep(0.005)
         except TimeoutError:
             log.warning("requests were still in progress; their agents will retry", count=len(self._all))
         for connection in list(self._all):
             self._drop(connection)
-        if heir:
-            heir.close()
+        if successor:
+            successor.close()
 
-    def _find_heir(self) -> socket.socket | None:
+    def _find_successor(self) -> socket.socket | None:
         for path in self._inbox_path.parent.glob("intake-*.heir"):
             try:
                 return connect_unix(path, timeout=0)
@@ -141,7 +141,7 @@ class Connections:
                 pass
         return None
 
-    def _pass_on_idle(self, heir: socket.socket | None) -> None:
+    def _pass_on_idle(self, successor: socket.socket | None) -> None:
         idle = {
             connection: transport.get_extra_info("socket").fileno()
             for connection in self._all
@@ -151,8 +151,8 @@ class Connections:
         }
         batch = list(idle)[:_AT_ONCE]
         try:
-            if heir and batch:
-                socket.send_fds(heir, [b"."], [idle[connection] for connection in batch])
+            if successor and batch:
+                socket.send_fds(successor, [b"."], [idle[connection] for connection in batch])
         except BlockingIOError:
             return
         except OSError as error:

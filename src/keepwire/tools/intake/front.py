@@ -1,4 +1,4 @@
-"""Takes each request through the same steps: its route, its token, its tenant's standing and share."""
+"""Takes each request through the same steps: its route, its token, its account's state, its limits."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from keepwire.logs import log
 from keepwire.settings.intake import Intake, TokenKind
 from keepwire.tools.intake import bodies, otlp, routes
 from keepwire.tools.intake.access import Access, Grant
-from keepwire.tools.intake.backends import Backends, Place
+from keepwire.tools.intake.backends import Backends, BackendTenant
 from keepwire.tools.intake.connections import Connection, Connections
 from keepwire.tools.intake.ledger import NOBODY, Ledger, Ledgers
 from keepwire.tools.intake.reads import Reader
@@ -22,14 +22,14 @@ from keepwire.tools.intake.refusals import Refused, status_and_headers
 from keepwire.tools.intake.routes import Read, Write
 from keepwire.tools.intake.writes import PROTOBUF, Writer, check_format
 
-# No status quiets every agent, but each waits for its answer. Beyond this pace, a refusal is held back.
+# No status makes every agent back off, but all wait for an answer. So refusals beyond this rate are delayed.
 _REFUSAL_PACE = Bucket(per_second=2, burst=100)
 _HOLD = 1.0
 _VALIDATE = "/validate-token"
 
 
 @dataclass(slots=True)
-class _Visit:
+class _RequestContext:
     request: web.BaseRequest
     connection: Connection
     ledger: Ledger
@@ -48,18 +48,18 @@ class Front:
     connections: Connections
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        visit = _Visit(request, cast(Connection, request.protocol), self.ledgers[NOBODY])
-        visit.connection.idle, refused = False, None
+        context = _RequestContext(request, cast(Connection, request.protocol), self.ledgers[NOBODY])
+        context.connection.idle, refused = False, None
         try:
-            response = await self._serve(visit)
+            response = await self._serve(context)
         except Refused as error:
             refused = Refused(error.cause, error.message, error.retry_after)  # Its traceback holds the body.
         except Exception:  # noqa: BLE001 - a 500 would make some agents discard their data.
             log.exception("a request failed", path=request.rel_url.raw_path[:100])
             refused = Refused("internal", "something went wrong here; try again")
-        self.connections.release(visit.connection, refused=refused is not None)
+        self.connections.release(context.connection, refused=refused is not None)
         if refused:
-            response = await self._refuse(visit, refused)
+            response = await self._refuse(context, refused)
         if self.connections.draining or not request.content.is_eof():
             response.force_close()
         try:
@@ -67,19 +67,19 @@ class Front:
             await response.write_eof()
         except ConnectionError:
             return response
-        visit.connection.idle = request.content.is_eof()
+        context.connection.idle = request.content.is_eof()
         return response
 
-    async def _serve(self, visit: _Visit) -> web.StreamResponse:
-        request, path = visit.request, visit.request.rel_url.raw_path
+    async def _serve(self, context: _RequestContext) -> web.StreamResponse:
+        request, path = context.request, context.request.rel_url.raw_path
         if path == "/up":
             return web.Response(text="OK\n")
         if path == "/heartbeat":
-            return self._heartbeat(self._identify(visit))
+            return self._heartbeat(self._identify(context))
         if path == _VALIDATE:
-            return await self._validate(visit)
-        route = visit.route = routes.find(path)
-        grant = self._identify(visit)
+            return await self._validate(context)
+        route = context.route = routes.find(path)
+        grant = self._identify(context)
         if route is None:
             raise Refused("not_found", "the intake has no such path")
         role: TokenKind = "write" if isinstance(route, Write) else "read"
@@ -90,69 +90,73 @@ class Front:
             return web.Response(text="1" if "get_vm_proto_version" in request.query else "OK\n")
         if request.method not in (("POST", "PUT") if role == "write" else ("GET", "POST")):
             raise Refused("bad_method", f"this path takes {'POST' if role == 'write' else 'GET or POST'}")
-        ledger = visit.ledger
+        ledger = context.ledger
         if ledger.requests[role] >= self.settings.max_app_requests:
             raise Refused("busy", f"this app has {self.settings.max_app_requests} requests in progress")
         ledger.requests[role] += 1
-        self.connections.protect(visit.connection)
+        self.connections.protect(context.connection)
         try:
-            with bodies.Holding(self.memory, ledger) as holding:
+            with bodies.MemoryLease(self.memory, ledger) as lease:
                 if isinstance(route, Read):
-                    return await self.reader.read(request, route, grant.policy.settings, ledger, holding)
+                    return await self.reader.read(request, route, grant.policy.settings, ledger, lease)
                 await self.access.take_turn(grant)
-                return await self.writer.write(request, route, grant.policy, ledger, holding)
+                return await self.writer.write(request, route, grant.policy, ledger, lease)
         finally:
             ledger.requests[role] -= 1
 
-    def _identify(self, visit: _Visit) -> Grant:
-        grant = self.access.identify(visit.request.headers.get("Authorization", ""))
-        visit.ledger = self.ledgers[grant.policy.settings.id]
+    def _identify(self, context: _RequestContext) -> Grant:
+        grant = self.access.identify(context.request.headers.get("Authorization", ""))
+        context.ledger = self.ledgers[grant.policy.settings.id]
         return grant
 
     def _heartbeat(self, grant: Grant) -> web.Response:
         """For people and their scripts, not for agents, so it can say 402."""
         policy, account = grant.policy, grant.policy.quota.account
         if not account or time.time() < policy.quota.expires_at:
-            self.access.check_standing(policy)
+            self.access.check_active(policy)
             return web.Response(text="OK\n")
         outcome = "refused until it is renewed"
         if time.time() < (cut_off_at := self.access.cut_off_at(policy)):
-            self.access.check_standing(policy)
+            self.access.check_active(policy)
             last = datetime.fromtimestamp(min(cut_off_at, 2**37), UTC)
             outcome = f"still taken until {last:%Y-%m-%d %H:%M} UTC"
         text = f"this app's plan expired on {account.expires}; telemetry is {outcome}\n"
         return web.Response(status=402, text=text, headers={"X-Keepwire-Cause": "plan_expired"})
 
-    async def _validate(self, visit: _Visit) -> web.Response:
+    async def _validate(self, context: _RequestContext) -> web.Response:
         """For nginx's auth_request, which sends the headers of a write and not its body."""
-        headers = visit.request.headers
+        headers = context.request.headers
         path = headers.get("X-Original-URI", "/api/v1/write").partition("?")[0]
-        route = visit.route = routes.WRITES.get(path)
-        grant = self._identify(visit)
+        route = context.route = routes.WRITES.get(path)
+        grant = self._identify(context)
         if route is None:
             raise Refused("not_found", "the intake has no such path to write to")
         self.access.check(grant, "write")
         await self.access.take_turn(grant)
         check_format(route, headers)
-        bodies.check_length(_original_length(visit.request), self.settings.max_body_size)
-        account, project = Place.of(grant.policy.settings.id)
-        policy = {"Tenant": quote(grant.policy.settings.id, safe=""), "Account": account, "Project": project}
+        bodies.check_length(_original_length(context.request), self.settings.max_body_size)
+        account, project = BackendTenant.of(grant.policy.settings.id)
+        identity = {
+            "Tenant": quote(grant.policy.settings.id, safe=""),
+            "Account": account,
+            "Project": project,
+        }
         return web.Response(
-            status=204, headers={f"X-Keepwire-{key}": str(each) for key, each in policy.items()}
+            status=204, headers={f"X-Keepwire-{key}": str(each) for key, each in identity.items()}
         )
 
-    async def _refuse(self, visit: _Visit, refused: Refused) -> web.Response:
-        request, ledger, route = visit.request, visit.ledger, visit.route
+    async def _refuse(self, context: _RequestContext, refused: Refused) -> web.Response:
+        request, ledger, route = context.request, context.ledger, context.route
         for_nginx = request.rel_url.raw_path == _VALIDATE
         if refused.cause != "slow_body":
             await bodies.discard(request, 4 * self.settings.max_body_size)
         size = _original_length(request) if for_nginx else request.content.total_bytes
         ledger.counts["refusals", refused.cause] += 1
         ledger.counts["refused_bytes", refused.cause] += size
-        if (calm_at := _REFUSAL_PACE.take(ledger.calm_at, time.monotonic())) is None:
+        if (refusal_bucket := _REFUSAL_PACE.take(ledger.refusal_bucket, time.monotonic())) is None:
             await asyncio.sleep(_HOLD)
         else:
-            ledger.calm_at = calm_at
+            ledger.refusal_bucket = refusal_bucket
 
         status, headers = status_and_headers(refused, route, self.settings)
         if for_nginx:  # It turns any status but 401 and 403 into 500.

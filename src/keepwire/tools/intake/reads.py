@@ -12,7 +12,7 @@ from aiohttp import web
 from keepwire.settings.tenancy import App
 from keepwire.tools.intake import logsql, spans
 from keepwire.tools.intake.backends import Backends, failure, unavailable
-from keepwire.tools.intake.bodies import Holding
+from keepwire.tools.intake.bodies import MemoryLease
 from keepwire.tools.intake.health import Monitor
 from keepwire.tools.intake.ledger import Ledger
 from keepwire.tools.intake.refusals import Refused
@@ -29,9 +29,9 @@ class Reader:
         self._monitor = monitor
 
     async def read(
-        self, request: web.BaseRequest, route: Read, app: App, ledger: Ledger, holding: Holding
+        self, request: web.BaseRequest, route: Read, app: App, ledger: Ledger, lease: MemoryLease
     ) -> web.StreamResponse:
-        given = _allowed(route, request.rel_url.raw_query_string, await holding.read(request, _MAX_FORM))
+        given = _allowed(route, request.rel_url.raw_query_string, await lease.read(request, _MAX_FORM))
         if route.signal == "logs":
             given = logsql.checked(route, given)
         parameters = spans.bounded(route, given, app.max_query_range)

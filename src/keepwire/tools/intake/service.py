@@ -141,7 +141,7 @@ class Service:
         return {"error": "unknown command; expected stats, app or preview"}
 
     def _stats(self) -> Json:
-        tenants, shared = self._access.directory.by_id, self._shared
+        policies, shared = self._access.directory.by_id, self._shared
         for _, ledger in self._ledgers:
             if (
                 time.monotonic() > ledger.shared_at + PERIOD
@@ -154,7 +154,9 @@ class Service:
             "redis": shared and {"up": shared.connected, "failures": shared.failures},
             "backends": msgspec.to_builtins(list(self._monitor.health.values())),
             "without_token": reports.counts(self._ledgers[NOBODY]),
-            "apps": [reports.summary(tenants[name], each) for name, each in self._ledgers if name in tenants],
+            "apps": [
+                reports.summary(policies[name], each) for name, each in self._ledgers if name in policies
+            ],
         }
 
     async def _hand_over(self) -> Json:

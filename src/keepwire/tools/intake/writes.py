@@ -15,7 +15,7 @@ from keepwire.tenants.meter import Meter
 from keepwire.tenants.policy import AppPolicy
 from keepwire.tools.intake import attributes, compression, lines, otlp, remote_write
 from keepwire.tools.intake.backends import Backends, unavailable
-from keepwire.tools.intake.bodies import Holding
+from keepwire.tools.intake.bodies import MemoryLease
 from keepwire.tools.intake.gate import Gate
 from keepwire.tools.intake.ledger import Ledger
 from keepwire.tools.intake.refusals import Refused
@@ -77,14 +77,14 @@ class Writer:
         self.turns = Turns(settings)
 
     async def write(
-        self, request: web.BaseRequest, route: Write, policy: AppPolicy, ledger: Ledger, holding: Holding
+        self, request: web.BaseRequest, route: Write, policy: AppPolicy, ledger: Ledger, lease: MemoryLease
     ) -> web.Response:
         encoding = check_format(route, request.headers)
-        body = await holding.read(request, self._settings.max_body_size)
+        body = await lease.read(request, self._settings.max_body_size)
         async with self.turns.take(policy.settings, ledger) as share:
             if request.transport is None:
                 raise Refused("busy", "the agent gave up waiting")
-            holding.check()
+            lease.check()
             if route.format != "remote_write":
                 share.check()
             if route.signal == "metrics":
@@ -92,7 +92,7 @@ class Writer:
             else:
                 batch = await share.spend(partial(self._records, route, body, encoding))
             del body
-            holding.resize(sum(map(len, batch.bodies)))
+            lease.resize(sum(map(len, batch.bodies)))
         await self._send(request, route, policy, batch)
         ledger.take(_UNITS[route.signal], batch.taken)
         self._meter.add(policy, _UNITS[route.signal], batch.taken)
@@ -106,9 +106,9 @@ class Writer:
             for name, header in _LOG_OPTIONS.items():
                 values = request.query.getall(name, None) or request.headers.getall(header, [])
                 options += [(name, value) for value in values]
-        patience = self._settings.backend_timeout
+        timeout = self._settings.backend_timeout
         try:
-            async with asyncio.timeout(min(patience, _OTLP_TIMEOUT) if route.format == "otlp" else patience):
+            async with asyncio.timeout(min(timeout, _OTLP_TIMEOUT) if route.format == "otlp" else timeout):
                 for body in batch.bodies:
                     await self._backends.write(policy.settings.id, route, body, options, batch.headers)
         except TimeoutError:

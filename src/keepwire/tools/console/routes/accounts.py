@@ -77,19 +77,19 @@ async def set_password(
     if caller.account is not None:
         if body.password is None:
             raise Refused(403, "operator_only", "only the operator may remove a password")
-        if not await console.doorman.check_password(account.name, body.current, address_of(request)):
+        if not await console.authenticator.check_password(account.name, body.current, address_of(request)):
             raise Refused(403, "wrong_password", "the current password is wrong")
-    async with console.doorman.hashing:
+    async with console.authenticator.hashing:
         await asyncio.to_thread(
             console.registry.set_password, account.name, body.password, actor=caller.actor
         )
-    console.doorman.forget()
+    console.authenticator.forget()
 
 
 @router.delete("/accounts/{name}", status_code=204)
 def delete_account(name: Name, caller: Operator, console: Console, with_apps: bool = False) -> None:
     console.registry.delete_account(name, with_apps=with_apps, actor=caller.actor)
-    console.doorman.forget()
+    console.authenticator.forget()
 
 
 @router.get("/plans")

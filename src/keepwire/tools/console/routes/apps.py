@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from keepwire.settings.tenancy import App
 from keepwire.settings.values import Delay
 from keepwire.tools.console.access import OwnApp, Scope, SignedIn
-from keepwire.tools.console.doorman import Caller
+from keepwire.tools.console.authenticator import Caller
 from keepwire.tools.console.errors import Refused
 from keepwire.tools.console.routes.bodies import AppChanges, Body
 from keepwire.tools.console.services import Console

@@ -80,7 +80,7 @@ async def watch_events(
 @router.post("/events", status_code=204)
 async def send_event(app: OwnApp, body: Event, caller: SignedIn, console: Console) -> None:
     """Publishes within the app's sizes and its plan's messages, at most 60 times a minute."""
-    console.doorman.throttle("events from the console", Check(f"send:{app.id}", _SEND_RATE))
+    console.authenticator.throttle("events from the console", Check(f"send:{app.id}", _SEND_RATE))
     request = {"command": "publish", "app": app.id, **body.model_dump()}
     if len(json.dumps(request)) > _LARGEST_REQUEST:
         raise Invalid(

@@ -22,7 +22,7 @@ class Password(Body):
     password: str
 
 
-class Link(Body):
+class SignInLink(Body):
     secret: str
 
 
@@ -60,14 +60,18 @@ def address_of(request: Request) -> str:
 @router.post("/session", status_code=204)
 async def sign_in(body: Password, request: Request, response: Response, console: Console) -> None:
     _set_cookie(
-        request, response, await console.doorman.log_in(body.account, body.password, address_of(request))
+        request,
+        response,
+        await console.authenticator.log_in(body.account, body.password, address_of(request)),
     )
 
 
 @router.post("/session/link", status_code=204)
-async def sign_in_by_link(body: Link, request: Request, response: Response, console: Console) -> None:
+async def sign_in_by_link(body: SignInLink, request: Request, response: Response, console: Console) -> None:
     """Signs the operator in with the secret of a link from `keepwire login`. It works once."""
-    _set_cookie(request, response, await console.doorman.log_in_by_link(body.secret, address_of(request)))
+    _set_cookie(
+        request, response, await console.authenticator.log_in_by_link(body.secret, address_of(request))
+    )
 
 
 @router.get("/session")
@@ -79,7 +83,7 @@ async def show_session(caller: SignedIn) -> Session:
 def sign_out(caller: SignedIn, response: Response, console: Console) -> None:
     if caller.csrf and caller.credential:
         console.credentials.revoke(caller.credential, caller.account)
-        console.doorman.forget()
+        console.authenticator.forget()
     response.delete_cookie(COOKIE)
 
 
@@ -110,7 +114,7 @@ def create_token(body: TokenRequest, caller: SignedIn, console: Console) -> NewT
 @router.delete("/tokens/{token_id}", status_code=204)
 def revoke_token(token_id: Name, caller: SignedIn, console: Console) -> None:
     gone = console.credentials.revoke(token_id, caller.account)
-    console.doorman.forget()
+    console.authenticator.forget()
     action = f"{gone.kind}.revoke"
     console.registry.record_action(
         action, gone.id, account=gone.account, detail=gone.name, actor=caller.actor

@@ -1,4 +1,4 @@
-"""All that a keeper holds. It passes, as JSON on a descriptor, through every exec.
+"""The keeper's state, which is passed as JSON on a descriptor each time it executes a new keeper.
 
 Keepers of different releases read it, so fields may only be added, with defaults.
 """
@@ -16,8 +16,8 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
 Address = tuple[str, int] | str  # A host and a port, or a Unix socket's path.
 
 
-class Plan(TypedDict):
-    """What one release makes of the configuration."""
+class LaunchPlan(TypedDict):
+    """How one release would run this configuration: the output of `keepwire serve --print-plan`."""
 
     version: str
     python: str
@@ -30,8 +30,8 @@ class Plan(TypedDict):
 
 
 @dataclass
-class Estate:
-    plan: Plan
+class KeeperState:
+    plan: LaunchPlan
     lock: int
     listeners: dict[str, list[int]]
     socket_files: list[str]  # Those that we made, and must remove.
@@ -58,20 +58,20 @@ class Estate:
         for child in self.children:
             yield from (child["link"], child["last_words"])
 
-    def bequeath(self) -> tuple[list[str], int]:
-        """The command of this plan's keeper, and the descriptor that it names."""
-        fd = nameless_file(json.dumps(asdict(self)).encode())
+    def keeper_command(self) -> tuple[list[str], int]:
+        """The command that starts this plan's keeper, and the descriptor from which it reads this state."""
+        fd = anonymous_file(json.dumps(asdict(self)).encode())
         return [self.plan["python"], "-P", "-m", "keepwire.keeper", str(fd)], fd
 
-    def become_keeper(self) -> NoReturn:
+    def exec_keeper(self) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait until the next keeper can handle them.
-        command, estate = self.bequeath()
-        for fd in (estate, *self.descriptors()):
+        command, state_fd = self.keeper_command()
+        for fd in (state_fd, *self.descriptors()):
             os.set_inheritable(fd, True)
         os.execv(command[0], command)
 
 
-def nameless_file(content: bytes = b"") -> int:
+def anonymous_file(content: bytes = b"") -> int:
     """In memory where possible, so that a full disk cannot stop a restart."""
     try:
         fd = os.memfd_create("keepwire")

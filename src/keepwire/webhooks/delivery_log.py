@@ -7,17 +7,17 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from keepwire.webhooks.client import Outcome
+from keepwire.webhooks.client import AttemptResult
 from keepwire.webhooks.records import Delivery, Lost, Report, Status, Tally
 
 COUNTERS = ("delivered", "failed_attempts", "failed", "refused", "dropped", "abandoned", "unjournaled")
 MAX_REPORTS = 50  # For each app.
 MAX_REPORTED_APPS = 200
 MAX_LOST_BYTES = 1024 * 1024
-_NO_ATTEMPT = Outcome()
+_NO_ATTEMPT = AttemptResult()
 
 
-class Ledger:
+class DeliveryLog:
     def __init__(self) -> None:
         self._counters: dict[str, dict[str, int]] = {}
         # These are in order of last change, and lose their oldest.
@@ -35,7 +35,7 @@ class Ledger:
         for delivery in deliveries:
             self.count(delivery.app, "unjournaled")
 
-    def report(self, delivery: Delivery, status: Status, outcome: Outcome = _NO_ATTEMPT) -> None:
+    def report(self, delivery: Delivery, status: Status, outcome: AttemptResult = _NO_ATTEMPT) -> None:
         names = tuple(dict.fromkeys(event.name for event in delivery.events))
         reports = self._reports_of(delivery.app)
         reports[delivery.id] = Report(
@@ -52,7 +52,7 @@ class Ledger:
         if len(reports) > MAX_REPORTS:
             reports.popitem(last=False)
 
-    def close(self, delivery: Delivery, status: Status, outcome: Outcome) -> None:
+    def close(self, delivery: Delivery, status: Status, outcome: AttemptResult) -> None:
         self.report(delivery, status, outcome)
         self.count(delivery.app, status)
         if status != "delivered":

@@ -7,32 +7,32 @@ import socket
 import time
 from pathlib import Path
 
-from keepwire.keeper.estate import Address, Estate, Plan
+from keepwire.keeper.state import Address, KeeperState, LaunchPlan
 from keepwire.system import files
 from keepwire.system.sockets import bind_tcp, bind_unix
 from keepwire.system.systemd import activated_sockets
 
 
-def open_estate(plan: Plan) -> Estate:
+def acquire_resources(plan: LaunchPlan) -> KeeperState:
     """Raises OSError."""
     activated = activated_sockets()  # First, before anything else can take their numbers.
     run_dir = Path(plan["settings"]["data_dir"]) / "run"
     run_dir.parent.mkdir(0o700, parents=True, exist_ok=True)
     run_dir.mkdir(0o700, exist_ok=True)
-    estate = Estate(plan, _lock(run_dir), {}, [], started_at=time.time())
+    state = KeeperState(plan, _lock(run_dir), {}, [], started_at=time.time())
     for name, sock in activated:
-        estate.listeners.setdefault(name if name in plan["listeners"] else "public", []).append(sock.detach())
+        state.listeners.setdefault(name if name in plan["listeners"] else "public", []).append(sock.detach())
     for name, addresses in plan["listeners"].items():
-        if name not in estate.listeners:
-            estate.listeners[name] = [_bind(estate, address, 0o660) for address in addresses]
+        if name not in state.listeners:
+            state.listeners[name] = [_bind(state, address, 0o660) for address in addresses]
     for name in ("control", *(f"worker-{index}" for index in range(plan["settings"]["workers"]))):
-        estate.listeners[name] = [_bind(estate, str(run_dir / f"{name}.sock"), 0o600)]
-    return estate
+        state.listeners[name] = [_bind(state, str(run_dir / f"{name}.sock"), 0o600)]
+    return state
 
 
-def publish_settings(estate: Estate) -> None:
+def publish_settings(state: KeeperState) -> None:
     """Save the settings in the data folder, so that other commands need no --config."""
-    files.replace(estate.run_dir / "settings.json", json.dumps(estate.plan["settings"]).encode())
+    files.replace(state.run_dir / "settings.json", json.dumps(state.plan["settings"]).encode())
 
 
 def is_served(data_dir: Path) -> bool:
@@ -49,9 +49,9 @@ def is_served(data_dir: Path) -> bool:
 def address_of(fd: int) -> str:
     with socket.socket(fileno=os.dup(fd)) as sock:
         name = sock.getsockname()
-        if sock.family == socket.AF_UNIX:
+        if sock.processes == socket.AF_UNIX:
             return f"unix:{name}"
-        return f"[{name[0]}]:{name[1]}" if sock.family == socket.AF_INET6 else f"{name[0]}:{name[1]}"
+        return f"[{name[0]}]:{name[1]}" if sock.processes == socket.AF_INET6 else f"{name[0]}:{name[1]}"
 
 
 def _lock(run_dir: Path) -> int:
@@ -66,8 +66,8 @@ def _lock(run_dir: Path) -> int:
     return fd
 
 
-def _bind(estate: Estate, address: Address, mode: int) -> int:
+def _bind(state: KeeperState, address: Address, mode: int) -> int:
     if not isinstance(address, str):
         return bind_tcp(*address).detach()
-    estate.socket_files.append(str(Path(address).absolute()))
+    state.socket_files.append(str(Path(address).absolute()))
     return bind_unix(address, mode).detach()

@@ -34,7 +34,7 @@ class Caller(NamedTuple):
         return self.account is None or self.account == account
 
 
-class Doorman:
+class Authenticator:
     def __init__(self, registry: Registry, credentials: Credentials) -> None:
         self._registry = registry
         self._credentials = credentials

@@ -25,7 +25,7 @@ from keepwire.system.launch import describe_exit, name_descriptors, spawn, take_
 from keepwire.system.packets import close_all
 
 from ._hooks import Hooks, Snapshot
-from ._registry import Label, Registry, adopt
+from ._registry import DescriptorRegistry, Label, adopt
 from ._supervision import Supervision
 
 HANDOVER_VARIABLE = "KEEPWIRE_UPGRADE_HANDOVER"
@@ -49,7 +49,7 @@ class Predecessor:
         return cls(End(*fds), timeout) if fds else None
 
     def inherit(
-        self, formats: Sequence[int], version: str, registry: Registry, supervision: Supervision
+        self, formats: Sequence[int], version: str, registry: DescriptorRegistry, supervision: Supervision
     ) -> None:
         self.format = self._taker.greet(
             formats, {"pid": os.getpid(), "version": version, "prefix": sys.prefix}
@@ -128,8 +128,8 @@ class Successor:
                 close_all(theirs)
             on_failure.pop_all()
 
-    async def bequeath(
-        self, registry: Registry, lifelines: Sequence[int], keeper: int | None, early_state: bytes
+    async def send_initial_state(
+        self, registry: DescriptorRegistry, lifelines: Sequence[int], keeper: int | None, early_state: bytes
     ) -> None:
         """Send what the new process starts with, and return when it is ready."""
         labels, fds = registry.export()
@@ -155,7 +155,7 @@ class Successor:
             return result is not None and result.si_status != 0
         return False
 
-    async def dismiss(self, grace: float) -> str | None:
+    async def abort(self, grace: float) -> str | None:
         """End a failed attempt. If the process exits by itself within `grace` seconds, say how."""
         self.giver.close()
         close_all(self._lifeline)

@@ -24,7 +24,7 @@ def token_digest(token: bytes) -> str:
 
 
 def token_id(digest: str) -> str:
-    """What people call a token once they can no longer see it."""
+    """A token's public id, by which it is listed and revoked."""
     return digest.removeprefix("sha256:")[:12]
 
 

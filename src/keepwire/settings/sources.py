@@ -78,7 +78,7 @@ def _read_file(config: Path) -> dict[str, Any]:
 
 
 def _pasted_character(text: str, error: str) -> str:
-    """Names what a web page or a word processor has left on the bad line, and no editor shows."""
+    """A hint, if the bad line has a hard-to-see character pasted from a web page or word processor."""
     number = re.search(r"at line (\d+)", error)
     line = text.split("\n")[int(number[1]) - 1] if number else ""
     if found := re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d\ufeff]", line):
@@ -121,7 +121,7 @@ def served_path(data_dir: Path) -> Path:
 
 
 def last_served(given: Settings) -> Settings:
-    """The settings that the data folder was last served with, under those that `given` sets."""
+    """The settings that the data folder was last served with, overridden by those that `given` sets."""
     try:
         served = Settings.model_validate_json(served_path(given.data_dir).read_bytes())
     except (OSError, ValidationError):

@@ -88,7 +88,7 @@ Amount = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_not_boolean)]
 Text = Annotated[str, Field(min_length=1, max_length=500), BeforeValidator(_as_text)]
 TextList = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
-# Tenants write patterns, and the worker that all share tries them one by one. So give each list a length.
+# Tenants write patterns, and the shared worker tries them one by one, so every list of them needs a maximum.
 Pattern = Annotated[Text, AfterValidator(_few_stars)]
 Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_as_list)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]

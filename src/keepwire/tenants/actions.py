@@ -27,8 +27,8 @@ def record(db: Connection, actor: str, action: str, target: str, account: str | 
     row = {name: text[:1000] if text.isprintable() else ascii(text[:1000]) for name, text in row.items()}
     added = insert(actions).values(time=time.time(), account=account, **row).returning(actions.c.id)
     if db.execute(added).scalar_one() > KEPT:
-        # For each actor, so that a busy tenant cannot push out what anyone else has done.
-        # Its tokens count with it, or each new one would bring a new allowance.
+        # The log is trimmed per actor, so that a busy tenant cannot push out what anyone else has done.
+        # An actor's tokens share its limit; otherwise each new token would get a limit of its own.
         owner = _TOKEN.sub("", row["actor"])
         by_token = func.substr(actions.c.actor, 1, len(f"{owner} (token ")) == f"{owner} (token "
         own = (actions.c.actor == owner) | by_token

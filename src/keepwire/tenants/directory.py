@@ -1,4 +1,4 @@
-"""Every tenant that a process knows, in memory, so that no request waits for the store."""
+"""Every app that a process knows, in memory, so that no request waits for the store."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,7 +8,7 @@ from keepwire.tenants.policy import AccountQuota, AppPolicy
 
 
 class Directory:
-    """The file's tenants and the store's. Where an id, key or name is in both, the file's wins."""
+    """The apps of the settings file and the store. Where an id, key or name is in both, the file's wins."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -23,7 +23,7 @@ class Directory:
     def replace_stored(
         self, plans: Iterable[Plan], accounts: Iterable[Account], apps: Iterable[App]
     ) -> list[AppPolicy]:
-        """Returns the tenants that changed. One that is gone is returned too, disabled.
+        """Returns the policies that changed. One that is gone is returned too, disabled.
 
         Entries are compared by identity, so pass the same object for one that has not changed.
         """

@@ -1,7 +1,7 @@
 """Counts each app's usage by the day, without a database.
 
-Each run of a process keeps a sheet a day in run/usage, with its own totals. An account's messages today are
-this run's, those on the other sheets in the folder, and those that `sync` says the store has from anywhere
+Each run of a worker writes its totals to one file a day in run/usage (a `Sheet`). An account's total today is
+the sum of this run's, the other files in that folder, and what `sync` has found in the store from anywhere
 else. So quotas hold across restarts even while the store is down.
 """
 
@@ -107,7 +107,7 @@ class Meter:
         return self._sheet()
 
     def restore(self, record: Sheet) -> None:
-        """Carries on the captured run's sheet."""
+        """Continue the captured run, so that an upgrade keeps writing to the same file."""
         self._day, self._run = record.day, record.run
         self._amounts = Counter(dict(record.lines))
         self._messages = record.messages_by_account()
@@ -115,7 +115,7 @@ class Meter:
         self._update_quotas()
 
     def _take(self) -> None:
-        # The last tick's tenants too, for one that was deleted with messages not yet taken.
+        # Include the last tick's apps: one may have been deleted with messages still uncounted.
         earlier, self._policies = self._policies, set(self._directory)
         for policy in earlier | self._policies:
             if policy.messages:

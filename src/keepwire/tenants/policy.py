@@ -1,4 +1,4 @@
-"""The one place that decides whether a tenant may act."""
+"""The one place that decides whether an app may act."""
 
 import math
 import sys
@@ -95,7 +95,7 @@ class AppPolicy:
         self.has_rates = app.address_rate is not None or any(self.rates.values())
 
     def refusal(self, action: Action, now: float) -> Refusal | None:
-        """Why the tenant may not act at `now`, in Unix seconds. Rates are for a `Limiter`: see `rates`."""
+        """Why the app may not act at `now`, in Unix seconds. Rates are for a `Limiter`: see `rates`."""
         app, quota = self.settings, self.quota
         if not app.enabled:
             return Refusal("app_disabled", "this app is disabled", 403)

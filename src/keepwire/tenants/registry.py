@@ -171,7 +171,7 @@ class Registry:
         with self._change() as db:
             account = self._accounts.add(db, values)
             self._check_plan(db, account)
-            self._forget_password(db, account.name)  # Of a namesake that was once in the settings file.
+            self._forget_password(db, account.name)  # Left by an earlier account of this name.
             actions.record(db, actor, "account.create", account.name, account.name, _describe(values))
             return account
 
@@ -229,7 +229,7 @@ class Registry:
         return passwords.matches(self._digest(name), password)
 
     def password_stamp(self, name: str) -> str | None:
-        """Changes with the password and goes with the account, so a login that keeps it can end with them."""
+        """Identifies the current password. A login stores it, and is invalid once it no longer matches."""
         digest = self._digest(name)
         return digest and hashlib.sha256(digest.encode()).hexdigest()[:32]
 

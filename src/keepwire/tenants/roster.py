@@ -60,7 +60,7 @@ class Roster:
             model.model_rebuild()  # Now, rather than while serving.
 
     def refresh(self) -> list[AppPolicy]:
-        """Returns the tenants that changed. Costs one `stat` when the file has not."""
+        """Returns the policies that changed. Costs one `stat` when the file has not."""
         stamp = files.stamp(self._path)
         if stamp is None or stamp == self._stamp:
             return []

@@ -40,7 +40,7 @@ class Endpoint:
             self.batch = None
 
     def seal_if_due(self, now: float) -> None:
-        """While a request is out, the next batch may as well grow."""
+        """Close the open batch, unless a request is in flight and the batch can still wait for more."""
         if self.batch and (not self.running or now >= self.batch.due + _BATCH_WAIT):
             self.seal()
 

@@ -11,7 +11,7 @@ from keepwire.settings.tenancy import App, Webhook
 
 
 class Hook(NamedTuple):
-    key: str  # Stays while the URL does, whatever else is edited, and gives away no credential in it.
+    key: str  # A hash of the URL: it survives other edits, and reveals no credential.
     shown_url: str
     settings: Webhook
 

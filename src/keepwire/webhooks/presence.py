@@ -1,6 +1,6 @@
 """Holds back "removed" and "vacated" for a while, so that a client that reconnects causes no webhook.
 
-Who is present is the hub's knowledge, and who was announced is the journal's. Only the absent are kept here.
+The hub knows who is present, and the journal who was announced. This module tracks only those who have left.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ MAX_LEAVING = 200_000
 
 
 def key_of(app_id: str, channel: str, user_id: str | None) -> str:
-    """A member's key is its channel's and a second line. Keys are stored in the journal."""
+    """The journal's key for a channel. A member's key adds the user id on a second line."""
     key = msgspec.json.encode((app_id, channel))
     return (key if user_id is None else b"%b\n%b" % (key, msgspec.json.encode(user_id))).decode()
 

@@ -66,7 +66,7 @@ class Unsaved(Struct, frozen=True, tag="webhook-unsaved"):
 
 
 class Tally(Struct, frozen=True, tag="webhook-tally"):
-    """One app's page of the delivery log."""
+    """One app's counters and recent reports."""
 
     app: str
     counters: dict[str, int]

@@ -192,7 +192,7 @@ class Sender:
             if not endpoint.may_start(delivery, now):
                 return
             if self._journal.is_writing(delivery.id):
-                # An announcement that a crash made us forget would never be retracted.
+                # Journal first: if a crash lost the record of a member_added, no member_removed would follow.
                 self._awaiting_journal.add(endpoint)
                 return
             heappop(endpoint.waiting)

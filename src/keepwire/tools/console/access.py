@@ -60,7 +60,7 @@ async def _operator(caller: SignedIn) -> Caller:
     return caller
 
 
-# What is another tenant's gets the same answer as what does not exist.
+# Another tenant's app or account gets the same 404 as one that does not exist.
 
 
 async def _own_app(app_id: Name, caller: SignedIn, console: Console) -> App:

@@ -15,14 +15,14 @@ from keepwire.tools.console.credentials import LOGIN_SECONDS, Credentials, Kind,
 from keepwire.tools.console.errors import Refused
 
 ATTEMPTS_FROM_AN_ADDRESS = Rate(10, 60)
-ATTEMPTS_ON_AN_ACCOUNT = Rate(30, 60)  # More than one address may make, so that none can lock its owner out.
+ATTEMPTS_ON_AN_ACCOUNT = Rate(30, 60)  # Above the limit per address, so one cannot lock the owner out.
 REQUESTS_OF_AN_ACCOUNT = Rate(1200, 60)
 _REMEMBER_SECONDS = 1.0  # Spares the store when polled. Another node's revocation takes this long.
 _MOST_REMEMBERED = 1000
 
 
 class Caller(NamedTuple):
-    """Without an account it is the operator."""
+    """Who made a request. `account` is None for the operator."""
 
     account: str | None
     actor: str  # For the log of admin actions.
@@ -73,7 +73,7 @@ class Authenticator:
         return await asyncio.to_thread(self._open_login, account, stamp, address)
 
     async def check_password(self, account: str, password: str, address: str) -> str | None:
-        """If it is right, its stamp from before the check, so that a change meanwhile ends the login."""
+        """The password's stamp, or None if wrong. It is read first, so a concurrent change ends the login."""
         self._count_attempt(address, Check(f"account:{digest(account)}", ATTEMPTS_ON_AN_ACCOUNT))
         async with self.hashing:
             stamp = await asyncio.to_thread(self._registry.password_stamp, account)

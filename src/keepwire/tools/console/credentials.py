@@ -21,7 +21,7 @@ _FIRST_LINK = "first"  # This row stays for ever, to say that the first start is
 
 
 class Credential(NamedTuple):
-    """Without an account it is the operator's."""
+    """A token, login or link. `account` is None for the operator's."""
 
     id: str
     kind: Kind
@@ -47,7 +47,7 @@ def link_url(address: str, secret: str) -> str:
 
 
 class Credentials:
-    """An account's credentials carry its password's stamp, so they end with that password or the account."""
+    """An account's credentials become invalid when its password changes or the account is deleted."""
 
     def __init__(self, registry: Registry, clock: Callable[[], float] = time.time) -> None:
         self._registry = registry

@@ -32,7 +32,7 @@ _M_MMAP_THRESHOLD = -3
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # They are the child's.
+        yield  # keepwire.child handles signals, not uvicorn.
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn would at once close connections whose request is still on its way."""

@@ -23,7 +23,7 @@ class Unanswered(Exception):
 
 
 class Workers:
-    """This machine's. Every answer is a JSON object. A failure has "error", and for silence "unanswered"."""
+    """This machine's workers. A failed answer has "error", and also "unanswered" if none came."""
 
     def __init__(self, run_dir: Path, count: int, prefix: str = "") -> None:
         self._paths = {f"{prefix}worker-{index}": run_dir / f"worker-{index}.sock" for index in range(count)}
@@ -65,7 +65,7 @@ class Workers:
 
 
 class ClusterWorkers(Workers):
-    """Every machine's. Each has the same name in all consoles, since a browser may meet any of them."""
+    """Every machine's workers, named alike in all consoles, since a browser may reach any console."""
 
     def __init__(self, settings: Settings) -> None:
         from keepwire.broker.redis.inquirer import Inquirer  # Its libraries are an extra.

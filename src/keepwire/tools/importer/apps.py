@@ -9,7 +9,7 @@ from keepwire.settings.tenancy import App, WebhookKind
 from keepwire.tools.importer.options import NO_EQUIVALENT, Findings, Note, Options, Unreadable, from_json
 from keepwire.tools.importer.sources import REFERENCE
 
-# Ours, how many of our units make one of theirs, and theirs.
+# Each row: our setting, the factor that converts their unit to ours, and their names.
 _SIZES = (
     ("max_presence_members", 1, "max_presence_members_per_channel"),
     ("max_member_size", 1024, "max_presence_member_size_in_kb"),

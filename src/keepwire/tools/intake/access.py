@@ -77,7 +77,7 @@ class Access:
     def check_active(self, policy: AppPolicy) -> None:
         now, account = time.time(), policy.quota.account
         if account and self._grace is not None:
-            now += account.grace - self._grace  # Puts our grace in the place of the account's.
+            now += account.grace - self._grace  # Apply the intake's grace instead of the account's.
         if refusal := policy.refusal(Action.TELEMETRY, now):
             raise Refused(refusal.cause, refusal.message)
 

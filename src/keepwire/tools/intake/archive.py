@@ -50,7 +50,7 @@ class Archive:
         self._busy = asyncio.Lock()
 
     def agree_on_counts(self) -> dict[str, CountRows]:
-        """Call it when the other process has, or is about to get, these very counts."""
+        """Mark the current counts as known to the other process, so that only later ones are passed on."""
         self._told = {app_id: ledger.counts.copy() for app_id, ledger in self._ledgers}
         return {app_id: as_rows(counts) for app_id, counts in self._told.items()}
 

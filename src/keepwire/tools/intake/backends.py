@@ -31,7 +31,7 @@ _PRIVATE = re.compile(
 
 
 class BackendTenant(NamedTuple):
-    """An app, to the back ends that number their tenants."""
+    """An app's numeric account and project, for the back ends that identify tenants by number."""
 
     account: int
     project: int

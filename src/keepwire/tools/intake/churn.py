@@ -1,7 +1,7 @@
 """Which labels make an app's new series: the number of different values that each has had among them.
 
 Of each label only the smallest hashes of its values are kept. Up to that many the count is exact, and
-beyond it how small they are estimates it, to about 6%.
+beyond it the largest kept hash gives an estimate, within about 6% (a k-minimum-values sketch).
 """
 
 from bisect import bisect_left

@@ -46,7 +46,7 @@ class Gate:
         self._dropped: dict[str, bool] = {}
 
     async def catch_up(self) -> None:
-        """With the other nodes, and with the app's drop rules."""
+        """Bring the known series up to date with the other nodes and with the app's drop rules."""
         ledger, app = self._ledger, self._policy.settings
         ledger.series.advance(time.time())
         if self._shared:

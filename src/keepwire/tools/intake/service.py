@@ -160,7 +160,7 @@ class Service:
         }
 
     async def _hand_over(self) -> Json:
-        """Releases differ across this answer, so it may only grow."""
+        """Another release reads this answer, so fields may only be added."""
         await self._archive.save()
         windows = self._windows.capture()
         return {

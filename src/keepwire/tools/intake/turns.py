@@ -49,7 +49,7 @@ class Turns:
 
     @asynccontextmanager
     async def take(self, app: App, ledger: Ledger) -> AsyncIterator[Share]:
-        """A tenant waits for its own turn first, so it never holds more than one of the common ones."""
+        """A tenant takes its own lock first, so it never holds more than one of the shared decode slots."""
         async with AsyncExitStack() as turns:
             try:
                 async with asyncio.timeout(_TIMEOUT):

@@ -102,7 +102,7 @@ def create_token(body: TokenRequest, caller: SignedIn, console: Console) -> NewT
     if account is not None:
         console.registry.account(account)
     seconds: float | None = body.days and body.days * 86400
-    if caller.expires is not None:  # Or a token could outlive itself.
+    if caller.expires is not None:  # A token must not create one that outlives it.
         seconds = min(seconds or math.inf, max(1.0, caller.expires - time.time()))
     issued, secret = console.credentials.issue("token", body.name, account, seconds)
     console.registry.record_action(

@@ -1,7 +1,7 @@
 """The charts' past, in a SQLite file of its own that is safe to delete.
 
 Each reading leaves a row for the whole server, and one for each app that was not idle. So an app without
-a row was at zero, and a time without the server's row is a gap. The server's row also prevents repeats: of two
+a row was at zero, and a time without the server's row is a gap. The server's row also stops repeats: of two
 consoles that overlap in an upgrade, only the first to write it is counted.
 """
 

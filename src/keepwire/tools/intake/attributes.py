@@ -11,7 +11,7 @@ from keepwire.tools.intake.protobuf import Schemas, Walker, build_messages, corr
 from keepwire.tools.intake.refusals import Refused
 
 _MAX_PARSED = 2 * 1024 * 1024  # The most that is parsed at once.
-# Only the fields that lead to an attribute. Its value is declared required, so the C parser finds any missing.
+# Only the fields that lead to an attribute. Its value is required, so the C parser finds missing ones.
 _SCHEMAS: Schemas = {
     "Request": [("groups", 1, True, "Group")],
     "Group": [("resource", 1, False, "Attributes"), ("scopes", 2, True, "Scope"), ("url", 3, False, None)],

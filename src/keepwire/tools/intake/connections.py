@@ -107,7 +107,7 @@ class Connections:
     def _drop(self, connection: Connection) -> None:
         self.remove(connection)
         if connection.transport:
-            connection.transport.abort()  # Closes our descriptor, which leaves a passed-on duplicate connected.
+            connection.transport.abort()  # Closes our descriptor, but not a duplicate that was passed on.
 
     async def drain(self, timeout: float) -> None:
         """Stops accepting, finishes the requests in progress, and passes the other connections on."""

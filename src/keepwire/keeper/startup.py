@@ -49,9 +49,9 @@ def is_served(data_dir: Path) -> bool:
 def address_of(fd: int) -> str:
     with socket.socket(fileno=os.dup(fd)) as sock:
         name = sock.getsockname()
-        if sock.processes == socket.AF_UNIX:
+        if sock.family == socket.AF_UNIX:
             return f"unix:{name}"
-        return f"[{name[0]}]:{name[1]}" if sock.processes == socket.AF_INET6 else f"{name[0]}:{name[1]}"
+        return f"[{name[0]}]:{name[1]}" if sock.family == socket.AF_INET6 else f"{name[0]}:{name[1]}"
 
 
 def _lock(run_dir: Path) -> int:

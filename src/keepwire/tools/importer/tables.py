@@ -11,7 +11,7 @@ import sqlglot
 from sqlalchemy import URL, Engine, create_engine, exc, inspect, literal_column, make_url, select
 from sqlalchemy import table as named_table
 from sqlglot import exp
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from keepwire.tenants.errors import Invalid
 from keepwire.tenants.store import first_line, postgres_engine

@@ -1,1 +1,1 @@
-"""Channels, presence, users, history and counters. Nothing here opens a socket."""
+"""Channels, presence and users. The hub knows a client only by its link, and never sees a socket."""

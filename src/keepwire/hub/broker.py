@@ -1,16 +1,20 @@
-"""Who decides. The hub knows this node's sockets; a broker knows the truth about channels and users.
+"""What the hub asks of a broker, which knows the truth about channels and users.
 
-On one node that is `LocalBroker`, and in a cluster it is Redis. So every answer comes by a callback,
-exactly once, perhaps before the call returns, and may be a `Refusal`.
+On one node the truth is in memory, and in a cluster it is in Redis. So every answer comes by a callback,
+exactly once, perhaps before the call returns, and may be a `Refusal`. A broker answers with facts, which
+the hub applies. What happens unasked, such as an event from another node, it reports to `Delivery`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from msgspec import Struct
 
-from keepwire.hub.space import Channel, Client, Space
+from keepwire.hub.channel import Channel
+from keepwire.hub.state import AppState
+from keepwire.limits.rate import Limiter
 from keepwire.protocol.inbound import Member, Resume
+from keepwire.protocol.outbound import Position
 from keepwire.tenants.policy import AppPolicy, Refusal
 
 T = TypeVar("T")
@@ -24,38 +28,53 @@ class Event(Struct, gc=False):
     sender: str | None = None  # The socket id that must not get it.
 
 
-class Join(NamedTuple):
-    client: Client
-    channel: str
-    member: Member | None
-    resume: Resume | None
-
-
 class Occupancy(NamedTuple):
     subscriptions: int = 0
     users: int = 0
 
 
-class Cached(Struct, frozen=True, gc=False, tag="cached"):
-    app: str
-    channel: str
+class Cached(NamedTuple):
     name: str
     data: str
     expires: float  # Unix seconds.
+
+
+class Window(NamedTuple):
+    """The part of a channel's history that can be recovered."""
+
+    epoch: str
+    first: int  # More than `head` when nothing is kept.
+    head: int
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.head)
+
+    def covers(self, resume: Resume) -> bool:
+        return resume.epoch == self.epoch and self.first - 1 <= resume.seq <= self.head
 
 
 class Stored(Struct, gc=False):
     seq: int
     time: float
     sender: str | None
-    frame: bytes
+    payload: bytes
 
 
 class Page(NamedTuple):
-    epoch: str
-    first: int  # One more than `head` when nothing is kept.
-    head: int
+    window: Window
     events: list[Stored]
+
+
+class Joined(Struct, gc=False):
+    """A channel at the moment of a join."""
+
+    member: Member | None = None  # The joiner, with the user_info of its first socket.
+    members: Mapping[str, bytes] | None = None  # Everyone, if this node's list may be out of date.
+    window: Window | None = None
+    cached: Cached | None = None
+    report_miss: bool = False  # Whether an empty cache is due a webhook.
+    count: int | None = None  # The number of subscriptions, if it is time to announce that.
 
 
 class Hooks(Protocol):
@@ -65,50 +84,106 @@ class Hooks(Protocol):
     def emit(self, policy: AppPolicy, event: dict[str, Any]) -> None: ...
 
 
+class BrokerHandover(Protocol):
+    """A broker's part in an upgrade."""
+
+    # In the old worker.
+
+    def begin(self) -> None: ...
+
+    async def freeze(self) -> None:
+        """Called once the reactor is paused. Afterwards nothing new reaches the hub."""
+
+    def capture(self, sent: Mapping[Hashable, Any]) -> Iterator[tuple[Hashable, Struct]]:
+        """Records with their keys. It may leave out those that are still as `sent` has them."""
+
+    def cancel(self) -> None: ...
+
+    # In the new worker. Until `take_over` it changes nothing outside itself.
+
+    async def prepare(self) -> None: ...
+
+    def restore(self, record: Any) -> None:
+        """One of `capture`'s records. It may come again, changed."""
+
+    async def catch_up(self, opened: Iterable[tuple[str, str]], *, final: bool) -> None:
+        """After each batch, with the apps and channels that it opened. May raise, to refuse the upgrade."""
+
+    def take_over(self) -> None: ...
+
+
 class Broker(Protocol):
     @property
-    def available(self) -> bool: ...
+    def limiter(self) -> Limiter: ...
 
-    def claim_seat(self, space: Space, done: Callable[[], None]) -> None:
-        """Brings the tenant's count of connections up to date, and keeps one seat until it is released."""
+    @property
+    def handover(self) -> BrokerHandover: ...
 
-    def release_seat(self, space: Space) -> None: ...
+    @property
+    def available(self) -> bool:
+        """While it is not, the hub keeps joins and sign-ins waiting."""
 
-    def seats_changed(self, space: Space) -> None: ...
+    @property
+    def idle(self) -> bool: ...
 
-    def publish(self, space: Space, events: Sequence[Event], key: str | None, done: Done[None]) -> None:
-        """All of the events or none. A `key` seen in the last five minutes delivers nothing."""
+    async def open(self) -> None:
+        """At a start, or after a crash."""
 
-    def relay(self, client: Client, channel: Channel, name: str, frame: bytes, done: Done[None]) -> None:
+    async def close(self) -> None: ...
+
+    def tick(self, now: float) -> None:
+        """Ten times a second."""
+
+    def sweep(self) -> None:
+        """Once a second."""
+
+    def reserve_connection(self, app: AppState, done: Callable[[None], None]) -> None:
+        """Brings the app's count of connections up to date, and holds a place in its quota until released."""
+
+    def release_connection(self, app: AppState) -> None: ...
+
+    def connections_changed(self, app: AppState) -> None: ...
+
+    def publish(self, app: AppState, events: Sequence[Event], key: str | None, done: Done[bool]) -> None:
+        """All of the events or none. Answers False, and sends none, if `key` was seen in five minutes."""
+
+    def relay(
+        self, app: AppState, channel: Channel, name: str, payload: bytes, sender: str, done: Done[None]
+    ) -> None:
         """A client event, for every subscriber but its sender."""
 
-    def join(self, join: Join, done: Done[None]) -> None:
-        """Ends in `Hub.admit`, unless it is refused."""
+    def join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
+        """The joiner is counted in `channel.joining` until `done` is called."""
 
-    def left(self, client: Client, channel: Channel, user_id: str | None) -> None: ...
+    def left(self, app: AppState, channel: Channel, user_id: str | None) -> None: ...
 
-    def signed_in(self, client: Client, user_id: str, done: Done[Iterable[str]]) -> None:
-        """Answers with those on the client's watchlist who are online."""
+    def sign_in(self, app: AppState, user_id: str, watchlist: Sequence[str], done: Done[list[str]]) -> None:
+        """Answers with those on the watchlist who are online."""
 
-    def signed_out(self, client: Client, user_id: str) -> None: ...
+    def signed_out(self, app: AppState, user_id: str) -> None:
+        """The user's last socket on this node has gone."""
 
-    def terminate(self, space: Space, user_id: str, done: Done[None]) -> None: ...
+    def terminate(self, app: AppState, user_id: str, done: Done[None]) -> None: ...
 
-    def occupied(self, space: Space, prefix: str, done: Done[dict[str, Occupancy]]) -> None: ...
+    def occupied(self, app: AppState, prefix: str, done: Done[dict[str, Occupancy]]) -> None: ...
 
-    def occupancy(self, space: Space, channels: Sequence[str], done: Done[list[Occupancy]]) -> None: ...
+    def occupancy(self, app: AppState, channels: Sequence[str], done: Done[list[Occupancy]]) -> None: ...
 
-    def members(self, space: Space, channel: str, done: Done[list[Member]]) -> None: ...
+    def members(self, app: AppState, channel: str, done: Done[list[Member]]) -> None: ...
 
-    def cached(self, space: Space, channel: str, done: Done[Cached | None]) -> None: ...
+    def cached(self, app: AppState, channel: str, done: Done[Cached | None]) -> None: ...
 
-    def history(self, space: Space, channel: str, after: int, limit: int, done: Done[Page]) -> None:
+    def history(self, app: AppState, channel: str, after: int, limit: int, done: Done[Page]) -> None:
         """Events from the first that is still held after `after`: about 64 KB of them, `limit` at most."""
 
-    def figures(self, space: Space, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:
+    def figures(self, app: AppState, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:
         """This node's statistics of an app, with those of the other nodes added."""
 
+    def history_size(self, app_id: str) -> int: ...
 
-def too_many_members(space: Space) -> Refusal:
-    limit = space.policy.settings.max_presence_members
+    def counters(self) -> dict[str, int]: ...
+
+
+def too_many_members(app: AppState) -> Refusal:
+    limit = app.policy.settings.max_presence_members
     return Refusal("presence_members", f"this channel has all of its {limit} members", 403)

@@ -1,150 +1,228 @@
-"""What this node's sockets are told. The broker decides what has happened, and calls the methods here."""
+"""Connecting, joining, leaving, signing in and publishing: asks the broker, and applies what it answers."""
 
-from collections.abc import Collection, Iterable
-from time import monotonic
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from msgspec import Raw
-
-from keepwire.hub.broker import Broker, Cached, Event, Hooks, Join
+from keepwire.hub.broker import Broker, Done, Event, Hooks, Joined
+from keepwire.hub.channel import Channel, Cursor
+from keepwire.hub.delivery import Delivery
+from keepwire.hub.holds import Holds
 from keepwire.hub.replay import Replay
-from keepwire.hub.space import Channel, Client, Space
-from keepwire.hub.tap import LEASE_SECONDS, Tap
-from keepwire.net.frames import encode
-from keepwire.net.outbox import Droppable, Latest
-from keepwire.net.reactor import Reactor
+from keepwire.hub.state import Apps, AppState, Client
+from keepwire.net.scheduler import Scheduler
 from keepwire.protocol import outbound
-from keepwire.protocol.outbound import Position
-from keepwire.tenants.policy import AppPolicy
+from keepwire.protocol.inbound import Member, Resume
+from keepwire.tenants.policy import Refusal
+
+
+class Join(NamedTuple):
+    client: Client
+    channel: str
+    member: Member | None
+    resume: Resume | None
 
 
 class Hub:
-    broker: Broker
-
-    def __init__(self, reactor: Reactor, hooks: Hooks) -> None:
-        self.reactor = reactor
-        self.hooks = hooks
-        self.spaces: dict[str, Space] = {}
+    def __init__(
+        self, scheduler: Scheduler, apps: Apps, delivery: Delivery, broker: Broker, hooks: Hooks, holds: Holds
+    ) -> None:
+        self.scheduler = scheduler
+        self.apps = apps
+        self.broker = broker
+        self.joins_under_way = 0
         # Just before an upgrade's freeze, clients' messages are left for the new worker.
         self.deferring = False
-        self._fanout = reactor.fanout
-        self._tapped: set[Space] = set()
+        self._delivery = delivery
+        self._hooks = hooks
+        self._holds = holds
+        # A client does not ask again after a refusal, so while the broker is away its request waits here.
+        self._parked: dict[Client, Callable[[], None]] = {}
 
-    def space(self, policy: AppPolicy) -> Space:
-        space = self.spaces.get(policy.settings.id)
-        if space is None:
-            space = self.spaces[policy.settings.id] = Space(policy, self.reactor.settings.verbose)
-        elif space.policy is not policy:  # The app was deleted, and made again.
-            policy.count_connections(len(space.clients))
-            space.policy = policy
-        return space
+    @property
+    def idle(self) -> bool:
+        return not self._parked and not self._holds and self.broker.idle
 
-    def channel(self, app: str, name: str) -> Channel | None:
-        return self.spaces[app].channels.get(name) if app in self.spaces else None
+    def retry_parked(self) -> None:
+        if self._parked and self.broker.available:
+            parked, self._parked = self._parked, {}
+            for retry in parked.values():
+                self.scheduler.guarded(retry)
 
-    def admit(self, join: Join, channel: Channel, recovered: bool | None) -> None:
-        """Subscribes and acknowledges. `channel.members` and `.position` must be up to date."""
-        client, space = join.client, join.client.space
-        self._fanout.seal(channel)
-        space.subscribe(client, channel, join.member.id if join.member else None)
-        self.acknowledge(client, channel, recovered)
-        if recovered and join.resume:
-            space.counters.recoveries += 1
-            Replay(self, client, channel, join.resume.seq, join.resume.socket_ids).step()
-        elif join.resume:
-            space.counters.failed_recoveries += 1
-        if space.observed:
-            space.note("subscribe", socket_id=client.socket_id, channel=channel.name)
+    def connect(self, client: Client) -> None:
+        app = client.app
+        app.add(client)
+        self.broker.connections_changed(app)
+        app.monitor.counters.connects += 1
+        if app.monitor.observed:
+            app.monitor.note("connect", socket_id=client.socket_id, detail=client.link.address)
 
-    def acknowledge(self, client: Client, channel: Channel, recovered: bool | None = None) -> None:
-        members = channel.members if channel.kind.presence else None
-        client.send(encode(outbound.subscribed(channel.name, members, channel.position, recovered)))
+    def disconnect(self, client: Client) -> None:
+        app = client.app
+        self._parked.pop(client, None)
+        for name in tuple(client.channels):
+            self.leave(client, name)
+        app.remove(client)
+        if client.user and client.user.id not in app.users.links:
+            self.broker.signed_out(app, client.user.id)
+        self.broker.connections_changed(app)
+        app.monitor.counters.disconnects += 1
+        if app.monitor.observed:
+            app.monitor.note("disconnect", socket_id=client.socket_id)
 
-    def serve_cache(self, client: Client, channel: Channel, cached: Cached | None) -> None:
-        if cached:
-            client.send(encode(outbound.event(cached.name, channel.name, cached.data)))
+    def join(self, join: Join, done: Done[None]) -> None:
+        client = join.client
+        if client.link.closing:
+            done(None)
+        elif not self.broker.available:
+            self._parked[client] = partial(self.join, join, done)
         else:
-            client.send(encode(outbound.cache_miss(channel.name)))
+            channel = client.app.open(join.channel)
+            channel.joining += 1
+            self.joins_under_way += 1
+            self.broker.join(client.app, channel, join.member, partial(self._joined, join, channel, done))
+
+    def acknowledge_again(self, client: Client, channel: Channel, resume: Resume | None) -> None:
+        """For a client that subscribes to a channel which it has."""
+        if client.link not in channel.replaying:
+            self.scheduler.fanout.seal(channel)
+            _acknowledge(client, channel, False if resume else None)
+
+    def replay(self, client: Client, channel: Channel, cursor: Cursor) -> Replay:
+        return Replay(self.broker, self.scheduler, client, channel, cursor)
 
     def leave(self, client: Client, name: str) -> None:
-        space = client.space
-        if name not in client.channels:
+        app, channel = client.app, client.app.channels[name]
+        self.scheduler.fanout.seal(channel)
+        self.broker.left(app, channel, app.unsubscribe(client, channel))
+        if app.monitor.observed:
+            app.monitor.note("unsubscribe", socket_id=client.socket_id, channel=name)
+
+    def sign_in(self, client: Client, user: Member, watchlist: tuple[str, ...], done: Done[None]) -> None:
+        app = client.app
+        app.sign_in(client, user)
+        if app.monitor.observed:
+            app.monitor.note("signin", socket_id=client.socket_id, detail=user.id)
+        self._register_user(client, user.id, watchlist, done)
+
+    def publish(self, app: AppState, events: Sequence[Event], key: str | None, done: Done[None]) -> None:
+        self.broker.publish(app, events, key, partial(self._published, app, events, done))
+
+    def relay(self, client: Client, channel: Channel, name: str, data: str) -> None:
+        """A client event. The broker keeps the order, so the client need not wait for it."""
+        app, socket_id, user_id = client.app, client.socket_id, client.channels[channel.name]
+
+        def relayed(refusal: Refusal | None) -> None:
+            if refusal:
+                client.refuse(refusal.cause, refusal.message)
+                return
+            app.monitor.counters.client_events += 1
+            app.policy.count_messages(1)
+            facts = {"channel": channel.name, "event": name, "socket_id": socket_id}
+            if app.monitor.observed:
+                app.monitor.note("client_event", **facts, detail=data)
+            if app.policy.settings.webhooks:
+                sender = {} if user_id is None else {"user_id": user_id}
+                self._hooks.emit(app.policy, {"name": "client_event", **facts, "data": data, **sender})
+
+        payload = outbound.client_event(name, channel.name, data, user_id)
+        self.broker.relay(app, channel, name, payload, socket_id, relayed)
+
+    def _joined(self, join: Join, channel: Channel, done: Done[None], facts: Joined | Refusal) -> None:
+        client, app = join.client, join.client.app
+        channel.joining -= 1
+        self.joins_under_way -= 1
+        if isinstance(facts, Refusal):
+            app.close_if_empty(channel)
+            if self.broker.available:
+                done(facts)
+            else:
+                self.join(join, done)
             return
-        channel = space.channels[name]
-        self._fanout.seal(channel)
-        self.broker.left(client, channel, space.unsubscribe(client, channel))
-        if space.observed:
-            space.note("unsubscribe", socket_id=client.socket_id, channel=name)
+        if facts.members is not None:
+            self._delivery.set_members(channel, facts.members)
+        if facts.member:
+            self._delivery.add_member(channel, *facts.member)
+        self._delivery.follow(channel, facts.window.position if facts.window else None)
+        if client.link.closing:
+            app.close_if_empty(channel)
+            self.broker.left(app, channel, facts.member.id if facts.member else None)
+        else:
+            self._admit(client, channel, join.resume, facts)
+        done(None)
 
-    def deliver(self, space: Space, event: Event) -> None:
-        if channel := space.channels.get(event.channel):
-            frame = encode(outbound.event(event.name, event.channel, event.data))
-            self.broadcast_event(space, channel, frame, event.name, event.sender)
+    def _admit(self, client: Client, channel: Channel, resume: Resume | None, facts: Joined) -> None:
+        app, monitor = client.app, client.app.monitor
+        recovered = (facts.window is not None and facts.window.covers(resume)) if resume else None
+        self.scheduler.fanout.seal(channel)
+        app.subscribe(client, channel, facts.member.id if facts.member else None)
+        _acknowledge(client, channel, recovered)
+        if recovered and resume:
+            monitor.counters.recoveries += 1
+            self.replay(client, channel, Cursor(resume.seq, resume.socket_ids)).step()
+        elif resume:
+            monitor.counters.failed_recoveries += 1
+        if channel.kind.cache and not recovered:
+            if cached := facts.cached:
+                client.link.send(outbound.event(cached.name, channel.name, cached.data))
+            else:
+                client.link.send(outbound.cache_miss(channel.name))
+                if facts.report_miss:
+                    self._hooks.emit(app.policy, {"name": "cache_miss", "channel": channel.name})
+        if facts.count is not None:
+            self._delivery.subscription_count(channel, facts.count)
+        if monitor.observed:
+            monitor.note("subscribe", socket_id=client.socket_id, channel=channel.name)
 
-    def deliver_numbered(
-        self, space: Space, channel: Channel, frame: bytes, position: Position, sender: str | None
+    def _register_user(
+        self, client: Client, user_id: str, watchlist: tuple[str, ...], done: Done[None]
     ) -> None:
-        channel.position = position
-        self._broadcast_counted(space, channel, frame, channel.replaying, sender)
+        retry = partial(self._register_user, client, user_id, watchlist, done)
 
-    def broadcast_event(
-        self, space: Space, channel: Channel, frame: bytes, name: str, sender: str | None
+        def registered(online: list[str] | Refusal) -> None:
+            if isinstance(online, Refusal):
+                retry()
+                return
+            if watchlist and not client.link.closing:
+                _start_watching(client, watchlist, online)
+            done(None)
+
+        if client.link.closing:
+            done(None)
+        elif self.broker.available:
+            self.broker.sign_in(client.app, user_id, watchlist, registered)
+        else:
+            self._parked[client] = retry
+
+    def _published(
+        self, app: AppState, events: Sequence[Event], done: Done[None], accepted: bool | Refusal
     ) -> None:
-        """An event without a number, which the channel's `when_slow` may allow to be lost."""
-        when_slow = channel.rule.when_slow
-        if when_slow == "drop":
-            frame = Droppable(frame)
-        elif when_slow == "latest":
-            frame = Latest.of(frame, f"{channel.name} {name}")
-        self._broadcast_counted(space, channel, frame, (), sender)
-
-    def add_member(self, channel: Channel, user_id: str, info: bytes) -> None:
-        if user_id not in channel.members:
-            channel.members[user_id] = Raw(info)
-            self.announce(channel, outbound.member_added(channel.name, user_id, info))
-
-    def remove_member(self, channel: Channel, user_id: str) -> None:
-        if channel.members.pop(user_id, None) is not None:
-            self.announce(channel, outbound.member_removed(channel.name, user_id))
-
-    def announce(self, channel: Channel, message: bytes) -> None:
-        if channel.subscribers:
-            self._fanout.broadcast(channel, encode(message))
-
-    def tell_watchers(self, space: Space, user_id: str, online: bool, but: Client | None = None) -> None:
-        if watchers := space.watchers.get(user_id):
-            frame = encode(outbound.watchlist([user_id], []) if online else outbound.watchlist([], [user_id]))
-            for watcher in watchers:
-                if watcher is not but:
-                    watcher.send(frame)
-
-    def terminate(self, space: Space, user_id: str) -> None:
-        clients = tuple(space.users.get(user_id, ()))
-        # Later, so that an event published just before still says goodbye.
-        self.reactor.soon(lambda: _dismiss(clients, 4009, "the app ended this user's connections"))
-
-    def tap(self, space: Space) -> Tap:
-        if space.tap is None:
-            space.tap, space.observed = Tap(), True
-            self._tapped.add(space)
-        return space.tap
-
-    def close_unused_taps(self) -> None:
-        for space in tuple(self._tapped):
-            if space.tap and monotonic() - space.tap.asked_at > LEASE_SECONDS:
-                space.tap, space.observed = None, space.verbose
-                self._tapped.discard(space)
-
-    def _broadcast_counted(
-        self, space: Space, channel: Channel, frame: bytes, skip: Collection[Client], sender: str | None
-    ) -> None:
-        if sender and (client := space.clients.get(sender)) and client in channel.subscribers:
-            skip = {client, *skip}
-        self._fanout.broadcast(channel, frame, skip)
-        count = len(channel.subscribers) - len(skip)
-        space.counters.deliveries += count
-        space.policy.count_messages(count)
+        monitor = app.monitor
+        if accepted is True:
+            monitor.counters.events += len(events)
+            app.policy.count_messages(len(events))
+            for event in events if monitor.observed else ():
+                monitor.note("event", channel=event.channel, event=event.name, detail=event.data)
+        elif accepted is False:
+            monitor.counters.duplicate_publishes += 1
+        else:
+            done(accepted)
+            return
+        if app.policy.blocks:
+            self._holds.add(app, [event.channel for event in events], partial(done, None))
+        else:
+            done(None)
 
 
-def _dismiss(clients: Iterable[Client], code: int, reason: str) -> None:
-    for client in clients:
-        client.dismiss(code, reason)
+def _acknowledge(client: Client, channel: Channel, recovered: bool | None) -> None:
+    members = channel.members if channel.kind.presence else None
+    client.link.send(outbound.subscribed(channel.name, members, channel.position, recovered))
+
+
+def _start_watching(client: Client, watchlist: tuple[str, ...], online: list[str]) -> None:
+    """Where a user already has watchers, the newcomer is told what they were: any change is on its way."""
+    client.app.watch(client, watchlist)
+    told = {each: client.app.users.online.setdefault(each, each in online) for each in watchlist}
+    client.link.send(
+        outbound.watchlist([each for each in told if told[each]], [each for each in told if not told[each]])
+    )

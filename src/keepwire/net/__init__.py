@@ -1,1 +1,1 @@
-"""The connection layer: descriptors, WebSocket and HTTP framing, outboxes and fan-out."""
+"""The connection layer. Only it sees descriptors and frames; those above it see links and requests."""

@@ -1,42 +1,43 @@
-"""All outboxes together: their shared budget, their write timeout, and how full they are."""
+"""All outboxes together: their shared budget, and how full they are."""
 
-import fcntl
 import sys
-import termios
 from bisect import bisect_left
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import Generic, Protocol, TypeVar
 
 from keepwire.net.outbox import Outbox
 from keepwire.settings.server import Settings
-
-if TYPE_CHECKING:
-    from keepwire.net.connection import Connection
 
 FILL_BOUNDS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 _EVICT_TO = 0.9  # Of the budget, so that one sort pays for many evictions.
 
 
-class Backlog:
+class Evictable(Protocol):
+    def evict(self, cause: str) -> None:
+        """Closes, and frees what is queued."""
+
+
+S = TypeVar("S", bound=Evictable)
+
+
+class Backlog(Generic[S]):
     def __init__(self, settings: Settings) -> None:
         self.max_bytes = settings.outbox_size
         self.max_frames = settings.outbox_messages or sys.maxsize
         self.budget = settings.outbox_budget
-        self._write_timeout = settings.write_timeout
-        self.outboxes: dict[Connection, Outbox] = {}
+        self.outboxes: dict[S, Outbox] = {}
         self.size = 0
-        # Every connection is sampled at each sweep.
+        # A histogram over FILL_BOUNDS. Each `sample` adds every stream to it.
         self.fill_counts = [0] * len(FILL_BOUNDS)
         self.fill_sum = 0.0
         self._recent: deque[list[int]] = deque(maxlen=20)
 
-    def add(self, connection: "Connection", outbox: Outbox) -> None:
-        self.outboxes[connection] = outbox
+    def add(self, stream: S, outbox: Outbox) -> None:
+        self.outboxes[stream] = outbox
         self.size += len(outbox)
 
-    def remove(self, connection: "Connection", outbox: Outbox) -> None:
-        del self.outboxes[connection]
-        self.size -= len(outbox)
+    def remove(self, stream: S) -> None:
+        self.size -= len(self.outboxes.pop(stream))
 
     def fill(self, outbox: Outbox) -> float:
         return outbox.fill(self.max_bytes, self.max_frames)
@@ -44,30 +45,17 @@ class Backlog:
     def enforce_budget(self) -> None:
         if self.size <= self.budget:
             return
-        for connection, outbox in sorted(self.outboxes.items(), key=lambda item: -len(item[1])):
+        for stream, _ in sorted(self.outboxes.items(), key=lambda item: -len(item[1])):
             if self.size <= self.budget * _EVICT_TO:
                 break
-            only_head = not outbox.frames
-            if not connection.closing:
-                connection.on_overflow("all outboxes are over their budget, and it is furthest behind")
-            if only_head:  # A polite close would free nothing.
-                connection.abort(reset=True)
+            stream.evict("all outboxes are over their budget, and it is furthest behind")
 
-    def sweep(self, now: float, connections: int) -> None:
-        counts = [connections - len(self.outboxes)] + [0] * (len(FILL_BOUNDS) - 1)
-        for connection, outbox in list(self.outboxes.items()):
+    def sample(self, streams: int) -> None:
+        counts = [streams - len(self.outboxes)] + [0] * (len(FILL_BOUNDS) - 1)
+        for outbox in self.outboxes.values():
             fill = self.fill(outbox)
             counts[bisect_left(FILL_BOUNDS, fill)] += 1
             self.fill_sum += fill
-            # A very slow link takes bytes from the kernel long before the kernel takes more from us.
-            in_kernel = _unacknowledged(connection.fd)
-            if in_kernel < outbox.in_kernel:
-                outbox.progress_at = now
-            outbox.in_kernel = in_kernel
-            if now - outbox.progress_at >= self._write_timeout:
-                if not connection.closing:
-                    connection.on_loss("write_timeouts")
-                connection.abort(reset=True)
         self._recent.append(counts)
         self.fill_counts = [total + count for total, count in zip(self.fill_counts, counts, strict=True)]
 
@@ -78,10 +66,3 @@ class Backlog:
             if (left := left - count) <= 0:
                 return bound
         return 0.0
-
-
-def _unacknowledged(fd: int) -> int:
-    try:
-        return int.from_bytes(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
-    except OSError:
-        return 0

@@ -9,9 +9,12 @@ _GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
 class FrameError(Exception):
-    def __init__(self, message: str, code: int = 1002) -> None:
+    """`code` closes the connection, and `cause` is the name under which that is counted."""
+
+    def __init__(self, message: str, code: int = 1002, cause: str = "bad_frame") -> None:
         super().__init__(message)
         self.code = code
+        self.cause = cause
 
 
 def accept_key(key: bytes) -> bytes:
@@ -25,11 +28,6 @@ def encode(payload: bytes, opcode: int = TEXT) -> bytes:
     if size < 65536:
         return b"%c\x7e%c%c%b" % (0x80 | opcode, size >> 8, size & 255, payload)
     return b"%c\x7f%b%b" % (0x80 | opcode, size.to_bytes(8), payload)
-
-
-def payload_of(frame: bytes) -> bytes:
-    """Undoes `encode`."""
-    return frame[{126: 4, 127: 10}.get(frame[1], 2) :]
 
 
 def encode_close(code: int, reason: str) -> bytes:
@@ -59,7 +57,7 @@ def parse(buffer: bytes | bytearray, at: int, room: int) -> tuple[bool, int, byt
     if size >= 126:
         size = int.from_bytes(buffer[at + 2 : mask_at])
     if opcode < CLOSE and size > room:
-        raise FrameError("the message is larger than max_message_size", 1009)
+        raise FrameError("the message is larger than max_message_size", 1009, "message_too_large")
     start = mask_at + 4
     if len(buffer) < start + size:
         return None

@@ -8,13 +8,15 @@ import math
 import re
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import Protocol
 
 import httptools
+from msgspec import Struct
 
 MAX_HEAD = 16 * 1024
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})(?:[ \t]*;[^\r\n]{0,200})?")
 _MAX_CHUNKS = 16_384
-# A back end repeats one block of headers, but for the length, and parsing it is a fifth of a publish.
+# Parsing headers is a fifth of a publish's cost, and a back end sends the same few blocks again and again.
 _KNOWN_HEADS, _KNOWN_HEAD_SIZE = 1024, 1024
 _known_heads: dict[str, "Head"] = {}
 
@@ -85,6 +87,18 @@ class Head:
 
     def text(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
+
+
+class Owner(Protocol):
+    def count_refusal(self, cause: str, message: str, /) -> None: ...
+
+
+class Request(Struct, gc=False):
+    head: Head
+    target: str
+    peer: str  # The address at the socket's other end, which may be a proxy's.
+    body: bytes = b""
+    owner: Owner | None = None  # Set by the handler, so that a refusal is counted for the right app.
 
 
 def parse_head(buffer: bytes | bytearray) -> tuple[Head, str, int] | None:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from keepwire.logs import log
-from keepwire.net.connection import Connection
 from keepwire.net.http import HttpError
 from keepwire.net.poller import READ
 from keepwire.net.reactor import Reactor
+from keepwire.net.stream import Stream
 
 _ACCEPTS_A_TURN = 64
 _TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25
@@ -19,23 +19,23 @@ _FULL = HttpError(503, "descriptor_limit", "this server has no descriptor left",
 
 
 class Listener:
-    def __init__(
-        self, reactor: Reactor, sock: socket.socket, welcome: Callable[[int, int, str], Connection]
-    ) -> None:
-        self._reactor = reactor
+    def __init__(self, reactor: Reactor, sock: socket.socket, on_stream: Callable[[Stream], None]) -> None:
+        """`on_stream` must give each new stream its handler."""
+        self._streams = reactor.streams
+        self._scheduler = reactor.scheduler
         self._socket = sock
-        self._welcome = welcome
+        self._on_stream = on_stream
         self._is_tcp = sock.family != socket.AF_UNIX
-        # Some are kept back for the disk, webhooks, the console's questions and an upgrade.
+        # Some descriptors are kept back for the disk, webhooks, the console's questions and an upgrade.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.capacity = limit - min(256, max(48, limit // 8))
-        self.defer: Callable[[], bool] | None = None
+        self.defer: Callable[[], bool] | None = None  # Whether to leave the next one to another worker.
         reactor.acceptors[sock.fileno()] = self._accept
-        reactor.poller.register(sock.fileno(), READ)
+        reactor.streams.poller.register(sock.fileno(), READ)
 
     @property
     def full(self) -> bool:
-        return len(self._reactor.connections) >= self.capacity
+        return len(self._streams) >= self.capacity
 
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_A_TURN):
@@ -48,7 +48,7 @@ class Listener:
                 return
             except OSError as error:  # The listener stays readable, so trying again at once would spin.
                 log.occasionally("cannot accept connections", error=error.strerror)
-                self._reactor.counters["accept_errors"] += 1
+                self._scheduler.counters["accept_errors"] += 1
                 self._rest(0.1)
                 return
             with suppress(OSError), sock:
@@ -62,17 +62,15 @@ class Listener:
         if self._is_tcp:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _KERNEL_QUEUE)
-        reactor = self._reactor
-        reactor.last_id += 1
-        reactor.add(self._welcome(reactor.last_id, sock.detach(), sys.intern(address)))
+        self._on_stream(self._streams.open(sock.detach(), sys.intern(address)))
 
     def _refuse(self, sock: socket.socket) -> None:
-        self._reactor.counters["descriptor_refusals"] += 1
+        self._scheduler.counters["descriptor_refusals"] += 1
         log.occasionally("refusing connections at the descriptor limit", connections=self.capacity)
         sock.send(_FULL)
         sock.recv(65536)
 
     def _rest(self, seconds: float) -> None:
-        poller, fd = self._reactor.poller, self._socket.fileno()
+        poller, fd = self._streams.poller, self._socket.fileno()
         poller.modify(fd, 0)
-        self._reactor.loop.call_later(seconds, poller.modify, fd, READ)
+        self._scheduler.loop.call_later(seconds, poller.modify, fd, READ)

@@ -1,4 +1,4 @@
-"""What a connection still owes its socket. It exists only after a short write.
+"""What a stream has yet to write to its socket. It exists only after a short write.
 
 Frames are shared between all their subscribers, and a frame's type says what may become of it.
 """
@@ -6,6 +6,7 @@ Frames are shared between all their subscribers, and a frame's type says what ma
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
+from typing import NamedTuple
 
 WRITE_SIZE = 64 * 1024
 _FRAMES_A_WRITE = 512
@@ -27,6 +28,15 @@ class Latest(Droppable):
         latest = cls(frame)
         latest.key = key
         return latest
+
+
+class DropPolicy(NamedTuple):
+    """Allows a message to be lost to a client who is behind. A newer one with the same `key` replaces it."""
+
+    key: str | None = None
+
+    def mark(self, frame: bytes) -> Droppable:
+        return Droppable(frame) if self.key is None else Latest.of(frame, self.key)
 
 
 class Outbox:
@@ -79,6 +89,10 @@ class Outbox:
         self.frames.clear()
         self.latest.clear()
         self.size = 0
+
+    def commit_frames(self) -> None:
+        self.head += b"".join(self.frames)
+        self.discard_frames()
 
     def next_write(self) -> bytes:
         parts, room = [self.head], WRITE_SIZE - len(self.head)

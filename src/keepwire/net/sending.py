@@ -1,8 +1,8 @@
 """The send loop, in its three forms.
 
-Each writes to the `direct` descriptor of every connection, without waiting: one buffer to all, or a
+Each writes to the `direct` descriptor of every writer, without waiting: one buffer to all, or a
 tuple with one for each. It returns those that took less than all of theirs, with how much they took. A
-negative descriptor or a failed socket takes nothing; epoll reports the failure. No connection may
+negative descriptor or a failed socket takes nothing; epoll reports the failure. No writer may
 appear twice, since a short write must not be followed by another.
 """
 
@@ -16,15 +16,15 @@ from typing import Any
 Send = Callable[[tuple[Any, ...], bytes | tuple[bytes, ...]], list[tuple[Any, int]]]
 
 
-def by_python(connections: tuple[Any, ...], data: bytes | tuple[bytes, ...]) -> list[tuple[Any, int]]:
+def by_python(writers: tuple[Any, ...], data: bytes | tuple[bytes, ...]) -> list[tuple[Any, int]]:
     shorts = []
-    for connection, own in zip(connections, repeat(data) if isinstance(data, bytes) else data, strict=False):
+    for writer, own in zip(writers, repeat(data) if isinstance(data, bytes) else data, strict=False):
         try:
-            sent = os.write(connection.direct, own) if connection.direct >= 0 else 0
+            sent = os.write(writer.direct, own) if writer.direct >= 0 else 0
         except OSError:
             sent = 0
         if sent != len(own):
-            shorts.append((connection, sent))
+            shorts.append((writer, sent))
     return shorts
 
 

@@ -1,87 +1,202 @@
-"""An open WebSocket: messages out of frames, control frames, and the closing handshake."""
+"""The WebSocket link (RFC 6455): the handshake, messages out of frames, control frames and closing."""
 
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
 
 from keepwire.net import frames
-from keepwire.net.connection import Connection
 from keepwire.net.frames import CLOSE, CONTINUATION, PING, TEXT, FrameError
-
-if TYPE_CHECKING:
-    from keepwire.net.reactor import Reactor
+from keepwire.net.http import Head, HttpError
+from keepwire.net.http_link import Switch
+from keepwire.net.link import Lag, Link, Receiver
+from keepwire.net.records import WebSocketRecord
+from keepwire.net.stream import Handler, Stream
 
 MAX_FRAGMENTS = 2048  # Empty ones would otherwise cost us time without limit.
 _SMALL_MESSAGE = 4096
 _PING = frames.encode(b"", PING)
+_KEY = re.compile(rb"[A-Za-z0-9+/]{22}==")
 
 
-class WebSocket(Connection):
-    __slots__ = ("fragment_count", "fragment_opcode", "fragments", "heard_at")
+class Handshake:
+    """A request to open a WebSocket. Raises HttpError if it is not a valid one."""
+
+    __slots__ = ("_response",)
+
+    def __init__(self, head: Head, subprotocol: bytes | None = None) -> None:
+        key = head.headers.get(b"sec-websocket-key", b"")
+        if head.headers.get(b"sec-websocket-version") != b"13":
+            raise HttpError(
+                426, "bad_handshake", "expected WebSocket 13", None, {"Sec-WebSocket-Version": 13}
+            )
+        if head.method != "GET" or not _KEY.fullmatch(key):
+            raise HttpError(400, "bad_handshake", "expected a GET with a Sec-WebSocket-Key of 16 bytes")
+        self._response = b"%bSec-WebSocket-Accept: %b\r\n%b\r\n" % (
+            b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n",
+            frames.accept_key(key),
+            b"Sec-WebSocket-Protocol: %b\r\n" % subprotocol if subprotocol else b"",
+        )
+
+    def accept(self, address: str, opened: Callable[[Link], tuple[Receiver, bytes]]) -> Switch:
+        """`opened` gives the link's receiver, and a first message to go in one write with the answer."""
+
+        def take_over(stream: Stream, unsent: bytes, early: bytes) -> None:
+            stream.address, link = address, WebSocket(stream)
+            link.receiver, greeting = opened(link)
+            stream.write_committed(unsent + self._response + frames.encode(greeting))
+            if early:
+                link.on_data(early)
+
+        return Switch(take_over)
+
+    def reject(self, code: int, reason: str, last_message: bytes) -> Switch:
+        """Opens and closes at once: that is the only way to give a client a close code."""
+
+        def take_over(stream: Stream, unsent: bytes, _: bytes) -> None:
+            Handler(stream)
+            stream.write_committed(unsent + self._response + _goodbye(code, reason, last_message))
+            stream.finish()
+
+        return Switch(take_over)
+
+
+class WebSocket(Handler):
+    __slots__ = ("fragment_count", "fragment_opcode", "fragments", "heard_at", "inbox", "receiver")
     read_size = 16 * 1024
+    activity = attrgetter("handler.heard_at", "due", "direct")
+    encoding = staticmethod(frames.encode)
+    receiver: Receiver
 
-    def __init__(self, reactor: "Reactor", connection_id: int, fd: int, address: str) -> None:
-        super().__init__(reactor, connection_id, fd, address)
-        self.heard_at = reactor.now
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self.inbox: bytes | bytearray = b""
+        self.heard_at = stream.table.scheduler.now
         self.fragments = b""
         self.fragment_opcode = 0
         self.fragment_count = 0
 
-    def on_message(self, payload: bytes, is_text: bool) -> None:
-        raise NotImplementedError
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "inbox": bytes(self.inbox),
+            "fragments": self.fragments,
+            "fragment_opcode": self.fragment_opcode,
+            "fragment_count": self.fragment_count,
+            "heard_at": self.heard_at,
+        }
 
-    def on_control(self) -> bool:
-        """A ping or a pong has come. Returns whether to heed it."""
-        return True
+    def restore(self, record: WebSocketRecord) -> None:
+        self.fragment_opcode, self.fragment_count = record.fragment_opcode, record.fragment_count
+        self.fragments, self.heard_at = record.fragments, record.heard_at
+        self._keep(bytearray(record.inbox) if record.inbox else b"")
 
-    def on_frame_error(self, error: FrameError) -> None:
-        self.close(error.code, str(error))
+    # As a `Link`.
+
+    @property
+    def id(self) -> int:
+        return self.stream.id
+
+    @property
+    def address(self) -> str:
+        return self.stream.address
+
+    @property
+    def closing(self) -> bool:
+        return self.stream.closing
+
+    @property
+    def lag(self) -> Lag | None:
+        outbox, table = self.stream.outbox, self.stream.table
+        if outbox is None:
+            return None
+        return Lag(len(outbox), table.backlog.fill(outbox), table.scheduler.now - outbox.progress_at)
+
+    @property
+    def writer(self) -> Stream:
+        return self.stream
+
+    def send(self, *messages: bytes) -> None:
+        self.stream.table.scheduler.fanout.send(self.stream, list(map(frames.encode, messages)))
+
+    def send_ahead(self, message: bytes) -> None:
+        self.stream.write_ahead(frames.encode(message))
 
     def ping(self) -> None:
-        self.write_ahead(_PING)
+        self.stream.write_ahead(_PING)
 
-    def close(self, code: int, reason: str, last_frame: bytes = b"") -> None:
-        self.discard_queued()
-        self.write_ahead(last_frame + frames.encode_close(code, reason))
-        self.finish()
+    def close(self, code: int, reason: str, last_message: bytes = b"") -> None:
+        self.stream.discard_queued()
+        self.stream.write_ahead(_goodbye(code, reason, last_message))
+        self.stream.finish()
+
+    def when_drained(self, callback: Callable[[], None]) -> None:
+        self.stream.when_drained(callback)
+
+    def set_timer(self, deadline: float) -> None:
+        self.stream.set_timer(deadline)
+
+    # As the stream's handler.
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.inbox) or self.receiver.busy
+
+    def resume(self) -> None:
+        self.receiver.resume()
+
+    def on_timer(self) -> None:
+        self.receiver.on_timer()
+
+    def on_overflow(self, cause: str) -> None:
+        self.receiver.on_overflow(cause)
+
+    def on_loss(self, counter: str) -> None:
+        self.receiver.on_loss(counter)
+
+    def on_closed(self) -> None:
+        self.fragments = b""
+        self._keep(b"")
+        self.receiver.on_closed()
 
     def on_data(self, data: bytes) -> None:
-        self.heard_at = self.reactor.now
+        stream = self.stream
+        table, budget = stream.table, stream.table.unfinished_messages
+        self.heard_at = table.scheduler.now
         if self.inbox:
             self.inbox += data
-        buffer, at = self.inbox or data, 0
-        limit = self.reactor.settings.max_message_size
+        buffer, at, limit = self.inbox or data, 0, table.settings.max_message_size
         try:
-            while not self.closing and (frame := frames.parse(buffer, at, limit - len(self.fragments))):
+            while not stream.closing and (frame := frames.parse(buffer, at, limit - len(self.fragments))):
                 final, opcode, payload, at = frame
                 if opcode < CLOSE:
                     self._on_data_frame(final, opcode, payload)
                 elif opcode == CLOSE:
                     self.close(frames.parse_close(payload), "")
-                elif self.on_control() and opcode == PING:
-                    self.write_ahead(frames.encode(payload, frames.PONG))
+                elif self.receiver.on_heartbeat() and opcode == PING:
+                    stream.write_ahead(frames.encode(payload, frames.PONG))
+            if stream.closing or not (at < len(buffer) or self.fragments or stream in budget.sizes):
+                return
+            rest = buffer if at == 0 and buffer is self.inbox else bytearray(buffer[at:])
+            if self._keep(rest or b"") > _SMALL_MESSAGE and budget.size > budget.limit:
+                raise FrameError("too many large messages are arriving at once", 4100, "inbox_budget")
         except FrameError as error:
-            self.on_frame_error(error)
-        if self.closing or at == len(buffer):
-            self.inbox = b""
-        elif at or buffer is data:
-            self.inbox = bytearray(buffer[at:])
-        if self.inbox or self.fragments or self in self.reactor.half_read:
-            self._account_for_unfinished()
+            self.receiver.on_error(error.cause, str(error))
+            self.close(error.code, str(error))
 
-    def _account_for_unfinished(self) -> None:
-        """Anyone may connect, so what they can make us hold has a budget apart from back ends' requests."""
-        reactor, size = self.reactor, 0 if self.closing else len(self.inbox) + len(self.fragments)
-        reactor.half_read_size += size - reactor.half_read.pop(self, 0)
-        if size:
-            reactor.half_read[self] = size
-        if size > _SMALL_MESSAGE and reactor.half_read_size > reactor.settings.inbox_budget:
-            self.on_frame_error(FrameError("too many large messages are arriving at once", 4100))
+    def _keep(self, unparsed: bytes | bytearray) -> int:
+        """The only way to hold input, so that the budget knows of all of it. Returns how much is held."""
+        self.inbox, size = unparsed, len(unparsed) + len(self.fragments)
+        self.stream.table.unfinished_messages.set(self.stream, size)
+        return size
 
     def _on_data_frame(self, final: bool, opcode: int, payload: bytes) -> None:
         if self.fragment_count:
             if opcode != CONTINUATION:
                 raise FrameError("a new message began before the last one ended")
             if self.fragment_count >= MAX_FRAGMENTS:
-                raise FrameError(f"the message has more than {MAX_FRAGMENTS} fragments", 1009)
+                raise FrameError(
+                    f"the message has more than {MAX_FRAGMENTS} fragments", 1009, "message_too_large"
+                )
             opcode, payload = self.fragment_opcode, self.fragments + payload
         elif opcode == CONTINUATION:
             raise FrameError("a continuation frame has nothing to continue")
@@ -92,4 +207,8 @@ class WebSocket(Connection):
         self.fragments, self.fragment_opcode, self.fragment_count = b"", 0, 0
         if opcode == TEXT:
             frames.check_utf8(payload)
-        self.on_message(payload, opcode == TEXT)
+        self.receiver.on_message(payload, opcode == TEXT)
+
+
+def _goodbye(code: int, reason: str, last_message: bytes) -> bytes:
+    return (last_message and frames.encode(last_message)) + frames.encode_close(code, reason)

@@ -1,4 +1,4 @@
-"""One timer wheel for all connections. Each has at most one deadline, kept in its `due` slot."""
+"""One timer wheel for all streams. Each has at most one deadline, kept in its `due` slot."""
 
 from typing import Generic, Protocol, TypeVar
 

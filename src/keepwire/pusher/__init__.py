@@ -1,1 +1,1 @@
-"""Pusher on the wire: the handshake, a socket's session, and the HTTP API."""
+"""Pusher's side of the server: admitting a client, its session, and the HTTP API."""

@@ -1,19 +1,18 @@
-"""What every connection on the public port shares."""
+"""What every connection on the public port shares, and the checks that clients and back ends both meet."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from enum import Enum
-from importlib.resources import files
+from functools import partial
 from typing import Any
 
-from keepwire.hub.holds import Holds
 from keepwire.hub.hub import Hub
-from keepwire.hub.space import Space
+from keepwire.hub.state import AppState
 from keepwire.limits.overload import Overload, Shed
-from keepwire.limits.rate import Check, Limiter, Verdict
-from keepwire.net.http import HttpError
+from keepwire.limits.rate import Check, Verdict
+from keepwire.net.http import HttpError, Request
 from keepwire.pusher.proxies import Proxies
+from keepwire.pusher.steps import result_of
+from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.policy import Refusal
 
@@ -26,22 +25,19 @@ class Phase(Enum):
 
 class Gateway:
     def __init__(
-        self, hub: Hub, directory: Directory, limiter: Limiter, figures: Callable[[Space], dict[str, Any]]
+        self,
+        settings: Settings,
+        hub: Hub,
+        directory: Directory,
+        figures: Callable[[AppState], dict[str, Any]],
     ) -> None:
+        self.settings = settings
         self.hub = hub
-        self.reactor = hub.reactor
-        self.settings = settings = hub.reactor.settings
         self.directory = directory
-        self.limiter = limiter
         self.figures = figures
-        self.holds = Holds(hub.reactor)
         self.proxies = Proxies(settings.trusted_proxies)
         self.overload = Overload(settings.overload_lag)
         self.phase = Phase.SERVING
-        self.refusals: Counter[str] = Counter()  # Those that belong to no app.
-        self.add_on: bytes | None = None
-        with suppress(OSError):  # A checkout has none until `make web`.
-            self.add_on = files("keepwire").joinpath("static/keepwire.js").read_bytes()
 
     @property
     def ready(self) -> bool:
@@ -51,24 +47,25 @@ class Gateway:
         if self.overload.level >= work:
             raise HttpError(503, "overloaded", f"the server is overloaded and sheds {work.name.lower()}", 2)
 
-
-def rate_checks(space: Space, action: str, address: Callable[[], str]) -> Sequence[Check]:
-    checks = space.policy.rates[action]
-    rate = space.policy.settings.address_rate
-    return (*checks, Check(f"address:{space.id}:{address()}", rate)) if rate else checks
-
-
-def rate_error(verdict: Verdict) -> HttpError:
-    kind, owner, *_ = verdict.check.key.split(":")
-    rate, whose = (
-        verdict.check.rate,
-        "the plan's" if owner == "account" and kind != "address" else "the app's",
-    )
-    headers = {"X-RateLimit-Limit": rate.limit, "X-RateLimit-Remaining": verdict.remaining}
-    return HttpError(429, f"{kind}_rate", f"over {whose} {kind}_rate of {rate}", verdict.retry_after, headers)
+    async def check_rates(self, app: AppState, action: str, request: Request) -> None:
+        checks: Sequence[Check] = app.policy.rates[action]
+        if rate := app.policy.settings.address_rate:
+            checks = (*checks, Check(f"address:{app.id}:{self.proxies.client_address(request)}", rate))
+        if checks:
+            verdict: Verdict = await result_of(partial(self.hub.broker.limiter.take, checks))
+            if not verdict.allowed:
+                raise _rate_error(verdict)
 
 
 def refusal_error(refusal: Refusal, status: int | None = None) -> HttpError:
     status = status or refusal.status
     headers = {"X-RateLimit-Remaining": 0} if status == 429 else {}
     return HttpError(status, refusal.cause, refusal.message, refusal.retry_after, headers)
+
+
+def _rate_error(verdict: Verdict) -> HttpError:
+    kind, owner, *_ = verdict.check.key.split(":")
+    rate = verdict.check.rate
+    whose = "the plan's" if owner == "account" and kind != "address" else "the app's"
+    headers = {"X-RateLimit-Limit": rate.limit, "X-RateLimit-Remaining": verdict.remaining}
+    return HttpError(429, f"{kind}_rate", f"over {whose} {kind}_rate of {rate}", verdict.retry_after, headers)

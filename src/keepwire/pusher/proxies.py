@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
-from keepwire.net.http import Head
+from keepwire.net.http import Request
 from keepwire.settings.addresses import parse_proxy
 
 _MAX_HOPS = 16
@@ -13,8 +13,9 @@ class Proxies:
     def __init__(self, trusted: Sequence[str]) -> None:
         self._networks = [parse_proxy(network) for network in trusted]
 
-    def client_address(self, peer: str, head: Head) -> str:
-        """A Unix socket's peer is trusted: the file's permissions chose it."""
+    def client_address(self, request: Request) -> str:
+        """A Unix socket's peer is trusted: only those whom the file's permissions allow can connect."""
+        head, peer = request.head, request.peer
         forwarded = head.text(b"x-forwarded-for") or head.text(b"x-real-ip")
         if not forwarded or not (peer == "unix" or self._is_trusted(_parse(peer))):
             return peer

@@ -1,22 +1,20 @@
-"""One client's life: its timers, its budgets, and the order in which its messages are handled."""
+"""One client's life on its link: its timers, and the order in which its messages are handled."""
 
 import secrets
+from typing import Self
 
-from keepwire.hub.space import Channel, Client, Space
-from keepwire.limits.bucket import Bucket
+from keepwire.hub.state import AppState, Client, dismiss
 from keepwire.logs import log
-from keepwire.net.frames import FrameError, encode
+from keepwire.net.link import Link
 from keepwire.protocol import inbound, outbound
+from keepwire.protocol.inbound import Message
 from keepwire.protocol.names import Invalid
-from keepwire.pusher import commands
+from keepwire.pusher.allowance import Allowance
+from keepwire.pusher.commands import Command
 from keepwire.pusher.gateway import Gateway
+from keepwire.pusher.steps import run
 
-_PONG = encode(outbound.PONG)
-_PINGS = Bucket(10, 40)
-_SUBSCRIBES_A_SECOND, _SUBSCRIBERS_A_TOKEN, _MAX_DEBT = 100, 25, 500
-_MAX_VIOLATIONS, _VIOLATION_SECONDS = 5, 10.0
 _MAX_WAITING_BYTES = 1024 * 1024
-_FRAME_CAUSES = {1009: "message_too_large", 4100: "inbox_budget"}
 _LOSSES = {
     "dropped_events": "dropping events for a slow client",
     "slow_disconnects": "closing a slow client",
@@ -24,210 +22,116 @@ _LOSSES = {
 }
 
 
-def farewell(code: int, reason: str) -> bytes:
-    """Protocol 5 learns of a fatal error only from this frame, and later ones show its message."""
-    return encode(outbound.error(code, reason))
-
-
 class Session(Client):
-    __slots__ = (
-        "auth_by",
-        "frames_full_at",
-        "gateway",
-        "held",
-        "pinged_at",
-        "pings_full_at",
-        "resumes_full_at",
-        "subscribes_full_at",
-        "violations",
-        "waiting",
-    )
+    """The `Receiver` of its link."""
 
-    def __init__(self, gateway: Gateway, connection_id: int, fd: int, address: str, space: Space) -> None:
-        super().__init__(gateway.reactor, connection_id, fd, address)
+    __slots__ = ("allowance", "gateway", "handling", "pinged_at", "waiting")
+
+    def __init__(self, gateway: Gateway, app: AppState, link: Link, socket_id: str) -> None:
+        super().__init__(app, link, socket_id)
         self.gateway = gateway
-        self.space = space
-        self.socket_id = ""
-        self.channels = {}
-        self.user = None
-        self.watchlist = ()
+        self.allowance = Allowance()
         self.pinged_at = 0.0
-        self.auth_by = 0.0  # When it must have shown a signature, if it must.
-        self.frames_full_at = self.subscribes_full_at = self.pings_full_at = self.resumes_full_at = 0.0
-        self.violations: tuple[float, ...] = ()
-        self.held = False  # While the broker or the limiter owes it an answer.
+        self.handling = False  # While a command waits for the broker or the limiter.
         self.waiting: list[bytes] | None = None  # Messages that came meanwhile.
+
+    @classmethod
+    def open(cls, gateway: Gateway, app: AppState, link: Link) -> tuple[Self, bytes]:
+        """A new session, and the first message for its client."""
+        # Signatures are bound to the id and never expire, so it must not be guessable or come round again.
+        session = cls(gateway, app, link, "{}.{}".format(*divmod(secrets.randbits(62), 2**31)))
+        gateway.hub.connect(session)
+        if deadline := app.policy.settings.auth_deadline:
+            session.allowance.auth_by = gateway.hub.scheduler.now + deadline
+        session._set_timer()
+        return session, outbound.established(session.socket_id, max(1, round(gateway.settings.ping_interval)))
 
     @property
     def busy(self) -> bool:
-        return super().busy or self.held or bool(self.waiting)
-
-    def open(self) -> bytes:
-        """Returns the first frame."""
-        space, now = self.space, self.reactor.now
-        # Signatures are bound to it and never expire, so it must not be guessable or come round again.
-        self.socket_id = "{}.{}".format(*divmod(secrets.randbits(62), 2**31))
-        space.clients[self.socket_id] = self
-        space.policy.count_connections(1)
-        self.gateway.hub.broker.seats_changed(space)
-        space.counters.connects += 1
-        if deadline := space.policy.settings.auth_deadline:
-            self.auth_by = now + deadline
-        self._set_timer()
-        if space.observed:
-            space.note("connect", socket_id=self.socket_id, detail=self.address)
-        return encode(
-            outbound.established(self.socket_id, max(1, round(self.gateway.settings.ping_interval)))
-        )
-
-    def dismiss(self, code: int, reason: str) -> None:
-        self.close(code, reason, farewell(code, reason))
-
-    def refuse(self, cause: str, message: str, code: int | None = None) -> None:
-        self.space.count_refusal(cause, message, self.socket_id)
-        self.send(encode(outbound.error(code, message)))
-
-    def violate(self, cause: str, message: str) -> None:
-        now = self.reactor.now
-        self.violations = (*(at for at in self.violations if at > now - _VIOLATION_SECONDS), now)
-        self.refuse(cause, message, 4301)
-        if len(self.violations) >= _MAX_VIOLATIONS:
-            self.expel("flooding", 4100, "too many frames over the rate limit")
-
-    def hold(self) -> None:
-        """Later messages wait until `release`, so that they take effect in order."""
-        self.held = True
-
-    def release(self) -> None:
-        self.held = False
-        if self.waiting:
-            self.reactor.soon(self.resume)
+        return self.handling or bool(self.waiting)
 
     def resume(self) -> None:
-        while self.waiting and not self.held and not self.closing and not self.gateway.hub.deferring:
-            commands.handle(self, inbound.message(self.waiting.pop(0)))
+        while self.waiting and not (self.handling or self.link.closing or self.gateway.hub.deferring):
+            self._handle(inbound.message(self.waiting.pop(0)))
         self.waiting = self.waiting or None
 
-    def may_resume(self) -> bool:
-        limit = self.space.policy.settings.max_channels_per_connection
-        full_at = Bucket(20, limit).take(self.resumes_full_at, self.reactor.now)
-        self.resumes_full_at = full_at or self.resumes_full_at
-        if full_at is None:
-            self.violate("resume_rate", "too many subscribes with resume; this one does not recover")
-        return full_at is not None
-
     def on_message(self, payload: bytes, is_text: bool) -> None:
+        hub = self.gateway.hub
         try:
             if not is_text:
                 raise Invalid("binary frames are not part of Pusher's protocol")
             message = inbound.message(payload)
         except Invalid as error:
-            if self._may_send_frame():
+            if self.allowance.may_send(self, hub.scheduler.now):
                 self.refuse("bad_message", str(error))
             return
         if message.event in ("pusher:ping", "pusher:pong"):
-            if self.on_control() and message.event == "pusher:ping":
-                self.write_ahead(_PONG)
-        elif self._may_send(message.event):
-            if self.held or self.waiting or self.gateway.hub.deferring:
+            if self.on_heartbeat() and message.event == "pusher:ping":
+                self.link.send_ahead(outbound.PONG)
+        elif self._may_send(message.event, hub.scheduler.now):
+            if self.handling or self.waiting or hub.deferring:
                 self._keep_waiting(payload)
             else:
-                commands.handle(self, message)
+                self._handle(message)
 
-    def on_control(self) -> bool:
-        full_at = _PINGS.take(self.pings_full_at, self.reactor.now)
-        self.pings_full_at = full_at or self.pings_full_at
-        if full_at is None:
-            self.violate("ping_rate", "too many pings")
-        return full_at is not None
+    def on_heartbeat(self) -> bool:
+        return self.allowance.may_ping(self, self.gateway.hub.scheduler.now)
 
-    def on_frame_error(self, error: FrameError) -> None:
-        self.space.count_refusal(_FRAME_CAUSES.get(error.code, "bad_frame"), str(error), self.socket_id)
-        super().on_frame_error(error)
-
-    def on_timer(self) -> None:
-        """Probes with WebSocket pings, because the Java and Swift clients never answer Pusher's own."""
-        now, settings = self.reactor.now, self.gateway.settings
-        if self.auth_by and now >= self.auth_by:
-            self.expel("auth_deadline", 4009, "this socket did not sign in or join a private channel in time")
-        elif self.pinged_at > self.heard_at and now >= self.pinged_at + settings.pong_timeout:
-            self.expel("pong_timeout", 4201, "a ping was not answered")
-        else:
-            if self.pinged_at <= self.heard_at <= now - settings.ping_interval:
-                self.pinged_at = now
-                self.ping()
-            self._set_timer()
+    def on_error(self, cause: str, message: str) -> None:
+        self.app.monitor.count_refusal(cause, message, self.socket_id)
 
     def on_overflow(self, cause: str) -> None:
         self.on_loss("slow_disconnects")
-        self.dismiss(4100, f"this client is too slow: {cause}")
+        dismiss(self.link, 4100, f"this client is too slow: {cause}")
 
     def on_loss(self, counter: str) -> None:
-        counters = self.space.counters
+        counters = self.app.monitor.counters
         setattr(counters, counter, getattr(counters, counter) + 1)
-        log.occasionally(_LOSSES[counter], app=self.space.id, socket_id=self.socket_id, address=self.address)
-
-    def on_gone(self) -> None:
-        space, hub = self.space, self.gateway.hub
-        for name in tuple(self.channels):
-            hub.leave(self, name)
-        if self.user:
-            space.sign_out(self, self.user)
-            hub.broker.signed_out(self, self.user.id)
-        del space.clients[self.socket_id]
-        space.policy.count_connections(-1)
-        hub.broker.seats_changed(space)
-        space.counters.disconnects += 1
-        if space.observed:
-            space.note("disconnect", socket_id=self.socket_id)
-
-    def _set_timer(self) -> None:
-        settings = self.gateway.settings
-        due = self.heard_at + settings.ping_interval
-        if self.pinged_at > self.heard_at:
-            due = self.pinged_at + settings.pong_timeout
-            if self.reactor.now < self.pinged_at + settings.ping_interval:  # If the pong comes, ping on time.
-                due = min(due, self.pinged_at + settings.ping_interval)
-        if not self.closing:
-            self.reactor.wheel.set(self, min(due, self.auth_by or due))
-
-    def _may_send(self, event: str) -> bool:
-        if event in ("pusher:subscribe", "pusher:unsubscribe"):
-            return self._may_subscribe(leaving=event == "pusher:unsubscribe")
-        return self._may_send_frame()
-
-    def _may_send_frame(self) -> bool:
-        app = self.space.policy.settings
-        bucket = Bucket(app.frame_rate.limit / app.frame_rate.seconds, app.frame_burst)
-        full_at = bucket.take(self.frames_full_at, self.reactor.now)
-        self.frames_full_at = full_at or self.frames_full_at
-        if full_at is None:
-            self.violate("frame_rate", f"this frame is over the limit of {app.frame_rate}, and was dropped")
-        return full_at is not None
-
-    def charge_for(self, channel: Channel) -> None:
-        """Leaving a presence channel, or asking for it again, is paid for by its size."""
-        seconds = (
-            len(channel.subscribers) * channel.kind.presence // _SUBSCRIBERS_A_TOKEN / _SUBSCRIBES_A_SECOND
+        log.occasionally(
+            _LOSSES[counter], app=self.app.id, socket_id=self.socket_id, address=self.link.address
         )
-        most = self.reactor.now + (self._subscribe_burst + _MAX_DEBT) / _SUBSCRIBES_A_SECOND
-        self.subscribes_full_at = max(self.subscribes_full_at, min(self.subscribes_full_at + seconds, most))
 
-    @property
-    def _subscribe_burst(self) -> int:
-        """Enough to join every channel that it may have, and leave them all again."""
-        return 2 * max(200, self.space.policy.settings.max_channels_per_connection)
+    def on_timer(self) -> None:
+        """Probes with the link's own pings, because the Java and Swift clients never answer Pusher's."""
+        now, settings, heard_at = self.gateway.hub.scheduler.now, self.gateway.settings, self.link.heard_at
+        if 0 < self.allowance.auth_by <= now:
+            self.expel("auth_deadline", 4009, "this socket did not sign in or join a private channel in time")
+        elif self.pinged_at > heard_at and now >= self.pinged_at + settings.pong_timeout:
+            self.expel("pong_timeout", 4201, "a ping was not answered")
+        else:
+            if self.pinged_at <= heard_at <= now - settings.ping_interval:
+                self.pinged_at = now
+                self.link.ping()
+            self._set_timer()
 
-    def _may_subscribe(self, leaving: bool) -> bool:
-        # Debt bars only joins.
-        burst = 2 * self._subscribe_burst + _MAX_DEBT if leaving else self._subscribe_burst
-        full_at = Bucket(_SUBSCRIBES_A_SECOND, burst).take(self.subscribes_full_at, self.reactor.now)
-        self.subscribes_full_at = full_at or self.subscribes_full_at
-        if full_at is None:
-            self.violate("subscribe_rate", "too many subscribes and unsubscribes; this one was dropped")
-        return full_at is not None
+    def on_closed(self) -> None:
+        self.gateway.hub.disconnect(self)
+
+    def _handle(self, message: Message) -> None:
+        """Later messages wait until this one has ended, so that they take effect in order."""
+        self.handling = True
+        run(Command(self.gateway, self, self.allowance).run(message), self._handled)
+
+    def _handled(self, _: None) -> None:
+        self.handling = False
+        if self.waiting:
+            self.gateway.hub.scheduler.soon(self.resume)
+
+    def _may_send(self, event: str, now: float) -> bool:
+        if event in ("pusher:subscribe", "pusher:unsubscribe"):
+            return self.allowance.may_subscribe(self, now, leaving=event == "pusher:unsubscribe")
+        return self.allowance.may_send(self, now)
 
     def _keep_waiting(self, payload: bytes) -> None:
         self.waiting = [*(self.waiting or ()), payload]
         if sum(map(len, self.waiting)) > _MAX_WAITING_BYTES:
             self.expel("too_many_waiting", 4100, "too many messages are waiting for earlier ones")
+
+    def _set_timer(self) -> None:
+        settings, heard_at = self.gateway.settings, self.link.heard_at
+        due = heard_at + settings.ping_interval
+        if self.pinged_at > heard_at:
+            due, next_ping = self.pinged_at + settings.pong_timeout, self.pinged_at + settings.ping_interval
+            if self.gateway.hub.scheduler.now < next_ping:  # In case the pong comes, and a ping is due first.
+                due = min(due, next_ping)
+        self.link.set_timer(min(due, self.allowance.auth_by or due))

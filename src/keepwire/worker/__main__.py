@@ -24,14 +24,12 @@ async def _work(child: Child) -> None:
     if child.handover:
         await take_over(node, End(*child.handover))
     else:
-        await node.backend.open()
-        node.webhooks.start(resumed=False)
-        node.start()
+        await node.open()
     # Little of what we make is cyclic, and every collection is a pause in which nobody is served.
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
     gc.enable()
-    log.info("serving", version=__version__, pid=os.getpid(), send_path=node.reactor.send_path)
+    log.info("serving", version=__version__, pid=os.getpid(), send_path=node.scheduler.send_path)
 
     giving = Giving(node, child)
     admin = asyncio.create_task(serve_control(child.listeners["admin"][0], node.admin.answer))

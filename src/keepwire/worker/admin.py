@@ -5,25 +5,26 @@ import heapq
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from keepwire import __version__
-from keepwire.hub.broker import Done, Occupancy
-from keepwire.hub.space import Space
+from keepwire.hub.broker import Done
+from keepwire.hub.state import AppState
 from keepwire.logs import log
 from keepwire.net.backlog import FILL_BOUNDS
 from keepwire.net.http import HttpError
-from keepwire.protocol.inbound import Member, Publish
+from keepwire.net.reactor import Reactor
+from keepwire.net.websocket import WebSocket
+from keepwire.protocol.inbound import Publish
 from keepwire.protocol.names import Invalid, kind_of
+from keepwire.pusher.gateway import Gateway
 from keepwire.pusher.publishing import checked
+from keepwire.pusher.router import PublicRouter
 from keepwire.pusher.session import Session
 from keepwire.tenants.policy import Action, Refusal
-
-if TYPE_CHECKING:
-    from keepwire.worker.node import Node
+from keepwire.webhooks.service import Webhooks
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -32,63 +33,69 @@ _SLOWEST = 20
 
 
 class Admin:
-    def __init__(self, node: "Node") -> None:
-        self._node = node
+    def __init__(
+        self,
+        name: str,
+        gateway: Gateway,
+        router: PublicRouter,
+        reactor: Reactor,
+        webhooks: Webhooks,
+        lags: Sequence[float],
+    ) -> None:
+        self._name, self._gateway, self._hub, self._router = name, gateway, gateway.hub, router
+        self._streams, self._webhooks, self._lags = reactor.streams, webhooks, lags
 
     async def answer(self, request: Json) -> Json:
-        node, command = self._node, request.get("command")
+        command = request.get("command")
         if command == "stats":
             return await self._stats(request.get("apps"))
-        if (policy := node.directory.by_id.get(request.get("app", ""))) is None:
+        if (policy := self._gateway.directory.by_id.get(request.get("app", ""))) is None:
             return {"error": "there is no such app"}
-        space, limit = node.hub.space(policy), request.get("limit", 200)
+        app, limit = self._hub.apps.of(policy), request.get("limit", 200)
         try:
             match command:
                 case "channels":
-                    return await self._channels(space, request.get("prefix", ""), limit)
+                    return await self._channels(app, request.get("prefix", ""), limit)
                 case "members":
-                    return await self._members(space, request["channel"], limit)
+                    return await self._members(app, request["channel"], limit)
                 case "slowest":
-                    return self._slowest(space)
+                    return self._slowest(app)
                 case "tap":
-                    return node.hub.tap(space).read(request.get("after", 0))
+                    return app.monitor.open_tap().read(request.get("after", 0))
                 case "publish":
                     return await self._publish(
-                        space, Publish(request["event"], request["data"], request["channel"])
+                        app, Publish(request["event"], request["data"], request["channel"])
                     )
                 case "deliveries":
-                    return {"deliveries": node.webhooks.deliveries(space.id)}
+                    return {"deliveries": self._webhooks.deliveries(app.id)}
                 case "retry":
-                    retried = node.webhooks.retry(space.id, request["delivery"])
+                    retried = self._webhooks.retry(app.id, request["delivery"])
                     return {} if retried else {"error": "that delivery is not waiting to be sent again"}
         except (Invalid, HttpError) as error:
             return {"error": str(error)}
         return {"error": f"unknown command {command!r}"}
 
-    async def _stats(self, apps: list[str] | None) -> Json:
-        node, reactor, backlog = self._node, self._node.reactor, self._node.reactor.backlog
-        spaces = [
-            node.hub.spaces[app]
-            for app in (node.hub.spaces if apps is None else apps)
-            if app in node.hub.spaces
-        ]
+    async def _stats(self, app_ids: list[str] | None) -> Json:
+        hub, gateway, backlog = self._hub, self._gateway, self._streams.backlog
         figures = []
-        for space in spaces:
-            figures.append(node.figures(space))
+        for app in [
+            hub.apps[each] for each in (hub.apps if app_ids is None else app_ids) if each in hub.apps
+        ]:
+            figures.append(gateway.figures(app))
             if len(figures) % 50 == 0:
                 await asyncio.sleep(0)
-        counters = dict.fromkeys(_COUNTERS, 0) | reactor.counters | node.backend.counters()
+        counters = dict.fromkeys(_COUNTERS, 0) | hub.scheduler.counters | hub.broker.counters()
         return {
-            "node": node.name,
+            "node": self._name,
             "pid": os.getpid(),
             "version": __version__,
-            "send_path": reactor.send_path,
-            "ready": node.gateway.ready,
-            "loop_lag": max(0.0, *node.lags),
-            "shedding": node.gateway.overload.level.name.lower(),
-            "sockets": len(reactor.connections),
-            "timers": len(reactor.wheel),
-            "channels": sum(len(space.channels) for space in node.hub.spaces.values()),
+            "send_path": hub.scheduler.send_path,
+            "ready": gateway.ready,
+            "loop_lag": max(0.0, *self._lags),
+            "shedding": gateway.overload.level.name.lower(),
+            "sockets": len(self._streams),
+            "timers": len(self._streams.wheel),
+            "channels": sum(len(app.channels) for app in hub.apps.values()),
             "outbox": {
                 "count": len(backlog.outboxes),
                 "bytes": backlog.size,
@@ -97,14 +104,12 @@ class Admin:
                 "p99": backlog.recent_p99(),
             },
             "counters": counters | {"dropped_log_lines": log.dropped},
-            "refusals": node.gateway.refusals,
+            "refusals": self._router.refusals,
             "apps": figures,
         }
 
-    async def _channels(self, space: Space, prefix: str, limit: int) -> Json:
-        found: dict[str, Occupancy] = await self._ask(
-            lambda done: self._node.backend.occupied(space, prefix, done)
-        )
+    async def _channels(self, app: AppState, prefix: str, limit: int) -> Json:
+        found = await _ask(partial(self._hub.broker.occupied, app, prefix))
         channels = [
             {
                 "name": name,
@@ -115,48 +120,44 @@ class Admin:
         ]
         return {"channels": channels, "total": len(found)}
 
-    async def _members(self, space: Space, channel: str, limit: int) -> Json:
-        found: list[Member] = await self._ask(lambda done: self._node.backend.members(space, channel, done))
-        # Numbers that are not finite as floats would not be JSON any more.
+    async def _members(self, app: AppState, channel: str, limit: int) -> Json:
+        found = await _ask(partial(self._hub.broker.members, app, channel))
         members = [
             {"id": each.id, "info": json.loads(each.info, parse_float=_finite)} for each in found[:limit]
         ]
         return {"members": members, "total": len(found)}
 
-    def _slowest(self, space: Space) -> Json:
-        backlog = self._node.reactor.backlog
+    def _slowest(self, app: AppState) -> Json:
+        links = (stream.handler for stream in self._streams.backlog.outboxes)
+        receivers = (link.receiver for link in links if isinstance(link, WebSocket))
+        sessions = (each for each in receivers if isinstance(each, Session) and each.app is app)
         behind = [
-            (c, box) for c, box in backlog.outboxes.items() if isinstance(c, Session) and c.space is space
+            {
+                "socket_id": session.socket_id,
+                "address": session.link.address,
+                "user_id": session.user and session.user.id,
+                **lag._asdict(),
+            }
+            for session in sessions
+            if (lag := session.link.lag)
         ]
-        return {
-            "connections": [
-                {
-                    "socket_id": session.socket_id,
-                    "address": session.address,
-                    "user_id": session.user and session.user.id,
-                    "queued_bytes": len(outbox),
-                    "fill": backlog.fill(outbox),
-                    "stalled_seconds": monotonic() - outbox.progress_at,
-                }
-                for session, outbox in heapq.nlargest(_SLOWEST, behind, key=lambda item: len(item[1]))
-            ]
-        }
+        return {"connections": heapq.nlargest(_SLOWEST, behind, key=lambda each: each["queued_bytes"])}
 
-    async def _publish(self, space: Space, request: Publish) -> Json:
-        if refusal := space.policy.refusal(Action.PUBLISH, time.time()):
+    async def _publish(self, app: AppState, request: Publish) -> Json:
+        if refusal := app.policy.refusal(Action.PUBLISH, time.time()):
             raise Invalid(refusal.message)
-        events = checked(space.policy.settings, request)
-        await self._ask(partial(self._node.backend.publish, space, events, None))
+        await _ask(partial(self._hub.publish, app, checked(app.policy.settings, request), None))
         return {}
 
-    @staticmethod
-    async def _ask(call: Callable[[Done[T]], None]) -> T:
-        future: asyncio.Future[T | Refusal] = asyncio.get_running_loop().create_future()
-        call(lambda result: None if future.done() else future.set_result(result))
-        if isinstance(result := await future, Refusal):
-            raise Invalid(result.message)
-        return result
+
+async def _ask(operation: Callable[[Done[T]], None]) -> T:
+    future: asyncio.Future[T | Refusal] = asyncio.get_running_loop().create_future()
+    operation(lambda result: None if future.done() else future.set_result(result))
+    if isinstance(result := await future, Refusal):
+        raise Invalid(result.message)
+    return result
 
 
 def _finite(number: str) -> float | str:
+    """A number too large for a float stays text, since Infinity is not JSON."""
     return float(number) if abs(float(number)) != float("inf") else number

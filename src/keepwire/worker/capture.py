@@ -4,61 +4,37 @@ Each round looks at everything and sends what differs from what it sent before, 
 state has to know about upgrades.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from copy import copy
-from operator import attrgetter
 from typing import Any
 
 from msgspec import msgpack
 
-from keepwire.hub.space import Channel, Space
-from keepwire.net.connection import Connection
-from keepwire.net.outbox import Droppable, Outbox
+from keepwire.hub.channel import Channel
+from keepwire.hub.state import AppState
+from keepwire.net.http_link import HttpLink
+from keepwire.net.records import HttpRecord, StreamRecord
+from keepwire.net.snapshot import StreamCapture
+from keepwire.net.stream import Stream
+from keepwire.net.websocket import WebSocket
 from keepwire.pusher.session import Session
-from keepwire.pusher.visitor import Visitor
 from keepwire.worker.node import Node
-from keepwire.worker.records import (
-    Batch,
-    ChannelRecord,
-    FrameRecord,
-    NodeRecord,
-    OutboxRecord,
-    SessionRecord,
-    SocketRecord,
-    SpaceRecord,
-    VisitorRecord,
-)
+from keepwire.worker.records import AppRecord, Batch, ChannelRecord, NodeRecord, SessionRecord
+from keepwire.worker.sessions import session_fields
 
-# Between two visits to the loop, so many records are made or things looked at: a few milliseconds.
+# A slice ends after this many records, or this many things compared: a few milliseconds.
 _RECORDS_A_SLICE, _LOOKS_A_SLICE = 200, 4000
-_RECORDS: dict[type, type[SocketRecord]] = {Session: SessionRecord, Visitor: VisitorRecord}
-_READERS = {
-    record: attrgetter(*("space.id" if name == "app" else name for name in record.__struct_fields__))
-    for record in (SocketRecord, VisitorRecord, SessionRecord)
-}
-# A connection with nothing under way changes only through its input, its timer, an outbox or a close.
-# Looking for just those signs keeps the last round, in the freeze, short.
-_SIGNS: defaultdict[type, Callable[[Any], Any]] = defaultdict(
-    lambda: attrgetter("direct"),
-    {
-        Session: attrgetter("heard_at", "due", "direct"),
-        Visitor: attrgetter("idle_since", "inbox", "reading", "due", "direct"),
-    },
-)
-_MUTABLE = {dict, list, bytearray}
 
 
 class Capture:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._signs: dict[int, tuple[Any, ...] | None] = {}
+        self._streams = StreamCapture(node.reactor.streams)
         self._channels: dict[Channel, tuple[Any, ...] | None] = {}
+        self._watched: dict[str, dict[str, bool]] = {}
         self._records: dict[Hashable, Any] = {}
         self._webhooks: dict[str, Any] = {}
-        self._frames: dict[int, bytes] = {}  # Holding them keeps their ids from being reused.
         self._batch = Batch()
-        self._fds: list[int] = []
 
     def slices(self) -> Iterator[tuple[bytes, list[int]]]:
         """One round, for a worker that goes on serving in between."""
@@ -73,26 +49,27 @@ class Capture:
         return self._take()
 
     def _take(self) -> tuple[bytes, list[int]]:
-        taken = msgpack.encode(self._batch), self._fds
-        self._batch, self._fds = Batch(), []
-        return taken
+        batch, self._batch = self._batch, Batch()
+        descriptors = self._streams.take_descriptors()
+        batch.descriptors = list(descriptors)
+        return msgpack.encode(batch), list(descriptors.values())
 
     def _round(self, paused_at: float) -> Iterator[None]:
         """Yields after each thing that it looks at."""
-        node, sent = self._node, self._signs
-        connections = {each.id: each for each in node.reactor.connections.values()}
-        self._batch.closed += sent.keys() - connections.keys()
-        for closed in self._batch.closed:
-            del sent[closed]
-        for connection_id, connection in connections.items():
-            if _SIGNS[type(connection)](connection) != sent.get(connection_id) and connection.fd >= 0:
-                self._add_connection(connection)
+        node = self._node
+        self._batch.closed, streams = self._streams.begin_round()
+        for changed in streams:
+            if changed:
+                self._add_stream(changed)
             yield
-        for space in tuple(node.hub.spaces.values()):
-            for channel in [each for each in space.channels.values() if each.members or each.position]:
+        for app in tuple(node.hub.apps.values()):
+            for channel in [each for each in app.channels.values() if each.members or each.position]:
                 if channel.replaying or (channel.position, channel.members) != self._channels.get(channel):
-                    self._add_channel(space, channel)
+                    self._add_channel(app, channel)
                 yield
+            if app.users.online != (sent := self._watched.get(app.id, {})):
+                self._watched[app.id] = app.users.online.copy()
+                self._batch.watched[app.id] = dict(app.users.online.items() - sent.items())
         for key, record in self._other_records(paused_at):
             if record != self._records.get(key):
                 self._records[key] = record
@@ -102,55 +79,39 @@ class Capture:
         self._batch.webhooks = dict.fromkeys(before.keys() - self._webhooks.keys())
         self._batch.webhooks |= {key: each for key, each in self._webhooks.items() if each != before.get(key)}
 
-    def _add_connection(self, connection: Connection) -> None:
-        kind = SocketRecord if connection.closing else _RECORDS[type(connection)]
-        record = kind(
-            *[copy(each) if type(each) in _MUTABLE else each for each in _READERS[kind](connection)]
-        )
-        if connection.outbox is not None:
-            record.outbox = self._outbox_record(connection.outbox)
-        if connection.id not in self._signs:
-            self._batch.descriptors.append(connection.id)
-            self._fds.append(connection.fd)
-        at_rest = connection.direct >= 0 and not connection.busy
-        self._signs[connection.id] = _SIGNS[type(connection)](connection) if at_rest else None
-        self._batch.records.append(record)
+    def _add_stream(self, stream: Stream) -> None:
+        frames, fields = self._streams.capture(stream)
+        record: StreamRecord
+        match stream.handler:
+            case _ if stream.closing:
+                record = StreamRecord(**fields, inbox=b"")
+            case WebSocket(receiver=Session() as session) as link:
+                record = SessionRecord(**fields, **link.snapshot(), **session_fields(session))
+            case HttpLink() as http:
+                record = HttpRecord(**fields, **http.snapshot())
+            case handler:
+                raise TypeError(f"the snapshot has no record for {type(handler).__name__}")
+        self._batch.records += *frames, record
 
-    def _add_channel(self, space: Space, channel: Channel) -> None:
+    def _add_channel(self, app: AppState, channel: Channel) -> None:
         self._channels[channel] = None if channel.replaying else (channel.position, channel.members.copy())
         members = {user_id: bytes(info) for user_id, info in channel.members.items()}
-        replaying = [(client.id, each.after, each.senders) for client, each in channel.replaying.items()]
-        self._batch.records.append(
-            ChannelRecord(space.id, channel.name, channel.position, members, replaying)
-        )
-
-    def _outbox_record(self, outbox: Outbox) -> OutboxRecord:
-        ids = list(map(id, outbox.frames))
-        if not all(map(self._frames.__contains__, ids)):
-            for frame in outbox.frames:
-                if id(frame) not in self._frames:
-                    self._frames[id(frame)] = frame
-                    key = getattr(frame, "key", None)
-                    self._batch.records.append(
-                        FrameRecord(id(frame), bytes(frame), isinstance(frame, Droppable), key)
-                    )
-        return OutboxRecord(bytes(outbox.head), ids, outbox.progress_at)
+        replaying = [(link.id, each.after, each.senders) for link, each in channel.replaying.items()]
+        self._batch.records.append(ChannelRecord(app.id, channel.name, channel.position, members, replaying))
 
     def _other_records(self, paused_at: float) -> Iterator[tuple[Hashable, Any]]:
-        node, reactor = self._node, self._node.reactor
-        for app, space in tuple(node.hub.spaces.items()):
-            yield ("space", app), SpaceRecord(app, copy(space.counters), dict(space.refusals))
-        yield from node.backend.capture(self._records)
+        node, streams = self._node, self._node.reactor.streams
+        for app in tuple(node.hub.apps.values()):
+            yield ("app", app.id), AppRecord(app.id, copy(app.monitor.counters), dict(app.monitor.refusals))
+        yield from node.broker.handover.capture(self._records)
         yield "meter", node.meter.capture()
-        yield (
-            "node",
-            NodeRecord(
-                last_id=reactor.last_id,
-                counters=dict(reactor.counters),
-                refusals=dict(node.gateway.refusals),
-                fill_counts=list(reactor.backlog.fill_counts),
-                fill_sum=reactor.backlog.fill_sum,
-                shedding=int(node.gateway.overload.level),
-                paused_at=paused_at,
-            ),
+        record = NodeRecord(
+            last_id=streams.last_id,
+            counters=dict(node.scheduler.counters),
+            refusals=dict(node.router.refusals),
+            fill_counts=list(streams.backlog.fill_counts),
+            fill_sum=streams.backlog.fill_sum,
+            shedding=int(node.gateway.overload.level),
+            paused_at=paused_at,
         )
+        yield "node", record

@@ -1,4 +1,4 @@
-"""The two workers of an upgrade. The keeper (keeper/succession.py) sets the pace."""
+"""The two workers of an upgrade. The keeper sets the pace."""
 
 import asyncio
 import gc
@@ -49,9 +49,9 @@ class Giving:
             if earlier:
                 await asyncio.wait([earlier])
             gc.disable()
-            node.backend.begin_handover()
+            node.broker.handover.begin()
             capacity = (await giver.greet(FORMATS)).info["capacity"]
-            if len(node.reactor.connections) > capacity:
+            if len(node.reactor.streams) > capacity:
                 raise UpgradeError(
                     f"the new worker's descriptor limit has room for only {capacity} connections"
                 )
@@ -72,7 +72,7 @@ class Giving:
             self._child.tell("failed", error=str(error) or "timed out while the workers got ready to commit")
         finally:
             giver.close()
-            node.backend.cancel_handover()
+            node.broker.handover.cancel()
             node.webhooks.resume()
             gc.enable()
             self._thaw()
@@ -88,32 +88,30 @@ class Giving:
         await self._copy(giver, capture)
         node.hub.deferring = True
         if node.settings.redis:
-            while node.backend.joins_under_way:
+            while node.hub.joins_under_way:
                 await asyncio.sleep(0.001)
             await self._copy(giver, capture)
 
     async def _freeze(self) -> float:
         node, paused_at = self._node, monotonic()
         node.pause()
-        await node.backend.freeze()
+        await node.broker.handover.freeze()
         while not node.idle:
             await asyncio.sleep(0.001)
         return paused_at
 
     def _thaw(self) -> None:
         node = self._node
-        if not node.reactor.running:
+        if not node.scheduler.running:
             node.start(paused_for=_FREEZE_SECONDS)
         if node.hub.deferring:
             node.hub.deferring = False
-            for connection in node.reactor.connections.values():
-                if connection.busy:
-                    node.reactor.soon(connection.resume)
+            node.reactor.resume_input()
 
     def _retire(self, paused_at: float) -> NoReturn:
         """Never returns to the loop: the sockets are no longer ours to touch."""
         pause_ms = round((monotonic() - paused_at) * 1000, 1)
-        self._child.tell("retired", connections=len(self._node.reactor.connections), pause_ms=pause_ms)
+        self._child.tell("retired", connections=len(self._node.reactor.streams), pause_ms=pause_ms)
         time.sleep(0.1)  # Closing every descriptor takes CPU that the new worker needs to catch up.
         log.flush()
         os._exit(0)
@@ -124,7 +122,7 @@ async def take_over(node: Node, end: End) -> None:
     taker, restore = Taker(end, node.settings.start_timeout), Restore(node)
     try:
         taker.greet(FORMATS, {"capacity": node.listeners[0].capacity})
-        await node.backend.prepare()
+        await node.broker.handover.prepare()
         batches, final = taker.batches(), False
         while not final:
             state, fds, final = await asyncio.to_thread(next, batches)  # Meanwhile Redis must be read.
@@ -136,7 +134,7 @@ async def take_over(node: Node, end: End) -> None:
         raise
     finally:
         taker.close()
-    node.backend.take_over()
+    node.broker.handover.take_over()
     node.webhooks.start(resumed=True)
     node.start(paused_for=monotonic() - restore.paused_at)
     restore.resume()

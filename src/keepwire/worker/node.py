@@ -5,20 +5,24 @@ import random
 import socket
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
 
-from keepwire.hub.backend import Backend
+from keepwire.broker.memory.broker import MemoryBroker
+from keepwire.hub.broker import Broker
+from keepwire.hub.delivery import Delivery
+from keepwire.hub.holds import Holds
 from keepwire.hub.hub import Hub
-from keepwire.hub.space import Space
-from keepwire.hub.standalone import Standalone
+from keepwire.hub.state import Apps, AppState, dismiss
 from keepwire.logs import log
+from keepwire.net.http_link import HttpLink
 from keepwire.net.listener import Listener
 from keepwire.net.reactor import Reactor
+from keepwire.net.scheduler import Scheduler
 from keepwire.pusher.gateway import Gateway, Phase
-from keepwire.pusher.visitor import Visitor
+from keepwire.pusher.router import PublicRouter
 from keepwire.settings.addresses import machine_name
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
@@ -41,23 +45,36 @@ class Node:
         self.roster = Roster(settings, self.directory)
         self.roster.refresh()
         self.meter = Meter(settings, self.directory)
-        self.reactor = Reactor(settings)
         self.webhooks = Webhooks(settings, self.directory, index)
-        self.hub = Hub(self.reactor, self.webhooks)
-        self.admin = Admin(self)
-        self.backend = self._choose_backend(index)
-        self.hub.broker = self.backend
-        self.gateway = Gateway(self.hub, self.directory, self.backend.limiter, self.figures)
-        self.listeners = [Listener(self.reactor, sock, partial(Visitor, self.gateway)) for sock in listeners]
+        self.scheduler = scheduler = Scheduler(settings.send_path)
+        self.reactor = Reactor(settings, scheduler)
+        apps, delivery = Apps(settings.verbose), Delivery(scheduler)
+        self.broker = self._choose_broker(apps, delivery, index)
+        holds = Holds(scheduler, self.reactor.streams.backlog.outboxes.keys())
+        self.hub = Hub(scheduler, apps, delivery, self.broker, self.webhooks, holds)
+        self.gateway = Gateway(settings, self.hub, self.directory, self.figures)
+        self.router = PublicRouter(self.gateway)
+        self.listeners = [
+            Listener(self.reactor, sock, partial(HttpLink.accept, self.router)) for sock in listeners
+        ]
+        self._lags: deque[float] = deque([0.0], maxlen=10 * _TICKS_A_SECOND)
+        self.admin: Admin = Admin(
+            self.name, self.gateway, self.router, self.reactor, self.webhooks, self._lags
+        )
         self._balance = None
         if settings.workers > 1:
             self._balance = Balance(settings.data_dir / "run" / "balance", index, settings.workers)
             for listener in self.listeners:
                 listener.defer = self._should_leave_accepting
-        self.lags: deque[float] = deque([0.0], maxlen=10 * _TICKS_A_SECOND)
         self._ticks = 0
         self._tick_due = 0.0
         self._timer: asyncio.TimerHandle | None = None
+
+    async def open(self) -> None:
+        """Starts afresh, where there is no worker to take over from."""
+        await self.broker.open()
+        self.webhooks.start(resumed=False)
+        self.start()
 
     def start(self, paused_for: float = 0.0) -> None:
         self.reactor.start(paused_for)
@@ -69,22 +86,29 @@ class Node:
         if self._timer:
             self._timer.cancel()
 
+    async def close(self) -> None:
+        """Ends at once, with no goodbye to anyone."""
+        self.pause()
+        self.reactor.close()
+        await self.broker.close()
+        await self.webhooks.close(0)
+
     @property
     def idle(self) -> bool:
         """Nothing is half done, so everything that matters is plain data."""
-        return self.reactor.idle and not self.gateway.holds and self.backend.idle
+        return self.scheduler.idle and self.hub.idle
 
-    def figures(self, space: Space) -> dict[str, Any]:
+    def figures(self, app: AppState) -> dict[str, Any]:
         extra = {
-            "history_bytes": self.backend.history_size(space.id),
-            "webhooks": self.webhooks.counters(space.id),
+            "history_bytes": self.broker.history_size(app.id),
+            "webhooks": self.webhooks.counters(app.id),
         }
-        return space.figures() | extra
+        return app.figures() | extra
 
     def refresh_tenants(self) -> None:
         for policy in self.roster.refresh():
-            if (space := self.hub.spaces.get(policy.settings.id)) and self.reactor.running:
-                self._enforce_standing(space)
+            if (app := self.hub.apps.get(policy.settings.id)) and self.scheduler.running:
+                self._enforce_policy(app)
 
     async def drain(self) -> None:
         """A real stop. Clients get events until their turn, and back ends are served to the last."""
@@ -92,69 +116,73 @@ class Node:
         self.gateway.phase = Phase.UNREADY
         await asyncio.sleep(settings.drain_delay)
         self.gateway.phase = Phase.CLOSING
-        clients = [client for space in self.hub.spaces.values() for client in space.clients.values()]
-        random.shuffle(clients)
+        links = [client.link for app in self.hub.apps.values() for client in app.clients.values()]
+        random.shuffle(links)
         began = monotonic()
-        for place, client in enumerate(clients):
-            await asyncio.sleep(max(0.0, began + settings.drain_window * place / len(clients) - monotonic()))
-            self.reactor.soon(partial(client.dismiss, 4200, "the server is stopping; connect again"))
+        for place, link in enumerate(links):
+            await asyncio.sleep(max(0.0, began + settings.drain_window * place / len(links) - monotonic()))
+            self.scheduler.soon(partial(dismiss, link, 4200, "the server is stopping; connect again"))
         patience = min(deadline, monotonic() + 1)
-        while monotonic() < patience and not (self.idle and self._all_said()):
+        while monotonic() < patience and not (self.idle and self.reactor.streams.at_rest):
             await asyncio.sleep(0.01)
         self.pause()
-        await self.backend.close()
+        await self.broker.close()
         await self.webhooks.close(max(0.1, min(2.0, deadline - monotonic())))
         self.meter.flush()
 
-    def _choose_backend(self, index: int) -> Backend:
+    def _choose_broker(self, apps: Apps, delivery: Delivery, index: int) -> Broker:
+        parts = self.settings, self.scheduler, self.directory, apps, delivery, self.webhooks
         if not self.settings.redis:
-            return Standalone(self.hub, self.directory, index)
-        from keepwire.broker.redis.backend import Clustered  # Its libraries are an extra.
+            return MemoryBroker(*parts, self.settings.data_dir / f"history-{index}.db")
+        from keepwire.broker.redis.broker import RedisBroker  # Its libraries are an extra.
 
-        return Clustered(self.hub, self.directory, self.name, self.figures, self.admin.answer)
+        return RedisBroker(*parts, self.name, self.figures, lambda request: self.admin.answer(request))
 
     def _should_leave_accepting(self) -> bool:
         return self._balance is not None and self._balance.should_wait(
-            len(self.reactor.connections), self.listeners[0].full
+            len(self.reactor.streams), self.listeners[0].full
         )
-
-    def _all_said(self) -> bool:
-        connections = self.reactor.connections.values()
-        return not any(each.closing or each.inbox or each.outbox is not None for each in connections)
 
     def _schedule_tick(self) -> None:
         self._tick_due = monotonic() + _TICK
-        self._timer = self.reactor.loop.call_later(_TICK, self._tick)
+        self._timer = self.scheduler.loop.call_later(_TICK, self._tick)
 
     def _tick(self) -> None:
         now = monotonic()
-        self.lags.append(max(now - self._tick_due, self.reactor.lag))
+        self._lags.append(max(now - self._tick_due, self.scheduler.lag))
         self._schedule_tick()
-        overload, level = self.gateway.overload, self.gateway.overload.level
-        overload.observe(self.lags[-1], now)
-        if overload.level != level:
-            log.warning(
-                "overload has changed", shedding=overload.level.name.lower(), lag=round(self.lags[-1], 3)
-            )
-        self._should_leave_accepting()  # Which also tells the other workers that we are here.
-        self.reactor.tick()
-        self.webhooks.tick(now)
-        self.backend.tick(now)
-        self.refresh_tenants()
         self._ticks += 1
+        steps: list[Callable[[], object]] = [
+            partial(self._observe_load, now),
+            self._should_leave_accepting,  # Which also tells the other workers that we are here.
+            self.reactor.tick,
+            partial(self.webhooks.tick, now),
+            self.refresh_tenants,
+        ]
+        if not self.hub.deferring:  # An upgrade is waiting for the broker to fall idle.
+            steps += partial(self.broker.tick, now), self.hub.retry_parked
         if self._ticks % _TICKS_A_SECOND == 0:
-            self.meter.tick()
-            self.backend.sweep()
-            self.hub.close_unused_taps()
-            for space in tuple(self.hub.spaces.values()):
-                self._enforce_standing(space)
+            steps += self.meter.tick, self.broker.sweep
+            steps += (partial(self._sweep_app, app) for app in self.hub.apps.values())
+        for step in steps:
+            self.scheduler.guarded(step)
 
-    def _enforce_standing(self, space: Space) -> None:
-        if not space.clients:
-            if space.id not in self.directory.by_id:
-                del self.hub.spaces[space.id]
-        elif refusal := space.policy.refusal(Action.STAY, time.time()):
+    def _observe_load(self, now: float) -> None:
+        overload, level, lag = self.gateway.overload, self.gateway.overload.level, self._lags[-1]
+        overload.observe(lag, now)
+        if overload.level != level:
+            log.warning("overload has changed", shedding=overload.level.name.lower(), lag=round(lag, 3))
+
+    def _sweep_app(self, app: AppState) -> None:
+        app.monitor.close_unused_tap()
+        self._enforce_policy(app)
+
+    def _enforce_policy(self, app: AppState) -> None:
+        if not app.clients:
+            if app.id not in self.directory.by_id:
+                self.hub.apps.pop(app.id, None)
+        elif refusal := app.policy.refusal(Action.STAY, time.time()):
             # After 4100 they keep trying, so a renewal brings them back.
             code = 4003 if refusal.retry_after is None else 4100
-            for client in space.clients.values():
-                self.reactor.soon(partial(client.expel, refusal.cause, code, refusal.message))
+            for client in app.clients.values():
+                self.scheduler.soon(partial(client.expel, refusal.cause, code, refusal.message))

@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from keepwire.net.http_link import HttpLink
 from keepwire.protocol.signing import signed_query
-from keepwire.pusher.visitor import Visitor
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import App, ChannelRule
 from keepwire.system.errors import UpgradeError
@@ -27,8 +27,7 @@ async def self_test(real: Settings) -> None:
     with tempfile.TemporaryDirectory(dir=real.data_dir / "run", prefix="self-test-") as folder:
         settings = Settings(data_dir=Path(folder), apps=(_APP,), send_path=real.send_path, poller=real.poller)
         node = Node(settings, 0, ())
-        await node.backend.open()
-        node.start()
+        await node.open()
         try:
             with _connect(node) as client, _connect(node) as back_end:
                 await _expect(client, _HANDSHAKE, b"connection_established")
@@ -38,19 +37,14 @@ async def self_test(real: Settings) -> None:
                 await _expect(back_end, _publish_request(), b"200 OK")
                 await _expect(client, b"", b"it works")
         finally:
-            node.pause()
-            for connection in tuple(node.reactor.connections.values()):
-                connection.abort()
-            await node.backend.close()
-            await node.webhooks.close(0)
-            node.reactor.poller.close()
+            await node.close()
 
 
 def _connect(node: Node) -> socket.socket:
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
     theirs.setblocking(False)
-    node.reactor.add(Visitor(node.gateway, 0, theirs.detach(), "unix"))
+    HttpLink.accept(node.router, node.reactor.streams.open(theirs.detach(), "unix"))
     return ours
 
 

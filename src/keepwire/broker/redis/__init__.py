@@ -1,1 +1,1 @@
-"""Many nodes as one server: the Redis forms of the broker, presence, history and the limiter."""
+"""The broker of a cluster: many nodes as one server, through Redis. docs/redis-layout.md lists the keys."""

@@ -1,150 +1,189 @@
 """The broker of a cluster: Redis decides, and every node, this one too, hears of it from Redis."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from msgspec import json
-
-from keepwire.broker.redis import messages
-from keepwire.broker.redis.member import AWAY, Member
-from keepwire.broker.redis.names import PUBLISH_SCRIPT, app_keys
-from keepwire.broker.redis.replica import Replica, history_bounds, page_of, pairs
-from keepwire.broker.redis.seats import Seats
-from keepwire.broker.redis.wire import Argument, Failed
-from keepwire.hub import idempotency
-from keepwire.hub.broker import Cached, Done, Event, Join, Occupancy, Page, too_many_members
-from keepwire.hub.space import Channel, Client, Space
+from keepwire.broker import idempotency
+from keepwire.broker.redis import messages, names, replies
+from keepwire.broker.redis.handover import RedisHandover
+from keepwire.broker.redis.limiter import SharedWindows
+from keepwire.broker.redis.membership import Membership
+from keepwire.broker.redis.names import PUBLISH_SCRIPT, app_keys, history_bounds
+from keepwire.broker.redis.quotas import ConnectionQuotas
+from keepwire.broker.redis.registration import AWAY, Registration, entry
+from keepwire.broker.redis.replica import Replica
+from keepwire.broker.redis.replies import Json
+from keepwire.broker.redis.responder import Responder
+from keepwire.broker.redis.resync import Resync
+from keepwire.broker.redis.upkeep import Upkeep
+from keepwire.broker.redis.wire import Argument, Dialer, Failed, Reply
+from keepwire.hub.broker import Cached, Done, Event, Hooks, Joined, Occupancy, Page, too_many_members
+from keepwire.hub.channel import Channel
+from keepwire.hub.delivery import Delivery
+from keepwire.hub.state import Apps, AppState
 from keepwire.logs import log
-from keepwire.net.frames import payload_of
-from keepwire.protocol import inbound, outbound
+from keepwire.net.scheduler import Scheduler
+from keepwire.protocol import outbound
+from keepwire.protocol.inbound import Member
 from keepwire.protocol.names import CACHE_PREFIXES
-from keepwire.protocol.outbound import Position
+from keepwire.settings.server import Settings
+from keepwire.tenants.directory import Directory
 
 T = TypeVar("T")
-
-
-def entry(channel: str, user_id: str | None = None) -> str:
-    """See presence.lua."""
-    return f"o{channel}" if user_id is None else f"m{channel}\n{user_id}"
+_SCRIPTS = names.APP_SCRIPT, names.PUBLISH_SCRIPT, names.NODES_SCRIPT, names.LIMIT_SCRIPT
+_COUNTERS = "redis_outages", "buried_nodes", "history_gaps", "unknown_cluster_messages", "unremembered_leaves"
 
 
 class RedisBroker:
-    def __init__(self, member: Member, replica: Replica) -> None:
-        self.member = member
-        self.replica = replica
-        self.seats = Seats(member)
-        self.parked: dict[Client, Callable[[], None]] = {}  # Joins and sign-ins that wait for Redis.
-        self.unreported: set[tuple[str, str]] = set()  # Let go meanwhile: at most all that it held.
-        self.joining: Counter[tuple[Channel, str | None]] = Counter()
-        self._hub = member.hub
+    def __init__(
+        self,
+        settings: Settings,
+        scheduler: Scheduler,
+        directory: Directory,
+        apps: Apps,
+        delivery: Delivery,
+        hooks: Hooks,
+        node: str,
+        figures: Callable[[AppState], Json],
+        answer_console: Callable[[Json], Awaitable[Json]],
+    ) -> None:
+        dialer = Dialer(settings.redis or "", *_SCRIPTS)
+        self._cache_budget, self._counters = settings.cache_budget, scheduler.counters
+        self._redis = redis = Registration(
+            node, dialer.location.db, settings, directory, hooks, self._counters
+        )
+        self._responder = Responder(redis, answer_console)
+        self._quotas = ConnectionQuotas(redis, scheduler)
+        self._upkeep = Upkeep(redis, directory, apps, self._quotas, figures)
+        replica = Replica(redis, apps, delivery, self._responder, self._counters)
+        resync = Resync(redis, apps, delivery, replica, self._quotas)
+        self._membership = Membership(redis, dialer, scheduler, replica, resync)
+        self.limiter = SharedWindows(lambda: redis.wire)
+        self.handover = RedisHandover(redis, dialer, scheduler, apps, replica, self._membership)
+        self._joining: Counter[tuple[Channel, str]] = Counter()  # Members whose join awaits its reply.
         self._reads: dict[tuple[str, str, int, int], list[Done[Page]]] = {}
 
     @property
     def available(self) -> bool:
-        return self.member.synced and self.member.wire.open
+        return self._redis.available
 
-    def claim_seat(self, space: Space, done: Callable[[], None]) -> None:
-        self.seats.claim(space, done)
+    @property
+    def idle(self) -> bool:
+        return self._redis.wire.idle and self._responder.idle
 
-    def release_seat(self, space: Space) -> None:
-        self.seats.release(space)
+    async def open(self) -> None:
+        await self._membership.open()
 
-    def seats_changed(self, space: Space) -> None:
-        self.seats.changed(space)
+    async def close(self) -> None:
+        await self._membership.close()
 
-    def publish(self, space: Space, events: Sequence[Event], key: str | None, done: Done[None]) -> None:
-        member, policy, app = self.member, space.policy, space.policy.settings
-        published = partial(self._published, space, events, done)
-        if not self.available or member.wire.crowded:
+    def tick(self, now: float) -> None:
+        if self.available:
+            self._upkeep.tick(now)
+
+    def sweep(self) -> None:
+        self.limiter.alone.free_idle_keys()
+
+    def reserve_connection(self, app: AppState, done: Callable[[None], None]) -> None:
+        self._quotas.reserve(app, done)
+
+    def release_connection(self, app: AppState) -> None:
+        self._quotas.release(app)
+
+    def connections_changed(self, app: AppState) -> None:
+        self._quotas.changed(app)
+
+    def publish(self, app: AppState, events: Sequence[Event], key: str | None, done: Done[bool]) -> None:
+        redis, policy = self._redis, app.policy
+        if not self.available or redis.wire.crowded:
             done(AWAY)
             return
         rows: list[Argument] = []
         needs_script = bool(key) or len(events) != 1
         for event in events:
-            count, age = history_bounds(policy.rule(event.channel)) if app.channels else (0, 0)
-            ttl = max(1, int(app.cache_ttl * 1000)) if event.channel.startswith(CACHE_PREFIXES) else 0
+            count, age = history_bounds(policy.rule(event.channel)) if policy.rules else (0, 0)
+            ttl = (
+                max(1, int(policy.settings.cache_ttl * 1000))
+                if event.channel.startswith(CACHE_PREFIXES)
+                else 0
+            )
             payload = outbound.event(event.name, event.channel, event.data)
             rows += event.channel, event.name, event.sender or "", payload, count, age, ttl
             needs_script |= bool(count or ttl)
-        if not needs_script:
+        if needs_script:
+            head = "EVALSHA", PUBLISH_SCRIPT.sha, 1, app_keys(app.id), redis.topic(app.id), redis.era
+            digest = idempotency.digest(app.id, key).hex() if key else ""
+            reply = partial(_published, done, False)
+            redis.wire.call(reply, *head, digest, policy.history_size, self._cache_budget, *rows)
+        else:
             # As publish.lua does: an event without a number ends the channel's epoch, if it has one.
-            member.wire.call(member.insist, "DEL", f"{app_keys(space.id)}head:{event.channel}")
-            self._tell(
-                space,
-                event.channel,
-                messages.Plain(event.name, event.sender or "", payload.decode()),
-                published,
-            )
-            return
-        head = "EVALSHA", PUBLISH_SCRIPT.sha, 1, app_keys(space.id), member.topic(space.id), member.era
-        digest = idempotency.digest(space.id, key).hex() if key else ""
-        member.wire.call(
-            published, *head, digest, policy.history_size, self._hub.reactor.settings.cache_budget, *rows
+            redis.wire.call(redis.drop_on_failure, "DEL", f"{app_keys(app.id)}head:{event.channel}")
+            message = messages.Plain(event.name, event.sender or "", payload.decode())
+            self._tell(partial(_published, done, True), app, event.channel, message)
+
+    def relay(
+        self, app: AppState, channel: Channel, name: str, payload: bytes, sender: str, done: Done[None]
+    ) -> None:
+        self._tell(
+            _then(done, lambda _: None), app, channel.name, messages.Plain(name, sender, payload.decode())
         )
 
-    def relay(self, client: Client, channel: Channel, name: str, frame: bytes, done: Done[None]) -> None:
-        message = messages.Plain(name, client.socket_id, payload_of(frame).decode())
-        self._tell(client.space, channel.name, message, self._then(done, lambda _: None))
+    def terminate(self, app: AppState, user_id: str, done: Done[None]) -> None:
+        self._tell(_then(done, lambda _: None), app, "", messages.Terminate(user_id))
 
-    def terminate(self, space: Space, user_id: str, done: Done[None]) -> None:
-        self._tell(space, "", messages.Terminate(user_id), self._then(done, lambda _: None))
+    def join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
+        redis, kind, (user_id, info) = self._redis, channel.kind, member or ("", b"")
+        # With a subscriber here, the channel's messages have kept its members up to date.
+        wants_members = kind.presence and not channel.size
 
-    def join(self, join: Join, done: Done[None]) -> None:
-        member, space = self.member, join.client.space
-        if join.client.closing:
-            done(None)
-        elif not self.available:  # A client does not ask again after a refusal, so it waits.
-            self.parked[join.client] = partial(self.join, join, done)
-        else:
-            channel = space.open(join.channel)
-            user_id, info = join.member or (None, b"")
-            channel.joining += 1
-            self.joining[channel, user_id] += 1
-            member.attach(space.id)
-            member.subscribe(space.id, channel.name)
-            first = not channel.subscribers  # Otherwise messages have kept its members up to date.
-            member.run(
-                partial(self._joined, join, channel, first, done),
-                space.id,
-                "join",
-                *(channel.name, len(channel.subscribers) + channel.joining, user_id or "", info),
-                *(space.policy.settings.max_presence_members, int(channel.kind.cache)),
-                *(int(first and channel.kind.presence), *history_bounds(channel.rule)),
-                large=channel.kind.cache or (first and channel.kind.presence),
-            )
-
-    def left(self, client: Client, channel: Channel, user_id: str | None) -> None:
-        app, sockets = client.space.id, len(channel.subscribers) + channel.joining
-        fallen = {entry(channel.name): sockets}
-        if user_id is not None and user_id not in channel.sockets and (channel, user_id) not in self.joining:
-            fallen = {entry(channel.name, user_id): 0} | fallen
-        self._release(app, fallen)
-        if not sockets:
-            self.member.unsubscribe(app, channel.name)
-
-    def signed_in(self, client: Client, user_id: str, done: Done[Iterable[str]]) -> None:
-        def answered(online: Any) -> None:
-            self.member.insist(online)
-            if isinstance(online, Failed):
-                self.signed_in(client, user_id, done)
+        def joined(answer: Any) -> None:
+            redis.drop_on_failure(answer)
+            self._joining[channel, user_id] -= 1
+            if not self._joining[channel, user_id]:
+                del self._joining[channel, user_id]
+            if isinstance(answer, Failed):  # Nothing to release: all of this name's entries will be reaped.
+                done(AWAY)
+            elif answer:
+                done(replies.joined(answer, user_id, wants_members))
             else:
-                done([each.decode() for each in online])
+                done(too_many_members(app))
+                self.left(app, channel, user_id)  # Later joins have counted this one.
 
-        if client.closing:
-            done(())
-        elif self.available:
-            self.member.attach(client.space.id)
-            self.member.run(answered, client.space.id, "sign_in", user_id, *client.watchlist)
-        else:
-            self.parked[client] = partial(self.signed_in, client, user_id, done)
+        self._joining[channel, user_id] += 1
+        redis.attach(app.id)
+        redis.subscribe(app.id, channel.name)
+        redis.run(
+            joined,
+            app.id,
+            "join",
+            *(channel.name, channel.size + channel.joining, user_id, info),
+            *(app.policy.settings.max_presence_members, int(kind.cache), int(wants_members)),
+            *history_bounds(channel.rule(app.policy)),
+            large=kind.cache or wants_members,
+        )
 
-    def signed_out(self, client: Client, user_id: str) -> None:
-        if user_id not in client.space.users:
-            self._release(client.space.id, {f"u{user_id}": 0})
+    def left(self, app: AppState, channel: Channel, user_id: str | None) -> None:
+        counts = {entry(channel.name): (sockets := channel.size + channel.joining)}
+        if user_id and user_id not in channel.sockets and (channel, user_id) not in self._joining:
+            counts = {entry(channel.name, user_id): 0} | counts
+        self._redis.release(app.id, counts)
+        if not sockets:
+            self._redis.unsubscribe(app.id, channel.name)
 
-    def occupied(self, space: Space, prefix: str, done: Done[dict[str, Occupancy]]) -> None:
+    def sign_in(self, app: AppState, user_id: str, watchlist: Sequence[str], done: Done[list[str]]) -> None:
+        def answered(online: Any) -> None:
+            self._redis.drop_on_failure(online)
+            done(AWAY if isinstance(online, Failed) else [each.decode() for each in online])
+
+        self._redis.attach(app.id)
+        self._redis.run(answered, app.id, "sign_in", user_id, *watchlist)
+
+    def signed_out(self, app: AppState, user_id: str) -> None:
+        self._redis.release(app.id, {f"u{user_id}": 0})
+
+    def occupied(self, app: AppState, prefix: str, done: Done[dict[str, Occupancy]]) -> None:
         found: dict[str, Occupancy] = {}
 
         def gather(answer: Any) -> None:
@@ -155,134 +194,68 @@ class RedisBroker:
             if answer[0] == b"0":
                 done(found)
             else:
-                self._read(gather, space, "occupied", prefix, answer[0])
+                self._read(gather, app, "occupied", prefix, answer[0])
 
-        self._read(gather, space, "occupied", prefix, 0)
+        self._read(gather, app, "occupied", prefix, 0)
 
-    def occupancy(self, space: Space, channels: Sequence[str], done: Done[list[Occupancy]]) -> None:
-        reply = self._then(done, lambda rows: [Occupancy(*counts) for _, *counts in rows])
-        self._read(reply, space, "occupancy", *channels)
+    def occupancy(self, app: AppState, channels: Sequence[str], done: Done[list[Occupancy]]) -> None:
+        reply = _then(done, lambda rows: [Occupancy(*counts) for _, *counts in rows])
+        self._read(reply, app, "occupancy", *channels)
 
-    def members(self, space: Space, channel: str, done: Done[list[inbound.Member]]) -> None:
-        reply = self._then(
-            done, lambda state: [inbound.Member(id.decode(), info) for id, info in pairs(state[0])]
-        )
-        self._read(reply, space, "look", channel, 1, 0, 0)
+    def members(self, app: AppState, channel: str, done: Done[list[Member]]) -> None:
+        reply = _then(done, lambda state: [Member(*each) for each in replies.members(state[0]).items()])
+        self._read(reply, app, "look", channel, 1, 0, 0)
 
-    def cached(self, space: Space, channel: str, done: Done[Cached | None]) -> None:
-        self._read(self._then(done, partial(_cached, space, channel)), space, "cached", channel)
+    def cached(self, app: AppState, channel: str, done: Done[Cached | None]) -> None:
+        self._read(_then(done, replies.cached), app, "cached", channel)
 
-    def history(self, space: Space, channel: str, after: int, limit: int, done: Done[Page]) -> None:
+    def history(self, app: AppState, channel: str, after: int, limit: int, done: Done[Page]) -> None:
         """After an outage many clients want the same page, and one read serves them all."""
-        key = space.id, channel, after, limit
+        key = app.id, channel, after, limit
         if key in self._reads:
             self._reads[key].append(done)
             return
 
         def share(answer: Any) -> None:
-            page = AWAY if isinstance(answer, Failed) else page_of(answer)
+            page = AWAY if isinstance(answer, Failed) else replies.page(answer)
             for reader in self._reads.pop(key):
                 reader(page)
 
         self._reads[key] = [done]
-        self._read(share, space, "read", channel, after, limit, *history_bounds(space.policy.rule(channel)))
+        self._read(share, app, "read", channel, after, limit, *history_bounds(app.policy.rule(channel)))
 
-    def _tell(self, space: Space, channel: str, message: object, reply: Callable[[Any], None]) -> None:
+    def figures(self, app: AppState, own: Json, done: Done[Json]) -> None:
+        self._read(_then(done, partial(replies.cluster_figures, self._redis.name, own)), app, "figures")
+
+    def history_size(self, app_id: str) -> int:
+        return 0  # It is in Redis, and `figures` asks.
+
+    def counters(self) -> dict[str, int]:
+        return {name: self._counters[name] for name in _COUNTERS}
+
+    def _tell(self, reply: Reply, app: AppState, channel: str, message: object) -> None:
         if self.available:
-            told = partial(_counted_as_one, reply)
-            self.member.wire.call(
-                told, "PUBLISH", self.member.topic(space.id, channel), messages.encode(message)
+            self._redis.wire.call(
+                reply, "PUBLISH", self._redis.topic(app.id, channel), messages.encode(message)
             )
         else:
-            reply(Failed(self.member.wire.cause))
+            reply(Failed(self._redis.wire.cause))
 
-    def _read(self, reply: Callable[[Any], None], space: Space, operation: str, *arguments: Argument) -> None:
+    def _read(self, reply: Reply, app: AppState, operation: str, *arguments: Argument) -> None:
         if self.available:
-            self.member.run(reply, space.id, operation, *arguments)
+            self._redis.run(reply, app.id, operation, *arguments)
         else:
-            reply(Failed(self.member.wire.cause))
-
-    @staticmethod
-    def _then(done: Done[T], convert: Callable[[Any], T]) -> Callable[[Any], None]:
-        return lambda answer: done(AWAY if isinstance(answer, Failed) else convert(answer))
-
-    def _published(self, space: Space, events: Sequence[Event], done: Done[None], accepted: Any) -> None:
-        if isinstance(accepted, Failed):
-            log.occasionally("Redis did not take a publish", error=str(accepted))
-            done(AWAY)
-            return
-        space.counters.duplicate_publishes += not accepted
-        for event in events if accepted else ():
-            space.count_event(event.channel, event.name, event.data)
-        done(None)
-
-    def _joined(self, join: Join, channel: Channel, first: bool, done: Done[None], answer: Any) -> None:
-        client, space, hub = join.client, join.client.space, self._hub
-        user_id = join.member.id if join.member else None
-        self.member.insist(answer)
-        channel.joining -= 1
-        self.joining[channel, user_id] -= 1
-        if not self.joining[channel, user_id]:
-            del self.joining[channel, user_id]
-        if isinstance(answer, Failed):  # Nothing to release: this name is about to be buried.
-            space.close_if_empty(channel)
-            self.join(join, done)
-            return
-        if not answer:
-            self._undo(client, channel, user_id)
-            done(too_many_members(space))
-            return
-        (members, window), info, count, last, missed = answer
-        if first:
-            self.replica.set_members(channel, members)
-        if user_id is not None:
-            hub.add_member(channel, user_id, info)  # Redis may send our own messages after this reply.
-        if window:
-            self.replica.follow(channel, Position(window[0].decode(), window[2]))
-        if client.closing:
-            self._undo(client, channel, user_id)
-        else:
-            recovered = None
-            if resume := join.resume:
-                recovered = (
-                    bool(window)
-                    and resume.epoch == window[0].decode()
-                    and window[1] - 1 <= resume.seq <= window[2]
-                )
-            hub.admit(join, channel, recovered)
-            if channel.kind.cache and not recovered:
-                hub.serve_cache(client, channel, _cached(space, channel.name, last))
-                if missed:
-                    hub.hooks.emit(space.policy, {"name": "cache_miss", "channel": channel.name})
-            if count >= 0:
-                hub.announce(channel, outbound.subscription_count(channel.name, count))
-        done(None)
-
-    def _undo(self, client: Client, channel: Channel, user_id: str | None) -> None:
-        client.space.close_if_empty(channel)
-        self.left(client, channel, user_id)
-
-    def _release(self, app: str, fallen: dict[str, int]) -> None:
-        def released(answer: Any) -> None:
-            self.member.insist(answer)
-            if isinstance(answer, Failed):
-                self.unreported.update(
-                    (app, each) for each, count in fallen.items() if not count and each[0] != "u"
-                )
-
-        if self.member.stated and app in self.member.attached:
-            self.member.run(released, app, "release", *(part for pair in fallen.items() for part in pair))
-        else:
-            released(Failed(self.member.wire.cause))
+            reply(Failed(self._redis.wire.cause))
 
 
-def _counted_as_one(reply: Callable[[Any], None], listeners: Any) -> None:
-    """PUBLISH answers with how many nodes heard it, and none is still a success."""
-    reply(listeners if isinstance(listeners, Failed) else 1)
+def _then(done: Done[T], convert: Callable[[Any], T]) -> Reply:
+    return lambda answer: done(AWAY if isinstance(answer, Failed) else convert(answer))
 
 
-def _cached(space: Space, channel: str, last: Any) -> Cached | None:
-    if not last:
-        return None
-    frame = json.decode(last[0])
-    return Cached(space.id, channel, frame["event"], frame["data"], last[1] / 1000)
+def _published(done: Done[bool], is_plain: bool, answer: Any) -> None:
+    """The script answers whether the key was new. A plain PUBLISH answers how many nodes heard it."""
+    if isinstance(answer, Failed):
+        log.occasionally("Redis did not take a publish", error=str(answer))
+        done(AWAY)
+    else:
+        done(is_plain or bool(answer))

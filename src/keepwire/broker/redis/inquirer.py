@@ -11,9 +11,8 @@ from msgspec import DecodeError, json
 
 from keepwire.broker.redis import messages, names
 from keepwire.broker.redis.names import APP_SCRIPT, NODES
+from keepwire.broker.redis.replies import Json, distinct_figures
 from keepwire.broker.redis.wire import Dialer, Failed, Wire
-
-Json = dict[str, Any]
 
 
 class Inquirer:
@@ -28,17 +27,17 @@ class Inquirer:
         self._ids = count()
         self._waiting: dict[int, asyncio.Future[Json]] = {}
 
-    async def posts(self) -> list[str]:
+    async def nodes(self) -> list[str]:
         """Every worker whose lease is running, as MACHINE/worker-N."""
         ((seconds, _),) = await self._call(("TIME",))
         (living,) = await self._call(("ZRANGEBYSCORE", f"{NODES}leases", int(seconds) * 1000, "+inf"))
-        return sorted(set(map(names.post_of, living)))
+        return sorted(set(map(names.node_of, living)))
 
-    async def ask(self, post: str, request: Json) -> Json:
+    async def ask(self, node: str, request: Json) -> Json:
         question = messages.Question(self._reply_to, next(self._ids), request)
         self._waiting[question.id] = asyncio.get_running_loop().create_future()
         try:
-            topic = names.topic(self._db, NODES, post)
+            topic = names.topic(self._db, NODES, node)
             if await self._call(("PUBLISH", topic, messages.encode(question))) == [0]:
                 raise ConnectionError("it is not connected to Redis")
             return await self._waiting[question.id]
@@ -74,10 +73,3 @@ class Inquirer:
         with suppress(DecodeError, KeyError, asyncio.InvalidStateError):  # Its asker may have given up.
             question, answer = json.decode(data, type=tuple[int, Json])
             self._waiting[question].set_result(answer)
-
-
-def distinct_figures(counts: list[int]) -> Json:
-    """Two nodes may have the same user or channel, so only Redis can count them."""
-    users, channels, members, presence_channels, history = counts
-    occupancy = {"channels": channels, "presence_channels": presence_channels, "presence_members": members}
-    return {"users": users, "history_bytes": history, "occupancy": occupancy}

@@ -3,17 +3,16 @@
 If Redis loses its data meanwhile, this is the only record that those webhooks are owed.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
-
-from keepwire.net.reactor import Reactor
 
 _MAX_LEAVES = 200_000
 
 
 class Leaves:
-    def __init__(self, reactor: Reactor) -> None:
-        self._reactor = reactor
+    def __init__(self, counters: Counter[str]) -> None:
+        self._counters = counters
         self._due: dict[str, dict[str, int]] = {}  # By app and entry, on Redis's clock, earliest first.
         self._size = 0
 
@@ -28,7 +27,7 @@ class Leaves:
                 entries[entry.decode()] = due
                 self._size += 1
             else:
-                self._reactor.counters["unremembered_leaves"] += 1
+                self._counters["unremembered_leaves"] += 1
 
     def capture(self) -> dict[str, dict[str, int]]:
         return {app: entries.copy() for app, entries in self._due.items()}

@@ -6,7 +6,7 @@ else is a new version; a node counts a message that it does not know, and passes
 
 from typing import Any
 
-from msgspec import Struct, msgpack
+from msgspec import DecodeError, Struct, msgpack
 
 
 class _Message(Struct, array_like=True, gc=False):
@@ -37,7 +37,7 @@ class MemberRemoved(_Message, tag="removed/1"):
 
 class Count(_Message, tag="count/1"):
     count: int
-    joined_on: str  # That node has it in the join's reply.
+    joined_on: str  # The node whose join changed it, which has the count from that join's reply.
 
 
 class UserStatus(_Message, tag="user/1"):
@@ -67,6 +67,13 @@ encode = msgpack.Encoder().encode
 decode = msgpack.Decoder(
     Plain | Numbered | MemberAdded | MemberRemoved | Count | UserStatus | Terminate | Question | Marker
 ).decode
+
+
+def is_marker(data: bytes, attempt: str) -> bool:
+    try:
+        return bool(decode(data) == Marker(attempt))
+    except (DecodeError, UnicodeDecodeError):
+        return False
 
 
 def numbered_payload(payload: bytes, epoch: str, seq: int) -> bytes:

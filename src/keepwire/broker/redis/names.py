@@ -1,7 +1,7 @@
 """What things are called in Redis. Nodes of different releases share these, so none may change.
 
 Each script touches keys with one hash tag, and an app's topics have its tag too, as Redis Cluster needs.
-docs/cluster.md lists the keys.
+docs/redis-layout.md lists the keys.
 """
 
 from functools import lru_cache
@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from keepwire.broker.redis import timings
 from keepwire.broker.redis.wire import Script
+from keepwire.tenants.policy import Rule
 
 NODES = "kw:{:nodes}:"  # An app's id is quoted, so it cannot hold the colon.
 LIMITS = "kw:{:limits}:"
@@ -25,9 +26,14 @@ def topic(db: int, keys: str, name: str = "") -> str:
     return f"{keys}{db}:{name}"
 
 
-def post_of(name: bytes) -> str:
+def node_of(name: bytes) -> str:
     """MACHINE/worker-N, which all of a node's names start with."""
     return name.decode().rpartition("/")[0]
+
+
+def history_bounds(rule: Rule) -> tuple[int, int]:
+    """A channel's count and age, as the scripts take them."""
+    return rule.history, int(rule.history_age * 1000)
 
 
 def _script(*names: str) -> Script:

@@ -1,4 +1,4 @@
-"""After an outage: tells Redis all that this node holds, and this node's clients all that they missed.
+"""After an outage: registers this node's entries with Redis again, and tells its clients what they missed.
 
 Each reply is applied in its callback and not after an `await`, so that no later message comes before it.
 """
@@ -9,97 +9,116 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from keepwire.broker.redis.broker import RedisBroker, entry
-from keepwire.broker.redis.replica import history_bounds, page_of
+from keepwire.broker.redis import replies
+from keepwire.broker.redis.names import history_bounds
+from keepwire.broker.redis.quotas import ConnectionQuotas
+from keepwire.broker.redis.registration import Registration, entry
+from keepwire.broker.redis.replica import Replica
 from keepwire.broker.redis.wire import Argument, Failed
-from keepwire.hub.space import Channel, Client, Space
-from keepwire.net.frames import encode
-from keepwire.protocol import outbound
+from keepwire.hub.channel import Channel
+from keepwire.hub.delivery import Delivery
+from keepwire.hub.state import Apps, AppState
+from keepwire.protocol.outbound import Position
 
 _ITEMS_A_CALL = 500
-_ITEMS_A_RENEWAL = 5000  # When all nodes state at once, Redis may need longer than a lease for each.
+_ITEMS_A_RENEWAL = 5000  # When all nodes register at once, Redis may need longer than a lease for each.
 
 
 class Resync:
-    def __init__(self, broker: RedisBroker) -> None:
-        self._broker = broker
-        self._member = broker.member
-        self._hub = broker.member.hub
+    def __init__(
+        self, redis: Registration, apps: Apps, delivery: Delivery, replica: Replica, quotas: ConnectionQuotas
+    ) -> None:
+        self._redis, self._apps, self._delivery = redis, apps, delivery
+        self._replica, self._quotas = replica, quotas
 
-    def state(self, *, restoring: bool) -> None:
-        """In one step of the loop, so that every later change follows what is stated."""
-        member = self._member
-        member.stated = True
-        self._broker.replica.filling = {channel for _, channel in self._channels() if channel.position}
-        for space in self._hub.spaces.values():
-            member.attach(space.id)
-            self._broker.seats.changed(space)
-            for name in space.channels:
-                member.subscribe(space.id, name)
+    def register(self, *, restoring: bool) -> None:
+        """In one step of the loop, so that every later change reaches Redis after it."""
+        redis = self._redis
+        redis.registered = True
+        self._replica.filling = {channel for _, channel in self._channels() if channel.position}
+        for app in self._apps.values():
+            redis.attach(app.id)
+            self._quotas.changed(app)
+            for name in app.channels:
+                redis.subscribe(app.id, name)
         items = 0
-        for space in self._hub.spaces.values():
-            held = _held(space)
-            while some := list(islice(held, _ITEMS_A_CALL)):
-                member.run(member.insist, space.id, "state", int(restoring), *chain.from_iterable(some))
+        for app in self._apps.values():
+            entries = _entries(app)
+            while some := list(islice(entries, _ITEMS_A_CALL)):
+                redis.run(
+                    redis.drop_on_failure, app.id, "register", int(restoring), *chain.from_iterable(some)
+                )
                 if (items := items + len(some)) >= _ITEMS_A_RENEWAL:
-                    member.wire.call(member.insist, *member.renewal(burying=False))
+                    redis.wire.call(redis.drop_on_failure, *redis.renewal(reaping=False))
                     items = 0
 
     async def fill_history(self) -> None:
-        filling = self._broker.replica.filling
+        filling = self._replica.filling
         await asyncio.gather(*(self._fill(*each) for each in self._channels() if each[1] in filling))
 
     def recount(self, *, restoring: bool) -> None:
         """Sends subscription counts again, to every node."""
-        for space, channel in self._channels():
-            if space.policy.settings.subscription_count and not channel.kind.presence:
-                self._member.run(self._member.insist, space.id, "recount", channel.name, int(restoring))
+        for app, channel in self._channels():
+            if app.policy.settings.subscription_count and not channel.kind.presence:
+                self._redis.run(self._redis.drop_on_failure, app.id, "recount", channel.name, int(restoring))
 
     def refresh(self) -> None:
-        """Members and watchlists."""
-        for space, channel in self._channels():
+        """Reads members and watched users afresh. Clients are told only what differs."""
+        for app, channel in self._channels():
             if channel.kind.presence:
-                self._read(partial(self._set_members, channel), space, "look", channel.name, 1, 0, 0)
-        for space in self._hub.spaces.values():
-            for client in space.clients.values():
-                if client.watchlist and client not in self._broker.parked:
-                    self._read(partial(_send_watchlist, client), space, "online", *client.watchlist)
+                self._read(partial(self._set_members, channel), app, "look", channel.name, 1, 0, 0)
+        for app in self._apps.values():
+            watched = iter(app.users.watchers)
+            while some := list(islice(watched, _ITEMS_A_CALL)):
+                self._read(partial(self._set_online, app, some), app, "online", *some)
 
-    async def _fill(self, space: Space, channel: Channel) -> None:
-        replica = self._broker.replica
-        while channel in replica.filling and channel.position:
-            self._read(
-                lambda answer: replica.fill(space, channel, page_of(answer)),
-                space,
-                "read",
-                *(channel.name, channel.position.seq, _ITEMS_A_CALL, *history_bounds(channel.rule)),
+    async def _fill(self, app: AppState, channel: Channel) -> None:
+        while channel in self._replica.filling and channel.position:
+            page = (
+                channel.name,
+                channel.position.seq,
+                _ITEMS_A_CALL,
+                *history_bounds(channel.rule(app.policy)),
             )
-            await self._member.wire.ask("PING")
+            self._read(partial(self._send_missed, app, channel), app, "read", *page)
+            await self._redis.wire.ask("PING")
+
+    def _send_missed(self, app: AppState, channel: Channel, answer: Any) -> None:
+        window, events = replies.page(answer)
+        if events and channel.position == (window.epoch, events[0].seq - 1):
+            for event in events:
+                self._delivery.numbered(
+                    app, channel, event.payload, Position(window.epoch, event.seq), event.sender
+                )
+        else:
+            self._delivery.move_to(channel, window.position)
+        if channel.position == window.position:
+            self._replica.filling.discard(channel)
 
     def _set_members(self, channel: Channel, state: Any) -> None:
-        self._broker.replica.set_members(channel, state[0])
+        self._delivery.set_members(channel, replies.members(state[0]))
 
-    def _read(self, apply: Callable[[Any], None], space: Space, operation: str, *arguments: Argument) -> None:
+    def _set_online(self, app: AppState, asked: list[str], found: list[bytes]) -> None:
+        online = set(map(bytes.decode, found))
+        for user_id in asked:
+            self._delivery.user_status(app, user_id, user_id in online)
+
+    def _read(
+        self, apply: Callable[[Any], None], app: AppState, operation: str, *arguments: Argument
+    ) -> None:
         def answered(answer: Any) -> None:
-            self._member.insist(answer) if isinstance(answer, Failed) else apply(answer)
+            self._redis.drop_on_failure(answer) if isinstance(answer, Failed) else apply(answer)
 
-        self._member.run(answered, space.id, operation, *arguments)
+        self._redis.run(answered, app.id, operation, *arguments)
 
-    def _channels(self) -> Iterator[tuple[Space, Channel]]:
-        return ((space, each) for space in self._hub.spaces.values() for each in space.channels.values())
-
-
-def _send_watchlist(client: Client, found: list[bytes]) -> None:
-    online = [user_id.decode() for user_id in found]
-    offline = [user_id for user_id in client.watchlist if user_id not in online]
-    if not client.closing:
-        client.send(encode(outbound.watchlist(online, offline)))
+    def _channels(self) -> Iterator[tuple[AppState, Channel]]:
+        return ((app, channel) for app in self._apps.values() for channel in app.channels.values())
 
 
-def _held(space: Space) -> Iterator[tuple[Argument, ...]]:
-    for name, channel in space.channels.items():
-        yield entry(name), len(channel.subscribers), ""
+def _entries(app: AppState) -> Iterator[tuple[Argument, ...]]:
+    for name, channel in app.channels.items():
+        yield entry(name), channel.size, ""
         for user_id in channel.sockets:
             yield entry(name, user_id), 1, bytes(channel.members.get(user_id) or b"null")
-    for user_id in space.users:
+    for user_id in app.users.links:
         yield f"u{user_id}", 1, ""

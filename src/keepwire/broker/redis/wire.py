@@ -56,8 +56,10 @@ class Wire(asyncio.Protocol):
         self._reader = Reader(replyError=Failed, notEnoughData=...)
         self._unsent: list[bytes] = []
         self._waiting: deque[Reply] = deque()
-        self._large = 0  # How many of those that wait may get a large reply.
-        self._held: deque[tuple[Reply, bytes, bool]] = deque()  # In order, behind one more such call.
+        self._large = 0  # How many of the calls in `_waiting` may get a large reply.
+        self._held: deque[tuple[Reply, bytes, bool]] = (
+            deque()
+        )  # Not yet sent, because the first is one large call too many.
         self._held_size = 0
         self._silence = 0
 

@@ -74,7 +74,7 @@ class ClusterWorkers(Workers):
         self._inquirer = Inquirer(settings.redis or "")
 
     async def names(self) -> list[str]:
-        posts = answered(await self._ask_redis("posts", self._inquirer.posts))["posts"]
+        posts = answered(await self._ask_redis("posts", self._inquirer.nodes))["posts"]
         return sorted({*posts, *self._paths})
 
     async def ask(self, name: str, request: Json, *, repeatable: bool = True) -> Json:

@@ -2,8 +2,8 @@
 -- webhooks that it caused, the milliseconds until something in `due` is (or -1), and the leaves that it put there.
 local operations = {}
 
--- A node's page is made by `attach` and removed by `bury`. Without one the node has been given up for
--- dead, or Redis has lost its data; either way it must start again.
+-- A node's hash of entries is made by `attach` and removed by `reap`. If it is missing, the node has been
+-- given up for dead or Redis has lost its data; either way the node must register again.
 local function check_attached()
   if call('HEXISTS', app .. 'node:' .. node, '') == 0 then error('STALE this node is not known here') end
 end
@@ -17,8 +17,8 @@ function operations.attach()
   call('HSET', app .. 'node:' .. node, '', 0)
 end
 
--- Then entry, count and info, for all that it holds. `restoring` after a loss of data: nothing is news.
-function operations.state(restoring)
+-- Further arguments: each entry, its count and its info. While `restoring` lost data, no webhook is due.
+function operations.register(restoring)
   check_attached()
   quiet = restoring == '1'
   for at = 8, #ARGV, 3 do hold(node, ARGV[at], tonumber(ARGV[at + 1]), ARGV[at + 2]) end
@@ -29,7 +29,7 @@ function operations.recount(channel, restoring)
   send_count(channel, '')
 end
 
--- Entries that were let go while Redis was losing them.
+-- Entries that ended around a loss of data, and so never got their leave webhooks.
 function operations.forgotten()
   if hooking then leave_delay = leave_delay + SETTLE_MS end -- Other nodes may yet restore them.
   for at = 7, #ARGV do
@@ -53,7 +53,7 @@ function operations.join(channel, sockets, user, info, max_members, want_cache, 
   return {channel_state(channel, ...), call('HGET', members, user) or '', send_count(channel, node) or -1, last, missed and 1 or 0}
 end
 
--- Then entry and count, for each that has fallen.
+-- Arguments: each entry that has fallen, and its new count.
 function operations.release()
   check_attached()
   for at = 7, #ARGV, 2 do release(node, ARGV[at], tonumber(ARGV[at + 1])) end
@@ -67,7 +67,7 @@ local function online_from(first)
   return online
 end
 
--- Then a watchlist. Both return those on it who are online.
+-- Further arguments: a watchlist. Returns those on it who are online, as `online` does.
 function operations.sign_in(user)
   check_attached()
   hold(node, 'u' .. user, 1)
@@ -78,8 +78,8 @@ function operations.online()
   return online_from(7)
 end
 
--- Takes back part of what a dead node held. Returns how much is left.
-function operations.bury(dead, quietly)
+-- Removes some of a dead node's entries. Returns how many are left.
+function operations.reap(dead, quietly)
   quiet = quietly == '1'
   local key = app .. 'node:' .. dead
   call('HDEL', key, '')

@@ -1,6 +1,6 @@
 -- Which nodes live. KEYS[1] is the prefix of these keys; ARGV is an operation, the caller, and arguments.
--- `leases` has when each node's lease ends, and `dead` those being buried. `apps:NAME` lists where a node
--- may hold something. `seats` counts connections by app and by account, as the sum of each `seats:NAME`.
+-- `leases` has when each node's lease ends, and `dead` those being reaped. `apps:NAME` lists where a node
+-- may have entries. `seats` counts connections by app and by account, as the sum of each `seats:NAME`.
 -- `accounts:NAME` has the account to which that node counts each app's.
 local nodes, operation, node = KEYS[1], ARGV[1], ARGV[2]
 local call = redis.call
@@ -12,65 +12,65 @@ local function held(holder, owner)
 end
 
 -- Returns what the other nodes have.
-local function seat(holder, owner, change)
+local function add_connections(holder, owner, change)
   for _, key in ipairs(change ~= 0 and {nodes .. 'seats:' .. holder, nodes .. 'seats'} or {}) do
     if call('HINCRBY', key, owner, change) == 0 then call('HDEL', key, owner) end
   end
   return (call('HGET', nodes .. 'seats', owner) or 0) - held(holder, owner)
 end
 
-local function condemn(other)
+local function mark_dead(other)
   call('ZREM', nodes .. 'leases', other)
   call('ZADD', nodes .. 'dead', now + REAP_MS, other)
-  local seats = call('HKEYS', nodes .. 'seats:' .. other)
-  for _, owner in ipairs(seats) do seat(other, owner, -held(other, owner)) end
+  local owners = call('HKEYS', nodes .. 'seats:' .. other)
+  for _, owner in ipairs(owners) do add_connections(other, owner, -held(other, owner)) end
   call('DEL', nodes .. 'accounts:' .. other)
   return other
 end
 
 if operation == 'enter' then
-  -- Returns the era, what identifies this Redis's data, and the caller's earlier selves, whom it must bury.
+  -- Returns the era, what identifies this Redis's data, and the caller's earlier names, which it must reap.
   -- A master that is promoted again has the same run id and perhaps less data, so the changes are counted.
   -- This write comes first, since Redis refuses only a script's first when it is full.
   local moved = call('HGET', nodes .. 'era', 'server') ~= ARGV[4]
   call('HSET', nodes .. 'era', 'server', ARGV[4])
   local era = ARGV[4] .. '-' .. call('HINCRBY', nodes .. 'era', 'changes', moved and 1 or 0)
-  local earlier, post = {}, string.match(node, '^.*/')
+  local earlier, prefix = {}, string.match(node, '^.*/')
   for _, other in ipairs(call('ZRANGE', nodes .. 'leases', 0, -1)) do
-    if string.sub(other, 1, #post) == post then table.insert(earlier, condemn(other)) end
+    if string.sub(other, 1, #prefix) == prefix then table.insert(earlier, mark_dead(other)) end
   end
   call('ZADD', nodes .. 'leases', now + ARGV[3], node)
   call('SET', nodes .. 'born', clock[1] .. clock[2], 'NX')
   return {era, call('GET', nodes .. 'born'), earlier}
-elseif operation == 'buried' then
+elseif operation == 'reaped' then
   return call('EXISTS', nodes .. 'apps:' .. ARGV[3]) == 0 and call('ZREM', nodes .. 'dead', ARGV[3])
 end
 
 local alive = call('ZSCORE', nodes .. 'leases', node)
 if operation == 'attach' then
-  -- The caller has already sent what makes its page in that app. So if it is dead, it needs another burial.
+  -- The caller's entries for this app are already on their way. So if it is dead, it must be reaped again.
   call('SADD', nodes .. 'apps:' .. node, ARGV[3])
   if alive then return 1 end
-  condemn(node)
+  mark_dead(node)
 end
 if not alive then return redis.error_reply('STALE this node was given up for dead') end
 
 if operation == 'renew' then
-  -- Returns those that the caller must bury, if it offers to: the newly dead, and the half buried.
+  -- Returns those that the caller must reap, if it offers to: the newly dead, and the half reaped.
   -- Then the living.
   call('ZADD', nodes .. 'leases', now + ARGV[3], node)
   local dead = {{}, {}}
   for at, key in ipairs(ARGV[4] == '1' and {'leases', 'dead'} or {}) do
-    for _, other in ipairs(call('ZRANGEBYSCORE', nodes .. key, '-inf', now)) do table.insert(dead[at], condemn(other)) end
+    for _, other in ipairs(call('ZRANGEBYSCORE', nodes .. key, '-inf', now)) do table.insert(dead[at], mark_dead(other)) end
   end
   return {dead[1], dead[2], call('ZRANGE', nodes .. 'leases', 0, -1)}
-elseif operation == 'seats' then
+elseif operation == 'connections' then
   -- An app, its account or '', and the caller's count. Returns what the other nodes have of both.
   local app, account, count, accounts = ARGV[3], ARGV[4], tonumber(ARGV[5]), nodes .. 'accounts:' .. node
   local before, was = held(node, 'app:' .. app), call('HGET', accounts, app)
-  if was then seat(node, 'account:' .. was, -before) end
+  if was then add_connections(node, 'account:' .. was, -before) end
   if account ~= '' and count > 0 then call('HSET', accounts, app, account) else call('HDEL', accounts, app) end
-  return {seat(node, 'app:' .. app, count - before), account ~= '' and seat(node, 'account:' .. account, count) or 0}
+  return {add_connections(node, 'app:' .. app, count - before), account ~= '' and add_connections(node, 'account:' .. account, count) or 0}
 elseif operation == 'leave' then
-  return condemn(node)
+  return mark_dead(node)
 end

@@ -1,9 +1,9 @@
--- Who is where. Each node states what it holds, in `node:NAME`, so that all of it can be taken back
--- when the node dies. An entry is 'o' .. channel with a count of sockets, 'm' .. channel .. '\n' .. user,
+-- Who is where. Each node registers its entries in `node:NAME`, so that all of them can be removed
+-- when it dies. An entry is 'o' .. channel with a count of sockets, 'm' .. channel .. '\n' .. user,
 -- or 'u' .. user. `channels`, `holders`, `users` and `members:` are the sums over all nodes.
 --
--- Only a sum that leaves or reaches 0 is news, and only the caller learns which webhooks it causes, so
--- each is decided once. A leave waits in `due`, where a return cancels it.
+-- A sum is announced only when it leaves or reaches 0. The webhooks for that are returned to the calling
+-- node alone, so each is sent once. A leave's webhook waits in `due`, where a return cancels it.
 local node, leave_delay, counting = ARGV[3], tonumber(ARGV[4]), ARGV[5] == '1'
 local hooking, quiet = leave_delay >= 0, false
 local hooks, delayed = {}, {}
@@ -44,7 +44,7 @@ local function send_count(channel, joined_on)
   return count
 end
 
--- States how many of an entry a node holds. Returns whether that changed anything.
+-- Sets a node's count of an entry. Returns whether that changed anything.
 local function hold(holder, entry, count, info)
   local key = app .. 'node:' .. holder
   local change = count - (call('HGET', key, entry) or 0)
@@ -52,7 +52,7 @@ local function hold(holder, entry, count, info)
   add(key, entry, change)
   local kind, name, user = split(entry)
   local sums = ({o = 'channels', m = 'holders', u = 'users'})[kind]
-  if not sums then return false end -- A later release's, which we are burying.
+  if not sums then return false end -- An entry of a later release's node, which we are reaping.
   local sum = add(app .. sums, kind == 'm' and entry or name, change)
   if sum ~= 0 and sum ~= change then return true end
   if kind == 'u' then

@@ -1,11 +1,13 @@
-"""History on disk. Each function is one job for a `Disk`."""
+"""History on disk. Each function that takes the database runs on its thread."""
 
 import json
 import secrets
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from keepwire.tenants.policy import Refusal
 
 MIGRATIONS = [
     """
@@ -32,6 +34,12 @@ _NAMES = "id, app, channel, generation, seq, at, size, key, sender, name, data"
 COLUMNS = 11
 MAX_ROWS = 32766 // COLUMNS  # SQLite's limit on parameters.
 _ROW = f"({','.join('?' * COLUMNS)})"
+UNAVAILABLE = Refusal("history_unavailable", "history cannot be stored or read; see the server's log", 503, 5)
+
+
+class Job(NamedTuple):
+    work: Callable[[sqlite3.Connection], Any]
+    then: Callable[[bool, Any], None]  # On the loop: whether the work succeeded, and its result.
 
 
 class Cleanup(NamedTuple):

@@ -1,0 +1,1 @@
+"""The broker of a node on its own."""

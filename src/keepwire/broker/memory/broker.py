@@ -1,0 +1,214 @@
+"""The broker of a node on its own: the hub's tables are the truth, and only history makes anyone wait."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from keepwire.broker import idempotency
+from keepwire.broker.memory.cache import Cache
+from keepwire.broker.memory.counts import CountThrottle
+from keepwire.broker.memory.handover import MemoryHandover
+from keepwire.broker.memory.history.history import History
+from keepwire.broker.memory.history.writer import Numbered
+from keepwire.broker.records import CacheEntry
+from keepwire.hub.broker import Cached, Done, Event, Hooks, Joined, Occupancy, Page, too_many_members
+from keepwire.hub.channel import Channel
+from keepwire.hub.delivery import Delivery
+from keepwire.hub.state import Apps, AppState
+from keepwire.limits.window import SlidingWindows
+from keepwire.net.scheduler import Scheduler
+from keepwire.protocol import outbound
+from keepwire.protocol.inbound import Member
+from keepwire.protocol.names import CACHE_PREFIXES
+from keepwire.settings.server import Settings
+from keepwire.tenants.directory import Directory
+from keepwire.tenants.policy import Refusal
+
+
+class MemoryBroker:
+    available = True
+
+    def __init__(
+        self,
+        settings: Settings,
+        scheduler: Scheduler,
+        directory: Directory,
+        apps: Apps,
+        delivery: Delivery,
+        hooks: Hooks,
+        history_path: Path,
+    ) -> None:
+        self._apps, self._delivery, self._hooks = apps, delivery, hooks
+        self.keys = idempotency.Keys()
+        self.store = History(history_path, scheduler, directory, apps, self.keys)
+        self.limiter = SlidingWindows()
+        self.cache = Cache(settings.cache_budget)
+        self.counts = CountThrottle()
+        self.handover = MemoryHandover(self.store, self.keys, self.limiter, self.cache, self.counts)
+
+    @property
+    def idle(self) -> bool:
+        return not self.store.busy
+
+    async def open(self) -> None:
+        self.store.open()
+        self.store.sweep()
+
+    async def close(self) -> None:
+        await self.store.close()
+
+    def tick(self, now: float) -> None:
+        for app_id, name in self.counts.due(now):
+            if app := self._apps.get(app_id):
+                self._send_count(app, name)
+        self.store.tick()
+
+    def sweep(self) -> None:
+        self.limiter.free_idle_keys()
+        self.cache.expire()
+        self.keys.expire()
+        self.store.sweep()
+
+    def reserve_connection(self, app: AppState, done: Callable[[None], None]) -> None:
+        done(None)
+
+    def release_connection(self, app: AppState) -> None:
+        """The app's own count is all there is."""
+
+    connections_changed = release_connection
+
+    def publish(self, app: AppState, events: Sequence[Event], key: str | None, done: Done[bool]) -> None:
+        policy = app.policy
+        digest = idempotency.digest(app.id, key) if key else None
+        if policy.rules and (kept := [event for event in events if policy.rule(event.channel).history]):
+            self.store.append(policy, kept, digest, partial(self._committed, app, events, done))
+        elif digest and digest in self.keys:
+            done(False)
+        else:
+            if digest:
+                self.keys.add(digest, time.time())
+            for event in events:
+                self._deliver(app, event, None)
+            done(True)
+
+    def relay(
+        self, app: AppState, channel: Channel, name: str, payload: bytes, sender: str, done: Done[None]
+    ) -> None:
+        self._delivery.event(app, channel, name, payload, sender)
+        done(None)
+
+    def join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
+        policy, settings, facts = app.policy, app.policy.settings, Joined(member)
+        newcomer = member.id if member and member.id not in channel.members else None
+        if newcomer and len(channel.members) >= settings.max_presence_members:
+            done(too_many_members(app))
+            return
+        if settings.webhooks:
+            if not channel.size:
+                self._hooks.presence(policy, channel.name, None, True)
+            if newcomer:
+                self._hooks.presence(policy, channel.name, newcomer, True)
+        if channel.rule(policy).history:
+            facts.window = self.store.recoverable(policy, channel.name)
+        if channel.kind.cache:
+            facts.cached, facts.report_miss = self._cached(app, channel.name), bool(settings.webhooks)
+        if self._count_is_due(app, channel, channel.size + 1):
+            facts.count = channel.size + 1
+            self._report_count(app, channel.name, facts.count)
+        done(facts)
+
+    def left(self, app: AppState, channel: Channel, user_id: str | None) -> None:
+        hooked = app.policy.settings.webhooks
+        if user_id is not None and user_id not in channel.sockets:
+            self._delivery.remove_member(channel, user_id)
+            if hooked:
+                self._hooks.presence(app.policy, channel.name, user_id, False)
+        if hooked and not channel.size:
+            self._hooks.presence(app.policy, channel.name, None, False)
+        if self._count_is_due(app, channel, channel.size):
+            self._send_count(app, channel.name)
+
+    def sign_in(self, app: AppState, user_id: str, watchlist: Sequence[str], done: Done[list[str]]) -> None:
+        if len(app.users.links[user_id]) == 1:
+            self._delivery.user_status(app, user_id, True)
+        done([watched for watched in watchlist if watched in app.users.links])
+
+    def signed_out(self, app: AppState, user_id: str) -> None:
+        self._delivery.user_status(app, user_id, False)
+
+    def terminate(self, app: AppState, user_id: str, done: Done[None]) -> None:
+        self._delivery.terminate(app, user_id)
+        done(None)
+
+    def occupied(self, app: AppState, prefix: str, done: Done[dict[str, Occupancy]]) -> None:
+        done({name: _occupancy(channel) for name, channel in app.channels.items() if name.startswith(prefix)})
+
+    def occupancy(self, app: AppState, channels: Sequence[str], done: Done[list[Occupancy]]) -> None:
+        done([_occupancy(app.channels.get(name)) for name in channels])
+
+    def members(self, app: AppState, channel: str, done: Done[list[Member]]) -> None:
+        members = app.channels[channel].members if channel in app.channels else {}
+        done([Member(user_id, bytes(info)) for user_id, info in members.items()])
+
+    def cached(self, app: AppState, channel: str, done: Done[Cached | None]) -> None:
+        done(self._cached(app, channel))
+
+    def history(self, app: AppState, channel: str, after: int, limit: int, done: Done[Page]) -> None:
+        self.store.read(app.policy, channel, after, limit, done)
+
+    def figures(self, app: AppState, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:
+        done(own)
+
+    def history_size(self, app_id: str) -> int:
+        return self.store.size(app_id)
+
+    def counters(self) -> dict[str, int]:
+        return self.handover.counters()
+
+    def _committed(
+        self, app: AppState, events: Sequence[Event], done: Done[bool], numbered: list[Numbered] | Refusal
+    ) -> None:
+        if isinstance(numbered, Refusal):
+            done(numbered)
+            return
+        by_event = {id(each.event): each for each in numbered}
+        for event in events if numbered else ():
+            self._deliver(app, event, by_event.get(id(event)))
+        done(bool(numbered))
+
+    def _deliver(self, app: AppState, event: Event, numbered: Numbered | None) -> None:
+        name = event.channel
+        if name.startswith(CACHE_PREFIXES):
+            expires = time.time() + app.policy.settings.cache_ttl
+            self.cache.put(CacheEntry(app.id, name, event.name, event.data, expires))
+        if (channel := app.channels.get(name)) is None:
+            return
+        if numbered:
+            self._delivery.numbered(app, channel, numbered.payload, numbered.position, event.sender)
+        else:
+            payload = outbound.event(event.name, name, event.data)
+            self._delivery.event(app, channel, event.name, payload, event.sender)
+
+    def _cached(self, app: AppState, channel: str) -> Cached | None:
+        entry = self.cache.get(app.id, channel)
+        return Cached(entry.name, entry.data, entry.expires) if entry else None
+
+    def _count_is_due(self, app: AppState, channel: Channel, count: int) -> bool:
+        counting = app.policy.settings.subscription_count and not channel.kind.presence
+        return counting and self.counts.changed(app.id, channel.name, count)
+
+    def _send_count(self, app: AppState, name: str) -> None:
+        if channel := app.channels.get(name):
+            self._delivery.subscription_count(channel, channel.size)
+        self._report_count(app, name, channel.size if channel else 0)
+
+    def _report_count(self, app: AppState, name: str, count: int) -> None:
+        if app.policy.settings.webhooks:
+            event = {"name": "subscription_count", "channel": name, "subscription_count": count}
+            self._hooks.emit(app.policy, event)
+
+
+def _occupancy(channel: Channel | None) -> Occupancy:
+    return Occupancy(channel.size, len(channel.members)) if channel else Occupancy()

@@ -1,0 +1,92 @@
+"""What a `MemoryBroker` carries through an upgrade. History itself stays in its file."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from itertools import takewhile
+from typing import Any, TypeVar
+
+from keepwire.broker.idempotency import DIGEST_SIZE, Keys
+from keepwire.broker.memory.cache import Cache
+from keepwire.broker.memory.counts import CountThrottle
+from keepwire.broker.memory.history.history import History
+from keepwire.broker.records import CacheEntry, KeysRecord, MemoryRecord, RateRecord, Record
+from keepwire.limits.window import SlidingWindows
+from keepwire.system.errors import UpgradeError
+
+T = TypeVar("T")
+
+
+class MemoryHandover:
+    def __init__(
+        self, history: History, keys: Keys, limiter: SlidingWindows, cache: Cache, counts: CountThrottle
+    ) -> None:
+        self._history, self._keys, self._limiter, self._cache, self._counts = (
+            history,
+            keys,
+            limiter,
+            cache,
+            counts,
+        )
+
+    def counters(self) -> dict[str, int]:
+        return {
+            "cache_evictions": self._cache.evicted,
+            "idempotency_evictions": self._keys.evicted,
+            "limiter_evictions": self._limiter.evicted,
+        }
+
+    def begin(self) -> None:
+        self._history.retention.suspended = True
+
+    async def freeze(self) -> None:
+        """Nothing comes from anywhere but the reactor."""
+
+    def capture(self, sent: Mapping[Hashable, Any]) -> Iterator[tuple[Hashable, Record]]:
+        """Finds the changes without a look at every entry, since the last round runs in the freeze."""
+        for entries in self._cache.newest_first():
+            yield from _changed(entries, lambda each: (("cached", each.app, each.channel), each), sent)
+        for windows in self._limiter.newest_first():
+            yield from _changed(windows, lambda each: (("window", *each[:2]), RateRecord(*each)), sent)
+        for slot, keys in tuple(self._keys.slots.items()):
+            if ("keys", slot) not in sent or len(sent["keys", slot].digests) != len(keys) * DIGEST_SIZE:
+                yield ("keys", slot), KeysRecord(slot, b"".join(keys))
+        yield "memory", MemoryRecord(list(self._counts.quiet.items()), self.counters(), self._history.usable)
+
+    def cancel(self) -> None:
+        self._history.retention.suspended = False
+
+    async def prepare(self) -> None:
+        self._history.open(taking_over=True)
+
+    def restore(self, record: Record) -> None:
+        match record:
+            case CacheEntry():
+                self._cache.put(record)
+            case KeysRecord(slot, digests):
+                keys = {digests[at : at + DIGEST_SIZE] for at in range(0, len(digests), DIGEST_SIZE)}
+                self._keys.slots[slot] = keys
+            case RateRecord(key, seconds, stamps):
+                self._limiter.restore(key, seconds, stamps)
+            case MemoryRecord(quiet_counts, counters, history_usable):
+                if not history_usable:
+                    self._history.give_up()
+                elif not self._history.usable:
+                    raise UpgradeError("it cannot read the history file; see the server's log")
+                self._counts.quiet = dict(quiet_counts)
+                self._cache.evicted = counters["cache_evictions"]
+                self._keys.evicted = counters["idempotency_evictions"]
+                self._limiter.evicted = counters["limiter_evictions"]
+
+    async def catch_up(self, opened: Iterable[tuple[str, str]], *, final: bool) -> None:
+        self._history.catch_up()
+
+    def take_over(self) -> None:
+        """The old worker has already marked the history file as open."""
+
+
+def _changed(
+    newest_first: Iterator[T], keyed: Callable[[T], tuple[Hashable, Record]], sent: Mapping[Hashable, Any]
+) -> Iterator[tuple[Hashable, Record]]:
+    """The table is in order of last change, so the search can stop at the first unchanged entry."""
+    if "memory" in sent:  # Otherwise this is the first round, which wants everything.
+        newest_first = takewhile(lambda entry: keyed(entry) not in sent.items(), newest_first)
+    return map(keyed, reversed(list(newest_first)))

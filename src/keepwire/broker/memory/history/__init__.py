@@ -1,0 +1,1 @@
+"""History in a SQLite file, with its index in memory."""

@@ -1,0 +1,39 @@
+"""The brokers' part of the snapshot. It is outside redis/ so that reading a snapshot needs no extra."""
+
+from msgspec import Struct
+
+
+class CacheEntry(Struct, frozen=True, gc=False, tag="cached"):
+    app: str
+    channel: str
+    name: str
+    data: str
+    expires: float  # Unix seconds.
+
+
+class KeysRecord(Struct, frozen=True, gc=False, tag="keys"):
+    slot: int
+    digests: bytes
+
+
+class RateRecord(Struct, frozen=True, gc=False, tag="window"):
+    key: str
+    seconds: int
+    stamps: bytes
+
+
+class MemoryRecord(Struct, frozen=True, tag="standalone"):
+    quiet_counts: list[tuple[tuple[str, str], tuple[float, bool]]]
+    counters: dict[str, int]
+    history_usable: bool = True
+
+
+class ClusterRecord(Struct, frozen=True, tag="cluster"):
+    identity: tuple[str, str, bytes]  # The registration's name, Redis's era, and when Redis's data began.
+    attempt: str
+    attached: list[str]
+    due: dict[str, float]
+    leaves: dict[str, dict[str, int]] = {}  # See redis/leaves.py.
+
+
+Record = CacheEntry | KeysRecord | RateRecord | MemoryRecord | ClusterRecord

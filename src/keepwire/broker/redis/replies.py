@@ -1,0 +1,72 @@
+"""Reads what the operations of app.lua return."""
+
+from typing import Any
+
+from msgspec import json
+
+from keepwire.broker.redis.messages import numbered_payload
+from keepwire.hub.broker import Cached, Joined, Page, Stored, Window
+from keepwire.protocol.inbound import Member
+
+Json = dict[str, Any]
+
+
+def joined(answer: Any, user_id: str, with_members: bool) -> Joined:
+    (everyone, history), info, count, last, missed = answer
+    return Joined(
+        member=Member(user_id, info) if user_id else None,
+        members=members(everyone) if with_members else None,
+        window=_window(history) if history else None,
+        cached=cached(last),
+        report_miss=bool(missed),
+        count=count if count >= 0 else None,
+    )
+
+
+def members(flat: list[bytes]) -> dict[str, bytes]:
+    return dict(zip(map(bytes.decode, flat[::2]), flat[1::2], strict=True))
+
+
+def cached(last: Any) -> Cached | None:
+    if not last:
+        return None
+    message = json.decode(last[0])
+    return Cached(message["event"], message["data"], last[1] / 1000)
+
+
+def page(answer: Any) -> Page:
+    window = _window(answer[0])
+    events = [
+        Stored(seq, at / 1000, sender.decode() or None, numbered_payload(payload, window.epoch, seq))
+        for seq, at, sender, payload in answer[1]
+    ]
+    return Page(window, events)
+
+
+def cluster_figures(own_name: str, own: Json, answer: Any) -> Json:
+    reports, counts = answer
+    for name, figures in zip(reports[::2], reports[1::2], strict=True):
+        if name.decode() != own_name:
+            _add(own, json.decode(figures))
+    distinct = distinct_figures(counts)
+    return own | distinct | {"occupancy": own["occupancy"] | distinct["occupancy"]}
+
+
+def distinct_figures(counts: list[int]) -> Json:
+    """Two nodes may have the same user or channel, so only Redis can count them."""
+    users, channels, members, presence_channels, history = counts
+    occupancy = {"channels": channels, "presence_channels": presence_channels, "presence_members": members}
+    return {"users": users, "history_bytes": history, "occupancy": occupancy}
+
+
+def _window(answer: Any) -> Window:
+    epoch, first, head = answer
+    return Window(epoch.decode(), first, head)
+
+
+def _add(total: Json, other: Json) -> None:
+    for name, value in other.items():
+        if isinstance(value, dict):
+            _add(total.setdefault(name, {}), value)
+        elif isinstance(value, int):
+            total[name] = total.get(name, 0) + value

@@ -1,0 +1,58 @@
+"""What is counted and shown of one app."""
+
+from collections import Counter
+from time import monotonic
+
+from msgspec import Struct
+
+from keepwire.hub.tap import LEASE_SECONDS, Tap
+from keepwire.logs import log
+
+
+class Counters(Struct, gc=False):
+    connects: int = 0
+    disconnects: int = 0
+    api_requests: int = 0
+    events: int = 0
+    client_events: int = 0
+    deliveries: int = 0
+    dropped_events: int = 0
+    slow_disconnects: int = 0
+    write_timeouts: int = 0
+    recoveries: int = 0
+    failed_recoveries: int = 0
+    duplicate_publishes: int = 0
+
+
+class Monitor:
+    def __init__(self, app_id: str, verbose: bool) -> None:
+        self.counters = Counters()
+        self.refusals: Counter[str] = Counter()
+        self.observed = verbose  # Check this before `note`, so that nobody pays for a closed tap.
+        self._app_id = app_id
+        self._verbose = verbose
+        self._tap: Tap | None = None
+
+    def note(self, kind: str, **fields: str | None) -> None:
+        """For the debug console and `--verbose`."""
+        facts = {name: value[:1000] for name, value in fields.items() if value is not None}
+        if self._tap:
+            self._tap.add(kind, facts)
+        if self._verbose:
+            if kind.endswith("event"):  # Payloads are the tenant's business, not the log's.
+                facts.pop("detail", None)
+            log.info(kind, app=self._app_id, **facts)
+
+    def count_refusal(self, cause: str, message: str, socket_id: str | None = None) -> None:
+        self.refusals[cause] += 1
+        if self.observed:
+            self.note("error", socket_id=socket_id, detail=message)
+
+    def open_tap(self) -> Tap:
+        if self._tap is None:
+            self._tap, self.observed = Tap(), True
+        return self._tap
+
+    def close_unused_tap(self) -> None:
+        if self._tap and monotonic() - self._tap.asked_at > LEASE_SECONDS:
+            self._tap, self.observed = None, self._verbose

@@ -1,0 +1,153 @@
+"""Each app's clients and channels on this node. These are only tables: changing one tells nobody."""
+
+from typing import Any
+
+from msgspec import structs
+
+from keepwire.hub.channel import Channel
+from keepwire.hub.monitor import Monitor
+from keepwire.hub.users import Users
+from keepwire.net.link import Link
+from keepwire.protocol import outbound
+from keepwire.protocol.inbound import Member
+from keepwire.tenants.policy import AppPolicy
+
+
+def dismiss(link: Link, code: int, reason: str) -> None:
+    """Closes with one of Pusher's codes. Protocol 5 learns of it only from the error message."""
+    link.close(code, reason, outbound.error(code, reason))
+
+
+class Client:
+    """A socket as the hub sees it."""
+
+    __slots__ = ("app", "channels", "link", "socket_id", "user", "watchlist")
+
+    def __init__(self, app: "AppState", link: Link, socket_id: str) -> None:
+        self.app = app
+        self.link = link
+        self.socket_id = socket_id
+        self.channels: dict[str, str | None] = {}  # With its user id, on presence channels.
+        self.user: Member | None = None
+        self.watchlist: tuple[str, ...] = ()
+
+    def refuse(self, cause: str, message: str, code: int | None = None) -> None:
+        self.app.monitor.count_refusal(cause, message, self.socket_id)
+        self.link.send(outbound.error(code, message))
+
+    def expel(self, cause: str, code: int, reason: str) -> None:
+        """Closes, and counts that as a refusal."""
+        if not self.link.closing:
+            self.app.monitor.count_refusal(cause, reason, self.socket_id)
+            dismiss(self.link, code, reason)
+
+
+class AppState:
+    def __init__(self, policy: AppPolicy, verbose: bool) -> None:
+        self.id = policy.settings.id
+        self.policy = policy
+        self.clients: dict[str, Client] = {}
+        self.channels: dict[str, Channel] = {}
+        self.users = Users()
+        self.monitor = Monitor(self.id, verbose)
+        self.subscriptions = 0
+        self._presence_channels = self._presence_subscriptions = self._presence_members = 0
+
+    def add(self, client: Client) -> None:
+        self.clients[client.socket_id] = client
+        self.policy.count_connections(1)
+
+    def remove(self, client: Client) -> None:
+        """Takes the client out of every table."""
+        for name in tuple(client.channels):
+            self.unsubscribe(client, self.channels[name])
+        if client.user:
+            self.users.sign_out(client.user.id, client.link)
+            self.users.unwatch(client.watchlist, client.link)
+        del self.clients[client.socket_id]
+        self.policy.count_connections(-1)
+
+    def sign_in(self, client: Client, user: Member) -> None:
+        client.user = user
+        self.users.sign_in(user.id, client.link)
+
+    def watch(self, client: Client, watchlist: tuple[str, ...]) -> None:
+        client.watchlist = watchlist
+        self.users.watch(watchlist, client.link)
+
+    def open(self, name: str) -> Channel:
+        channel = self.channels.get(name)
+        if channel is None:
+            channel = self.channels[name] = Channel(name, self.policy)
+            self._presence_channels += channel.kind.presence
+        return channel
+
+    def close_if_empty(self, channel: Channel) -> None:
+        if not channel.size and not channel.joining:
+            del self.channels[channel.name]
+            self._presence_channels -= channel.kind.presence
+
+    def subscribe(self, client: Client, channel: Channel, user_id: str | None) -> None:
+        client.channels[channel.name] = user_id
+        channel.add(client.link)
+        self.subscriptions += 1
+        if user_id is not None:
+            self._presence_subscriptions += 1
+            self._presence_members += user_id not in channel.sockets
+            channel.sockets[user_id] = channel.sockets.get(user_id, 0) + 1
+
+    def unsubscribe(self, client: Client, channel: Channel) -> str | None:
+        user_id = client.channels.pop(channel.name)
+        channel.remove(client.link)
+        channel.replaying.pop(client.link, None)
+        self.subscriptions -= 1
+        if user_id is not None:
+            self._presence_subscriptions -= 1
+            channel.sockets[user_id] -= 1
+            if not channel.sockets[user_id]:
+                del channel.sockets[user_id]
+                self._presence_members -= 1
+        self.close_if_empty(channel)
+        return user_id
+
+    def count_deliveries(self, count: int) -> None:
+        self.monitor.counters.deliveries += count
+        self.policy.count_messages(count)
+
+    def figures(self) -> dict[str, Any]:
+        """Sockudo's per-app statistics, with ours beside them."""
+        return {
+            "app_id": self.id,
+            "connections": len(self.clients),
+            "authenticated_connections": self.users.signed_in,
+            "users": len(self.users.links),
+            "connections_with_meta": 0,  # Pusher's protocol has no connection metadata.
+            "occupancy": {
+                "channels": len(self.channels),
+                "subscriptions": self.subscriptions,
+                "presence_channels": self._presence_channels,
+                "presence_subscriptions": self._presence_subscriptions,
+                "presence_members": self._presence_members,
+            },
+            "counters": structs.asdict(self.monitor.counters),
+            "refusals": dict(self.monitor.refusals),
+        }
+
+
+class Apps(dict[str, AppState]):
+    """By id, the apps that have been used on this node."""
+
+    def __init__(self, verbose: bool) -> None:
+        self._verbose = verbose
+
+    def of(self, policy: AppPolicy) -> AppState:
+        app = self.get(policy.settings.id)
+        if app is None:
+            app = self[policy.settings.id] = AppState(policy, self._verbose)
+        elif app.policy is not policy:  # The app was deleted, and made again.
+            policy.count_connections(len(app.clients))
+            app.policy = policy
+        return app
+
+    def channel(self, app_id: str, name: str) -> Channel | None:
+        return self[app_id].channels.get(name) if app_id in self else None

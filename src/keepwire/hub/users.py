@@ -1,0 +1,35 @@
+"""An app's signed-in users on this node, and those who watch for users to come and go."""
+
+from collections.abc import Iterable
+
+from keepwire.net.link import Link
+
+
+class Users:
+    def __init__(self) -> None:
+        self.links: dict[str, set[Link]] = {}
+        self.signed_in = 0  # Sockets.
+        self.watchers: dict[str, set[Link]] = {}  # By the user whom they watch.
+        # What a user's watchers were last told, so that they hear of each change exactly once.
+        self.online: dict[str, bool] = {}
+
+    def sign_in(self, user_id: str, link: Link) -> None:
+        self.signed_in += 1
+        self.links.setdefault(user_id, set()).add(link)
+
+    def sign_out(self, user_id: str, link: Link) -> None:
+        self.signed_in -= 1
+        self.links[user_id].remove(link)
+        if not self.links[user_id]:
+            del self.links[user_id]
+
+    def watch(self, user_ids: Iterable[str], link: Link) -> None:
+        for user_id in user_ids:
+            self.watchers.setdefault(user_id, set()).add(link)
+
+    def unwatch(self, user_ids: Iterable[str], link: Link) -> None:
+        for user_id in user_ids:
+            self.watchers[user_id].remove(link)
+            if not self.watchers[user_id]:
+                del self.watchers[user_id]
+                self.online.pop(user_id, None)

@@ -1,0 +1,251 @@
+"""A stream that speaks HTTP: one request at a time, so that answers keep their order."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+from keepwire.net import http
+from keepwire.net.http import Chunks, HttpError, Request
+from keepwire.net.outbox import WRITE_SIZE
+from keepwire.net.records import HttpRecord
+from keepwire.net.stream import Handler, Stream
+
+_CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
+_SMALL_BODY = 16 * 1024  # Needs no share of the inbox budget, so that large ones cannot crowd it out.
+
+
+class Switch(NamedTuple):
+    """An answer that ends HTTP on its stream."""
+
+    # Gets the stream, the earlier answers that it must send first, and the input that followed the request.
+    take_over: Callable[[Stream, bytes, bytes], None]
+
+
+Answer = bytes | HttpError | Switch
+
+
+class Router(Protocol):
+    def body_limit(self, request: Request) -> int:
+        """Asked before a body is buffered. May raise HttpError."""
+
+    def route(self, request: Request, respond: Callable[[Answer], None]) -> None:
+        """Must raise HttpError, or see that `respond` is called once, now or later."""
+
+    def count_refusal(self, error: HttpError, request: Request | None, peer: str) -> None: ...
+
+
+class _Unfinished(NamedTuple):
+    """A request whose body is still arriving."""
+
+    request: Request
+    body_at: int
+    chunks: Chunks | None
+
+
+class HttpLink(Handler):
+    """`inbox` holds the raw bytes of every request that has not been handled."""
+
+    __slots__ = ("continued", "deadline", "handling", "idle_since", "inbox", "router", "unfinished")
+    activity = attrgetter("handler.idle_since", "handler.inbox", "reading", "due", "direct")
+
+    def __init__(self, stream: Stream, router: Router) -> None:
+        super().__init__(stream)
+        self.router = router
+        self.inbox: bytes | bytearray = b""
+        self.handling: Request | None = None
+        self.unfinished: _Unfinished | None = None
+        self.continued = False
+        self.idle_since = stream.table.scheduler.now
+        self.deadline = 0.0  # For the request that is arriving. 0.0 between requests.
+
+    @classmethod
+    def accept(cls, router: Router, stream: Stream) -> None:
+        cls(stream, router)._set_deadline()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.inbox) or self.handling is not None
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "inbox": bytes(self.inbox),
+            "continued": self.continued,
+            "deadline": self.deadline,
+            "idle_since": self.idle_since,
+        }
+
+    def restore(self, record: HttpRecord) -> None:
+        self.inbox = record.inbox
+        self.continued, self.deadline, self.idle_since = record.continued, record.deadline, record.idle_since
+
+    def on_data(self, data: bytes) -> None:
+        if not self.inbox:
+            self.inbox = data
+        elif isinstance(self.inbox, bytearray):
+            self.inbox += data
+        else:
+            self.inbox = bytearray(self.inbox) + data
+        self._take_requests()
+
+    def on_eof(self) -> None:
+        stream = self.stream
+        if not stream.reading:  # Only a failed socket is reported while we are not reading.
+            stream.abort()
+        elif self.handling or stream.outbox is not None or stream in stream.table.scheduler.fanout.replies:
+            self._wait()  # It has said all it will, and still wants its answers.
+        else:
+            stream.abort()
+
+    def on_timer(self) -> None:
+        stream = self.stream
+        now, settings = stream.table.scheduler.now, stream.table.settings
+        if self.handling or stream.outbox is not None:
+            stream.set_timer(now + settings.request_timeout)
+        elif now < (due := self.deadline or self.idle_since + settings.keepalive_timeout):
+            stream.set_timer(due)
+        elif self.deadline and self.inbox:
+            message = f"the request was not finished within {settings.request_timeout:g} s"
+            self._fail(HttpError(408, "request_timeout", message))
+        else:
+            stream.abort()
+
+    def on_closed(self) -> None:
+        self.inbox = b""
+        self._forget_unfinished()
+
+    def resume(self) -> None:
+        stream = self.stream
+        if stream.handler is self and not stream.closing and stream.table.scheduler.running:
+            stream.set_reading(True)
+            self._take_requests()
+
+    def _respond(self, answer: Answer) -> None:
+        request, self.handling = self.handling, None
+        if request is None:
+            return
+        if isinstance(answer, HttpError):
+            self.router.count_refusal(answer, request, request.peer)
+            answer = answer.response()
+        if self.stream.closing:
+            return
+        if isinstance(answer, Switch):
+            self._switch(answer)
+            return
+        head = request.head
+        if head.method == "HEAD":
+            answer = answer[: answer.index(b"\r\n\r\n") + 4]
+        if head.connection:
+            answer = answer.replace(b"\r\n", b"\r\nConnection: %b\r\n" % head.connection, 1)
+        scheduler = self.stream.table.scheduler
+        scheduler.fanout.reply(self.stream, answer)
+        if head.connection == b"close":
+            self._stop()
+        elif self.inbox or not self.stream.reading:
+            scheduler.soon(self.resume)
+
+    def _switch(self, switch: Switch) -> None:
+        stream, rest, self.inbox = self.stream, bytes(self.inbox), b""
+        stream.set_reading(True)
+        switch.take_over(stream, stream.table.scheduler.fanout.replies.pop(stream, b""), rest)
+
+    def _take_requests(self) -> None:
+        stream = self.stream
+        scheduler = stream.table.scheduler
+        replies = scheduler.fanout.replies
+        while self.inbox and not stream.closing:
+            if (
+                self.handling
+                or stream.outbox is not None
+                or (stream in replies and len(replies[stream]) > WRITE_SIZE)
+            ):
+                self._wait()
+                return
+            try:
+                request = self._next_request()
+            except HttpError as error:
+                self._fail(error)
+                return
+            if request is None:
+                if self.inbox and not self.deadline:
+                    self._set_deadline()
+                return
+            self.handling, self.deadline, self.idle_since = request, 0.0, scheduler.now
+            try:
+                self.router.route(request, self._respond)
+            except HttpError as error:
+                self._respond(error)
+
+    def _next_request(self) -> Request | None:
+        buffer = self.inbox
+        if buffer[0] in b"\r\n":  # Some clients end a body with a blank line (RFC 9112, 2.2).
+            buffer = self.inbox = buffer.lstrip(b"\r\n")
+            if not buffer:
+                return None
+        if self.unfinished:
+            request, start, _ = self.unfinished
+        elif parsed := http.parse_head(buffer):
+            head, target, start = parsed
+            request = Request(head, target, self.stream.address)
+        else:
+            return None
+        end = start + request.head.length
+        if request.head.chunked or len(buffer) < end:
+            chunks = (self.unfinished or self._admit_body(request, start)).chunks
+            if (found := chunks.read(buffer) if chunks else None) is None:
+                self._reserve(request.head.length or len(buffer))
+                return None
+            request.body, end = found
+        else:
+            request.body = bytes(buffer[start:end])
+        if self.unfinished:
+            self._forget_unfinished()
+        self.inbox = buffer[end:] if end < len(buffer) else b""
+        return request
+
+    def _admit_body(self, request: Request, start: int) -> _Unfinished:
+        head = request.head
+        self.unfinished = _Unfinished(request, start, None)  # Now, so that a refusal finds its owner.
+        limit = self.router.body_limit(request)
+        if head.length > limit:
+            raise http.too_large(limit)
+        self._reserve(head.length)
+        if head.chunked:
+            self.unfinished = _Unfinished(request, start, Chunks(start, limit))
+        if not self.continued and head.headers.get(b"expect", b"").lower() == b"100-continue":
+            self.continued = True
+            self.stream.table.scheduler.fanout.reply(self.stream, _CONTINUE)
+        return self.unfinished
+
+    def _reserve(self, size: int) -> None:
+        budget = self.stream.table.unfinished_requests
+        reserved = budget.sizes.get(self.stream, 0)
+        if size > max(_SMALL_BODY, reserved):
+            if (others := budget.size - reserved) and others + size > budget.limit:
+                raise HttpError(503, "inbox_budget", "too many large requests are arriving at once", 1)
+            budget.set(self.stream, size)
+
+    def _forget_unfinished(self) -> None:
+        self.stream.table.unfinished_requests.set(self.stream, 0)
+        self.unfinished, self.continued = None, False
+
+    def _set_deadline(self) -> None:
+        table = self.stream.table
+        self.deadline = table.scheduler.now + table.settings.request_timeout
+        self.stream.set_timer(self.deadline)
+
+    def _wait(self) -> None:
+        self.stream.set_reading(False)
+        if not self.handling:
+            self.stream.when_drained(self.resume)
+
+    def _fail(self, error: HttpError) -> None:
+        """Refuses a request whose end we cannot find, or will not wait for."""
+        stream = self.stream
+        self.router.count_refusal(error, self.unfinished.request if self.unfinished else None, stream.address)
+        stream.table.scheduler.fanout.reply(stream, error.response(closing=True))
+        self._stop()
+
+    def _stop(self) -> None:
+        self.inbox = b""
+        self.stream.set_reading(False)
+        self.stream.table.scheduler.soon(self.stream.finish)

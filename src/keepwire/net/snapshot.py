@@ -1,0 +1,111 @@
+"""Moves streams to another process: their descriptors, their timers and what they have queued."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from keepwire.net.outbox import Droppable, DropPolicy, Outbox
+from keepwire.net.records import FrameRecord, OutboxRecord, StreamRecord
+from keepwire.net.stream import Handler, Stream, StreamTable
+
+
+class StreamCapture:
+    """The old worker's side. It remembers what it has sent, so that each round has only the changes."""
+
+    def __init__(self, table: StreamTable) -> None:
+        self._table = table
+        self._activity: dict[int, object] = {}  # Of each stream that was sent. None if it was not at rest.
+        self._frames: dict[int, bytes] = {}  # Holding them keeps their ids from being reused.
+        self._descriptors: dict[int, int] = {}
+
+    def begin_round(self) -> tuple[list[int], Iterator[Stream | None]]:
+        """The ids of those that have closed, and for every other stream, itself if it has changed."""
+        sent, streams = self._activity, {each.id: each for each in self._table.by_fd.values()}
+        closed = list(sent.keys() - streams.keys())
+        for stream_id in closed:
+            del sent[stream_id]
+        return closed, (
+            each if type(each.handler).activity(each) != sent.get(each.id) and each.fd >= 0 else None
+            for each in streams.values()
+        )
+
+    def capture(self, stream: Stream) -> tuple[list[FrameRecord], dict[str, Any]]:
+        """The frames that must travel first, and the stream's own fields of its record."""
+        if stream.id not in self._activity:
+            self._descriptors[stream.id] = stream.fd
+        at_rest = stream.direct >= 0 and not stream.busy
+        self._activity[stream.id] = type(stream.handler).activity(stream) if at_rest else None
+        frames, outbox = [], None
+        if queued := stream.outbox:
+            ids = list(map(id, queued.frames))
+            if not all(map(self._frames.__contains__, ids)):
+                frames = list(self._new_frames(queued.frames))
+            outbox = OutboxRecord(bytes(queued.head), ids, queued.progress_at)
+        return frames, {
+            "id": stream.id,
+            "address": stream.address,
+            "outbox": outbox,
+            "reading": stream.reading,
+            "closing": stream.closing,
+            "due": stream.due,
+        }
+
+    def take_descriptors(self) -> dict[int, int]:
+        """By stream id, those of the streams that were first captured since the last call."""
+        taken, self._descriptors = self._descriptors, {}
+        return taken
+
+    def _new_frames(self, frames: Iterable[bytes]) -> Iterator[FrameRecord]:
+        for frame in frames:
+            if id(frame) not in self._frames:
+                self._frames[id(frame)] = frame
+                key = getattr(frame, "key", None)
+                yield FrameRecord(id(frame), bytes(frame), isinstance(frame, Droppable), key)
+
+
+class StreamRestore:
+    """The new worker's side. It neither reads nor writes any socket."""
+
+    def __init__(self, table: StreamTable) -> None:
+        self._table = table
+        self._descriptors: dict[int, int] = {}
+        self._frames: dict[int, bytes] = {}
+        self._streams: dict[int, Stream] = {}
+        self._busy: set[int] = set()
+
+    def add_descriptors(self, ids: Iterable[int], fds: Iterable[int]) -> None:
+        self._descriptors.update(zip(ids, fds, strict=True))
+
+    def add_frame(self, record: FrameRecord) -> None:
+        self._frames[record.id] = (
+            DropPolicy(record.key).mark(record.data) if record.droppable else record.data
+        )
+
+    def restore(self, record: StreamRecord) -> Stream:
+        """Replaces any earlier form of the stream. The caller then gives it its handler."""
+        earlier = self._streams.get(record.id)
+        fd = earlier.detach() if earlier else self._descriptors.pop(record.id)
+        stream = self._streams[record.id] = Stream(self._table, record.id, fd, record.address)
+        Handler(stream)
+        if record.closing:
+            stream.closing, stream.direct = True, -1
+        stream.set_reading(record.reading)
+        if record.due:
+            self._table.wheel.place(stream, record.due)
+        if record.outbox:
+            outbox = Outbox(record.outbox.head, record.outbox.progress_at)
+            outbox.extend([self._frames[frame_id] for frame_id in record.outbox.frames])
+            stream.open_outbox(outbox)
+        return stream
+
+    def note_if_busy(self, stream: Stream) -> None:
+        if stream.busy:
+            self._busy.add(stream.id)
+
+    def close(self, stream_id: int) -> None:
+        """Closes our copy of a socket that the old worker has closed."""
+        os.close(self._streams.pop(stream_id).detach())
+
+    def resume(self) -> None:
+        for stream_id in self._busy & self._streams.keys():
+            self._table.scheduler.soon(self._streams[stream_id].handler.resume)

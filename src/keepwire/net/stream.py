@@ -1,0 +1,332 @@
+"""A socket, and the rules for reading, writing and closing it. No other code touches its bytes.
+
+What the bytes mean is up to the stream's handler, which can be replaced: HTTP becomes a WebSocket on the
+same stream. The handler is never told of a close while it may be walking a table: `on_closed` runs at the
+end of the turn.
+"""
+
+import fcntl
+import os
+import socket
+import struct
+import sys
+import termios
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, ClassVar
+
+from keepwire.net.backlog import Backlog
+from keepwire.net.inbox import InboxBudget
+from keepwire.net.outbox import Droppable, Latest, Outbox
+from keepwire.net.poller import READ, WRITE, open_poller
+from keepwire.net.scheduler import Scheduler
+from keepwire.net.wheel import Wheel
+from keepwire.settings.server import Settings
+
+LINGER_SECONDS = 2.0
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+class Handler:
+    """The protocol that a stream speaks. This one speaks none, which suits a stream that is closing."""
+
+    __slots__ = ("stream",)
+    read_size: ClassVar[int] = 64 * 1024
+    # Reads, from the stream, values of which at least one moves whenever an idle handler's state does.
+    # An upgrade compares only those, which keeps its pause short.
+    activity: ClassVar["attrgetter[Any]"] = attrgetter("direct")
+
+    def __init__(self, stream: "Stream") -> None:
+        self.stream = stream
+        stream.handler = self
+
+    @property
+    def busy(self) -> bool:
+        """Whether it has input that it has not finished with."""
+        return False
+
+    def resume(self) -> None:
+        """Handles input that had to wait."""
+
+    def on_data(self, data: bytes) -> None:
+        pass
+
+    def on_eof(self) -> None:
+        self.stream.abort()
+
+    def on_timer(self) -> None:
+        self.stream.abort()
+
+    def on_overflow(self, cause: str) -> None:
+        """The outbox is full. Must close the stream."""
+        self.stream.abort(reset=True)
+
+    def on_loss(self, counter: str) -> None:
+        self.stream.table.scheduler.counters[counter] += 1
+
+    def on_closed(self) -> None:
+        """Called once, after the stream began to close."""
+
+
+class StreamTable:
+    """A worker's streams, and what they share."""
+
+    def __init__(self, settings: Settings, scheduler: Scheduler) -> None:
+        self.settings = settings
+        self.scheduler = scheduler
+        self.poller = open_poller(settings.poller)
+        self.by_fd: dict[int, Stream] = {}
+        self.wheel: Wheel[Stream] = Wheel(scheduler.now)
+        self.backlog: Backlog[Stream] = Backlog(settings)
+        # Anyone may open a WebSocket, so their messages must not use up the room for back ends' requests.
+        self.unfinished_requests = InboxBudget(settings.inbox_budget)
+        self.unfinished_messages = InboxBudget(settings.inbox_budget)
+        self.last_id = 0
+
+    def __len__(self) -> int:
+        return len(self.by_fd)
+
+    @property
+    def at_rest(self) -> bool:
+        return all(each.direct >= 0 and not each.busy for each in self.by_fd.values())
+
+    def open(self, fd: int, address: str) -> "Stream":
+        self.last_id += 1
+        return Stream(self, self.last_id, fd, address)
+
+
+class Stream:
+    __slots__ = ("address", "closing", "direct", "due", "fd", "handler", "id", "outbox", "reading", "table")
+    handler: Handler  # Making a handler sets it.
+
+    def __init__(self, table: StreamTable, stream_id: int, fd: int, address: str) -> None:
+        self.table = table
+        self.id = stream_id  # Never reused, unlike `fd`.
+        self.fd = fd  # Negative once closed.
+        self.direct = fd  # `fd` while anyone may write straight to it, else negative.
+        self.address = address
+        self.outbox: Outbox | None = None
+        self.reading = True
+        self.closing = False
+        self.due = 0
+        table.poller.register(fd, READ)
+        table.by_fd[fd] = self
+
+    @property
+    def busy(self) -> bool:
+        return not self.reading or self.handler.busy
+
+    def read(self) -> None:
+        try:
+            data = os.read(self.fd, self.handler.read_size)
+        except BlockingIOError:
+            return
+        except OSError:
+            self.abort()
+            return
+        if self.closing:
+            if not data:
+                self.abort()
+        elif data:
+            self.handler.on_data(data)
+        else:
+            self.handler.on_eof()
+
+    def set_reading(self, reading: bool) -> None:
+        if reading != self.reading and self.fd >= 0:
+            self.reading = reading
+            self._watch()
+
+    def set_timer(self, deadline: float) -> None:
+        if not self.closing:
+            self.table.wheel.set(self, deadline)
+
+    def on_timer(self) -> None:
+        if self.closing:
+            self.abort()
+        else:
+            self.handler.on_timer()
+
+    def write(self, frame: bytes) -> None:
+        sent = self._try_write(frame) if self.direct >= 0 else 0
+        if sent != len(frame):
+            self.queue((frame,), sent)
+
+    def write_ahead(self, frame: bytes) -> None:
+        """Sends a control frame at the next frame boundary, ahead of everything queued."""
+        outbox = self.outbox
+        if outbox is None:
+            self.write(frame)
+        elif not self.closing:
+            outbox.head += frame
+            self.table.backlog.size += len(frame)
+
+    def write_committed(self, data: bytes) -> None:
+        """Sends it behind everything queued, and lets nothing later pass or discard any of that."""
+        if self.outbox is not None:
+            self.outbox.commit_frames()
+        self.write_ahead(data)
+
+    def queue(self, frames: Sequence[bytes], sent: int) -> None:
+        """Keeps what is left of `frames` after a write that took only `sent` bytes of them."""
+        if self.closing:
+            return
+        backlog, at = self.table.backlog, 0
+        if (outbox := self.outbox) is None:
+            while sent >= len(frames[at]):
+                sent -= len(frames[at])
+                at += 1
+            outbox = self.open_outbox(Outbox(frames[at][sent:], self.table.scheduler.now))
+            at += 1
+        before = len(outbox)
+        overflowed = False
+        for frame in frames[at:]:
+            if replaces := type(frame) is Latest and outbox.supersede(frame):
+                self.handler.on_loss("dropped_events")
+            if outbox.has_room(frame, backlog.max_bytes, backlog.max_frames, replaces):
+                outbox.push(frame)
+            elif isinstance(frame, Droppable):
+                self.handler.on_loss("dropped_events")
+            else:
+                # A long fan-out can keep the loop from a socket that has room by now.
+                self._write_queued(outbox)
+                if overflowed := not outbox.has_room(frame, backlog.max_bytes, backlog.max_frames):
+                    break
+                outbox.push(frame)
+        backlog.size += len(outbox) - before
+        if overflowed:
+            self.handler.on_overflow("its outbox is full")
+        backlog.enforce_budget()
+
+    def open_outbox(self, outbox: Outbox) -> Outbox:
+        self.outbox, self.direct = outbox, -1
+        self.table.backlog.add(self, outbox)
+        self._watch()
+        return outbox
+
+    def flush(self) -> None:
+        if (outbox := self.outbox) is None:
+            return
+        before = len(outbox)
+        self._write_queued(outbox)
+        self.table.backlog.size += len(outbox) - before
+        if not outbox:
+            self._drop_outbox()
+            self._watch()
+            if self.closing:
+                self._linger()
+            else:
+                self.direct = self.fd
+
+    def when_drained(self, callback: Callable[[], None]) -> None:
+        if self.outbox is None:
+            self.table.scheduler.soon(callback)
+        elif callback not in self.outbox.waiters:
+            self.outbox.waiters.append(callback)
+
+    def check_progress(self, now: float) -> None:
+        """Resets a socket that has taken nothing for `write_timeout`."""
+        if (outbox := self.outbox) is None:
+            return
+        # A very slow client takes bytes from the kernel long before the kernel takes more from us.
+        in_kernel = _unacknowledged(self.fd)
+        if in_kernel < outbox.in_kernel:
+            outbox.progress_at = now
+        outbox.in_kernel = in_kernel
+        if now - outbox.progress_at >= self.table.settings.write_timeout:
+            if not self.closing:
+                self.handler.on_loss("write_timeouts")
+            self.abort(reset=True)
+
+    def evict(self, cause: str) -> None:
+        only_head = self.outbox is not None and not self.outbox.frames
+        if not self.closing:
+            self.handler.on_overflow(cause)
+        if only_head:  # A polite close would free nothing.
+            self.abort(reset=True)
+
+    def discard_queued(self) -> None:
+        if self.outbox is not None:
+            self.table.backlog.size -= self.outbox.size
+            self.outbox.discard_frames()
+
+    def finish(self) -> None:
+        """Sends what is queued, then the end of the stream. Takes nothing more in or out."""
+        if not self.closing:
+            self._begin_closing()
+            self.table.wheel.cancel(self)
+            self.set_reading(True)
+            if self.outbox is None:
+                self._linger()
+
+    def abort(self, *, reset: bool = False) -> None:
+        """Closes now. With `reset` the kernel also discards what it has not sent."""
+        if self.fd < 0:
+            return
+        if not self.closing:
+            self._begin_closing()
+        with suppress(OSError), socket.socket(fileno=self.detach()) as sock:
+            if reset:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            # During an upgrade the next worker holds a copy, which would keep the socket open.
+            sock.shutdown(socket.SHUT_RDWR)
+
+    def detach(self) -> int:
+        """Leaves every table, and gives up the descriptor without closing it."""
+        table, fd = self.table, self.fd
+        self._drop_outbox()
+        table.wheel.cancel(self)
+        table.unfinished_requests.set(self, 0)
+        table.unfinished_messages.set(self, 0)
+        table.poller.unregister(
+            fd
+        )  # Before any close: epoll would keep a socket that another process shares.
+        del table.by_fd[fd]
+        self.fd = self.direct = -1
+        return fd
+
+    def _begin_closing(self) -> None:
+        self.closing, self.direct = True, -1
+        self.table.scheduler.soon(self.handler.on_closed)
+
+    def _linger(self) -> None:
+        """Reads on for a moment: closing with unread input would reset, and could lose our last words."""
+        sock = socket.socket(fileno=self.fd)
+        with suppress(OSError):
+            sock.shutdown(socket.SHUT_WR)
+        sock.detach()
+        self.table.wheel.set(self, self.table.scheduler.now + LINGER_SECONDS)
+
+    def _drop_outbox(self) -> None:
+        if (outbox := self.outbox) is not None:
+            self.table.backlog.remove(self)
+            self.outbox = None
+            for waiter in outbox.waiters:
+                self.table.scheduler.soon(waiter)
+
+    def _write_queued(self, outbox: Outbox) -> None:
+        while outbox:
+            data = outbox.next_write()
+            if sent := self._try_write(data):
+                outbox.advance(sent)
+                outbox.progress_at = self.table.scheduler.now
+            if sent != len(data):
+                return
+
+    def _try_write(self, data: bytes) -> int:
+        try:
+            return os.write(self.fd, data)
+        except OSError:  # If the socket has failed, the poller says so next.
+            return 0
+
+    def _watch(self) -> None:
+        mask = (READ if self.reading else 0) | (0 if self.outbox is None else WRITE)
+        self.table.poller.modify(self.fd, mask)
+
+
+def _unacknowledged(fd: int) -> int:
+    try:
+        return int.from_bytes(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    except OSError:
+        return 0

@@ -1,3 +1,4 @@
+import os
 import signal
 import uuid
 from contextlib import ExitStack
@@ -14,6 +15,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Tests start hundreds of processes, and each would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture

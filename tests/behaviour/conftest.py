@@ -1,12 +1,12 @@
 """A site is one or more nodes that must behave as one server. Every test here runs on each layout."""
 
-from contextlib import contextmanager
 from itertools import cycle
 
 import pytest
 
 from tests.support.api import App
 from tests.support.client import Client, RawSocket
+from tests.support.in_process import InProcessNode
 from tests.support.redis import Redis
 from tests.support.server import Server
 from tests.support.waiting import eventually
@@ -44,35 +44,38 @@ APPS = {label: App.numbered(number) for number, label in enumerate(SETTINGS, 1)}
 CONFIG = {"apps": [APPS[label].config(**settings) for label, settings in SETTINGS.items()]}
 
 
-@contextmanager
-def one_node(request):
-    with Server(CONFIG) as server:
-        yield [server]
+@pytest.fixture(scope="module")
+def one_node():
+    with InProcessNode(CONFIG) as node:
+        yield [node]
 
 
-@contextmanager
-def portable_node(request):
-    with Server(CONFIG | {"poller": "selectors", "send_path": "python"}) as server:
-        yield [server]
+@pytest.fixture(scope="module")
+def portable_node():
+    with InProcessNode(CONFIG | {"poller": "selectors", "send_path": "python"}) as node:
+        yield [node]
 
 
-@contextmanager
-def two_nodes(request):
+@pytest.fixture(scope="session")
+def two_nodes():
+    """Real processes, so that every behaviour is also seen through `keepwire serve`."""
     with (
         Redis() as redis,
-        Server(CONFIG | {"redis": redis.url}) as one,
-        Server(CONFIG | {"redis": redis.url}) as two,
+        Server(CONFIG | {"redis": redis.url}, console=False) as one,
+        Server(CONFIG | {"redis": redis.url}, console=False) as two,
     ):
         yield [one, two]
 
 
 @pytest.fixture(
-    scope="session",
-    params=[one_node, *(pytest.param(each, marks=pytest.mark.slow) for each in (portable_node, two_nodes))],
+    params=[
+        "one_node",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("portable_node", "two_nodes")),
+    ]
 )
 def nodes(request):
-    with request.param(request) as servers:
-        yield servers
+    """The layouts are fixtures of their own, or pytest would stop one whenever a test wants the next."""
+    return request.getfixturevalue(request.param)
 
 
 class Site:
@@ -131,13 +134,13 @@ class Site:
 
 
 @pytest.fixture
-def site(nodes, closing):
+def site(nodes, closing, capsys, caplog):
     """Also fails a test during which a node met an exception or lost its worker."""
-    offsets = [len(node.logs) for node in nodes]
+    offsets = {node: len(node.logs) for node in nodes if isinstance(node, Server)}
     yield Site(nodes, closing)
-    for node, offset in zip(nodes, offsets, strict=True):
-        logs = node.logs[offset:]
-        assert "Traceback" not in logs, logs
+    logs = [node.logs[offset:] for node, offset in offsets.items()]
+    logs += [capsys.readouterr().err, *map(caplog.handler.format, caplog.get_records("call"))]
+    assert "Traceback" not in "".join(logs), "".join(logs)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from tests.support.api import App, fetch
+from tests.support.client import PING, PONG, frame
 
 
 async def refusal(client):
@@ -60,8 +61,9 @@ async def test_a_ping_gets_a_pong_with_data(site, ping):
 
 
 async def test_a_websocket_ping_gets_its_payload_back(site):
-    client = await site.connect()
-    assert await (await client.ws.ping(b"are you there")) >= 0
+    client = await site.connect(raw=True)
+    await client.write(frame(b"are you there", PING))
+    assert await client.next_frame() == (PONG, b"are you there")
 
 
 async def test_an_unasked_pong_is_ignored(site):

@@ -254,7 +254,9 @@ class TestIdempotency:
     async def test_a_repeat_is_answered_but_delivered_once(self, site, name, prefix):
         client = await site.subscriber(prefix + name)
         for node, key in zip(site.nodes * 3, (name, name, f"{name}2"), strict=False):
-            await node.api().publish(prefix + name, data=key, headers={"Idempotency-Key": key})
+            await node.api(site.apps["main"]).publish(
+                prefix + name, data=key, headers={"Idempotency-Key": key}
+            )
         assert [m["data"] for m in await site.received(client, prefix + name)] == [name, f"{name}2"]
 
     async def test_repeats_that_race_are_delivered_once(self, site, api, name, prefix):

@@ -19,6 +19,7 @@ from tests.support.api import Api, App
 from tests.support.waiting import PATIENCE, wait_until
 
 KEEPWIRE = str(Path(sys.executable).with_name("keepwire"))
+_NO_CONSOLE = str(Path(__file__).with_name("no_console"))
 APP = App.numbered(1)
 ADMIN_TOKEN = "the-admin-token-of-the-tests"
 DEFAULTS = {
@@ -37,10 +38,22 @@ class Server:
 
     `args` follow `serve`, `command` is the program, `wrapper` goes before it when serving (such as
     ["taskset", "-c", "0"]), and `popen` goes to subprocess.Popen. A `folder` that is given is not deleted.
+
+    `console=False` halves the cost of a start and of an upgrade. Without the console nothing answers on its
+    port, changes to the tenant store do not reach a running worker, and usage is not stored.
     """
 
     def __init__(
-        self, config=None, *, folder=None, env=None, args=(), command=(KEEPWIRE,), wrapper=(), **popen
+        self,
+        config=None,
+        *,
+        console=True,
+        folder=None,
+        env=None,
+        args=(),
+        command=(KEEPWIRE,),
+        wrapper=(),
+        **popen,
     ):
         self._own_folder = folder is None
         self.folder = Path(folder or tempfile.mkdtemp(prefix="keepwire-"))
@@ -49,7 +62,11 @@ class Server:
         self.config_path = self.folder / "keepwire.toml"
         self.log_path = self.folder / "server.log"
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("KEEPWIRE_")}
+        self.env["SSL_CERT_FILE"] = os.devnull  # Importing aiohttp parses this file twice.
         self.env |= env or {}
+        self.has_console = console
+        if not console:
+            self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [_NO_CONSOLE, self.env.get("PYTHONPATH")]))
         self.args, self.command, self.wrapper, self._popen = args, command, wrapper, popen
         self.process = self.address = None
         self.config = {}
@@ -87,7 +104,7 @@ class Server:
         addresses = self.wait_ready()["addresses"]
         self.addresses = addresses["public"]
         self.address = self.addresses[0]
-        self.console_address = next(iter(addresses.get("console", [])), None)
+        self.console_address = addresses["console"][0] if self.has_console else None
         return self
 
     def wait_ready(self):

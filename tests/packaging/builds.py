@@ -50,8 +50,28 @@ class Environment:
     def install_alone(self, wheel):
         """Borrows the dependencies from the tests' own environment, which saves half a minute."""
         self.pip_install("--no-deps", "--no-index", "--no-compile", "--force-reinstall", wheel)
-        site = next(self.folder.glob("lib/*/site-packages"))
-        (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+        return self._borrow_dependencies()
+
+    def install_commit(self, commit):
+        """From git's history, with its C extension but without the web bundle, which is slow to build."""
+        source, archive = self.folder / "source", self.folder / "source.tar"
+        if subprocess.run(["git", "archive", "--output", archive, commit], cwd=ROOT).returncode:
+            unavailable(f"this checkout lacks commit {commit}; try `git fetch --unshallow`")
+        source.mkdir()
+        run("tar", "--extract", "--file", archive, "--directory", source)
+        build = [sys.executable, "setup.py", "build_ext", "--inplace"]
+        run(*build, cwd=source, env=os.environ | {"REQUIRE_C_EXTENSION": "1"})
+        (source / "src/keepwire").rename(self._site_packages / "keepwire")
+        self.keepwire.write_text(f"#!{self.folder}/bin/python\nfrom keepwire.cli import main\nmain()\n")
+        self.keepwire.chmod(0o755)
+        return self._borrow_dependencies()
+
+    @property
+    def _site_packages(self):
+        return next(self.folder.glob("lib/*/site-packages"))
+
+    def _borrow_dependencies(self):
+        (self._site_packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
         return self
 
 

@@ -9,20 +9,12 @@ import pytest
 from keepwire.settings.server import Settings
 from keepwire.tenants.registry import Registry
 from tests.promises import stored, surface
-from tests.webhooks.receiver import Receiver
 
 
 def test_no_released_command_flag_setting_route_or_library_name_is_gone():
     released = surface.released()
     assert ("keepwire serve", "--redis") in released
     assert sorted(released - surface.present()) == []
-
-
-@pytest.fixture
-async def receiver():
-    receiver = await Receiver().start()
-    yield receiver
-    await receiver.close()
 
 
 @pytest.mark.slow

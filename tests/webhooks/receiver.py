@@ -1,10 +1,14 @@
-"""A back end on loopback that checks every webhook with the official Python SDK."""
+"""A back end on loopback that checks every webhook with the official Python SDK.
+
+Import the fixtures `listen` and `receiver` into a conftest.
+"""
 
 import asyncio
 from dataclasses import dataclass
 from typing import Any
 
 import pusher
+import pytest
 from aiohttp import web
 
 from tests.support.server import APP
@@ -72,3 +76,22 @@ class Receiver:
         if response.status < 300:
             self.accepted.append(call)
         return response
+
+
+@pytest.fixture
+async def listen():
+    """`await listen()` gives another Receiver."""
+    receivers = []
+
+    async def listen(**options):
+        receivers.append(await Receiver().start(**options))
+        return receivers[-1]
+
+    yield listen
+    for receiver in receivers:
+        await receiver.close()
+
+
+@pytest.fixture
+async def receiver(listen):
+    return await listen()

@@ -20,6 +20,8 @@ from tests.support.waiting import eventually
 ADDED, REMOVED, GAP = (f"pusher_internal:{name}" for name in ("member_added", "member_removed", "gap"))
 HISTORY = [{"match": "*short-*", "history": 3}, {"match": "*kept-*", "history": 10_000}]
 COUNTING = App.numbered(2)
+# For tests that wait for leases and silences. Those that put a node under load keep the real timings.
+HURRIED = 0.5
 DEAD = "kw:{:nodes}:dead"
 
 
@@ -66,6 +68,12 @@ async def until_ready(*nodes, ready=True):
     await eventually(check)
 
 
+async def cut_off(cluster, index):
+    cluster.links[index].stall()
+    cluster.links[index].cut()
+    await until_ready(cluster.nodes[index], ready=False)
+
+
 async def users(node, channel, app=None):
     return sorted(user["id"] for user in (await node.api(app).get(f"channels/{channel}/users"))["users"])
 
@@ -81,9 +89,9 @@ def changes(messages):
 
 
 class Cluster(ExitStack):
-    """`layout` has each machine's own settings."""
+    """`layout` has each machine's own settings. `time_scale` multiplies the lease and the other timings."""
 
-    def __init__(self, *layout, apps=(), env=None, **settings):
+    def __init__(self, *layout, apps=(), env=None, console=False, time_scale=1, **settings):
         super().__init__()
         with ExitStack() as stack:
             self.redis, self.backend = stack.enter_context(Redis()), stack.enter_context(Backend())
@@ -98,7 +106,8 @@ class Cluster(ExitStack):
                 shared | settings | own | {"redis": f"redis://127.0.0.1:{link.port}"}
                 for own, link in zip(layout, self.links, strict=True)
             ]
-            self.nodes = start_together(stack, configs, env=env)
+            env = {"_KEEPWIRE_CLUSTER_TIME_SCALE": str(time_scale)} | (env or {})
+            self.nodes = start_together(stack, configs, env=env, console=console)
             self.push(stack.pop_all())
         self._frozen = {}
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def running():
-    with Cluster({}, {}, write_timeout=100) as cluster:
+    with Cluster({}, {}, console=True, write_timeout=100) as cluster:
         yield cluster
 
 

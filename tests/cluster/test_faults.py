@@ -13,7 +13,7 @@ from itertools import count
 import aiohttp
 import pytest
 
-from tests.cluster.rig import ADDED, GAP, REMOVED, Cluster, users
+from tests.cluster.rig import ADDED, GAP, HURRIED, REMOVED, Cluster, users
 from tests.support.client import SUBSCRIBED, Closed, RawSocket
 from tests.support.server import APP
 from tests.support.waiting import eventually
@@ -117,7 +117,7 @@ class Storm:
                 self.arrive(tasks, node, room, f"stayer-{rng.randrange(5)}")
             if fault == "restart from a save":
                 cluster.redis.client.save()
-            await asyncio.sleep(rng.uniform(0.3, 1))  # So the next fault may meet a recovery.
+            await asyncio.sleep(HURRIED * rng.uniform(0.3, 1))  # So the next fault may meet a recovery.
             print(fault, cluster.nodes.index(node))
             if fault == "kill node":
                 await asyncio.to_thread(node.kill)
@@ -139,7 +139,7 @@ class Storm:
                     else (cluster.redis.freeze, cluster.redis.thaw)
                 )
                 begin()
-                await asyncio.sleep(rng.uniform(2, 5))  # Nodes give up on a wire after about three.
+                await asyncio.sleep(HURRIED * rng.uniform(2, 5))  # Nodes give up on a wire after about 3.
                 end()
 
     async def presence_is_true(self):
@@ -158,7 +158,7 @@ class Storm:
 
 @pytest.mark.parametrize("seed", os.environ.get("CLUSTER_SEEDS", "1").split(","))
 async def test_presence_ends_true_and_no_event_is_lost_in_silence(seed):
-    with Cluster({}, {}, {}) as cluster:
+    with Cluster({}, {}, {}, time_scale=HURRIED) as cluster:
         storm = Storm(cluster, int(seed))
         async with asyncio.TaskGroup() as tasks:
             traffic = [

@@ -4,15 +4,16 @@ import asyncio
 
 import pytest
 
-from keepwire.broker.redis.names import APP_SCRIPT, NODES_SCRIPT
 from tests.cluster.rig import (
     ADDED,
     COUNTING,
     DEAD,
     GAP,
+    HURRIED,
     REMOVED,
     Cluster,
     changes,
+    cut_off,
     received,
     until_ready,
     users,
@@ -31,10 +32,10 @@ OUTAGES = {
 }
 
 
-async def cut_off(cluster, index):
-    cluster.links[index].stall()
-    cluster.links[index].cut()
-    await until_ready(cluster.nodes[index], ready=False)
+@pytest.fixture(scope="module")
+def running():
+    with Cluster({}, {}, time_scale=HURRIED) as cluster:
+        yield cluster
 
 
 async def lose_data(cluster, how, meanwhile=None):
@@ -111,7 +112,7 @@ async def test_nothing_is_kept_for_those_who_come_and_go_while_redis_is_away(clu
 async def test_each_node_limits_alone_while_redis_is_away(serve):
     with Redis() as redis:
         redis.kill()
-        node = serve({"redis": redis.url, "apps": [APP.config(publish_rate="2/h")]})
+        node = serve({"redis": redis.url, "apps": [APP.config(publish_rate="2/h")]}, console=False)
         assert [(await node.api().try_publish("a")).status for _ in range(3)] == [503, 503, 429]
         redis.start()
         await until_ready(node)
@@ -177,7 +178,7 @@ async def test_a_leave_that_was_waiting_out_its_delay_in_a_lost_redis_is_still_r
 
 
 async def test_such_a_leave_is_remembered_through_an_upgrade(join, name):
-    with Cluster({}, webhook_leave_delay=3600) as cluster:
+    with Cluster({}, time_scale=HURRIED, webhook_leave_delay=3600) as cluster:
         (node,), room = cluster.nodes, f"presence-{name}"
         _, bob = [await join(node, room, user) for user in ("stayer", "bob")]
         await bob.close()
@@ -218,38 +219,6 @@ async def test_a_node_does_not_wait_for_ever_for_one_that_stays_away(cluster):
     await until_ready(cluster.nodes[0])
 
 
-@pytest.mark.parametrize("asker", ["catching up", "resuming", "cache"])
-async def test_a_crowd_that_asks_for_more_than_redis_would_buffer_does_not_cut_the_link(
-    cluster, connect, name, asker
-):
-    (one, two), redis = cluster.nodes, cluster.redis.client
-    feeds = [f"{'cache' if asker == 'cache' else 'kept'}-{name}-{number}" for number in range(200)]
-    clients = [await connect(one, raw=True) for _ in feeds]
-    asks = [client.subscription(feed) for client, feed in zip(clients, feeds, strict=True)]
-    for client, ask in zip(clients, asks, strict=True) if asker != "cache" else ():
-        ack = await client.subscribe(ask["channel"])
-        if asker == "resuming":
-            ask["resume"] = {"epoch": ack["epoch"], "seq": 0}
-            await client.unsubscribe(ask["channel"])
-    await cut_off(cluster, 0)
-    for feed in feeds:
-        await two.api().publish(feed, "large", "x" * 60_000)
-    for client, ask in zip(clients, asks, strict=True) if asker != "catching up" else ():
-        await client.send("pusher:subscribe", ask)
-        await client.sync()
-
-    redis.config_set("client-output-buffer-limit", "pubsub 3mb 0 0")
-    try:
-        before = cluster.names()
-        cluster.links[0].resume()
-        names = await eventually(lambda: cluster.names() - before)
-        for client in clients:
-            await client.until("large")
-        assert names <= cluster.names()
-    finally:
-        redis.config_set("client-output-buffer-limit", "pubsub 32mb 8mb 60")
-
-
 async def test_counts_and_watchlists_are_put_right_after_a_loss_of_data(cluster, join, connect, name):
     one, two = cluster.nodes
     leaver, counter = await join(two, name, app=COUNTING), await join(one, name, app=COUNTING)
@@ -268,44 +237,6 @@ async def test_counts_and_watchlists_are_put_right_after_a_loss_of_data(cluster,
     assert (await watcher.next()).payload["events"] == [{"name": "offline", "user_ids": [name]}]
 
 
-async def test_a_node_that_was_cut_off_catches_up_and_reports_what_it_cannot(
-    cluster, join, open_socket, name
-):
-    (one, two), kept, short, room = cluster.nodes, f"kept-{name}", f"short-{name}", f"presence-{name}"
-    reader, loser = await join(one, kept), await join(one, short)
-    leaver, ann = await join(two, room, "leaver"), await join(one, room, "ann")
-    back_end = await open_socket(two)
-    await cut_off(cluster, 0)
-    await leaver.close()
-    await join(two, room, "bob")
-    await back_end.pipeline([two.api().publish_wire(short)] * 30)
-    events = [two.api().publish_wire(kept, data=str(number)) for number in range(2000)]
-    await back_end.pipeline(events[:1200])
-    cluster.links[0].resume()
-    for start in range(1200, 2000, 10):  # These race with the filling.
-        await back_end.pipeline(events[start : start + 10])
-
-    assert [m.payload for m in await reader.take(2000)] == list(range(2000))
-    assert await received(two, reader, kept) == []
-    gap = await loser.expect(GAP)
-    assert (gap["epoch"], gap["seq"]) == (loser.ack["epoch"], 30)
-    assert sorted(changes(await ann.take(2))) == ["+bob", "-leaver"]
-    assert await received(two, ann, room) == []
-
-
-async def test_nodes_load_their_scripts_again(cluster, join, name):
-    """Another release has loaded only those that it shares with this one."""
-    (one, two), feed = cluster.nodes, f"kept-{name}"
-    client, reload = await join(one, feed), cluster.redis.client.pipeline()
-    reload.script_flush().script_load(NODES_SCRIPT.source).script_load(APP_SCRIPT.source).execute()
-
-    async def accepted():
-        return (await two.api().try_publish(feed)).status == 200
-
-    await eventually(accepted)
-    await client.expect("e")
-
-
 async def test_a_full_redis_gets_503_and_serves_again_when_it_has_room(cluster, join, name):
     (one, two), feed = cluster.nodes, f"kept-{name}"
     client = await join(one, feed)
@@ -321,20 +252,3 @@ async def test_a_full_redis_gets_503_and_serves_again_when_it_has_room(cluster, 
         cluster.redis.client.config_set("maxmemory", 0)
     await cluster.heal()
     assert await received(two, client, feed) == []
-
-
-async def test_a_node_with_much_to_state_renews_its_lease_on_the_way(cluster, connect, name):
-    """A Redis that hears from many such nodes at once may need longer than a lease for each."""
-    node, link, names = cluster.nodes[0], cluster.links[0], cluster.names()
-
-    async def fill(number):
-        client = await connect(node, COUNTING, raw=True)
-        for room in range(30):
-            await client.subscribe(f"presence-{name}-{number}-{room}", "ann")
-
-    await asyncio.gather(*map(fill, range(100)))
-    link.uploaded.clear()
-    link.cut()
-    await eventually(lambda: cluster.names() - names)
-    await until_ready(node)
-    assert any(b"\r\nrenew\r\n" in between for between in link.uploaded.split(b"\r\nstate\r\n")[1:-1])

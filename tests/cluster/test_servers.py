@@ -125,7 +125,7 @@ async def test_a_replica_or_a_redis_cluster_is_refused_by_name(stack, line, foun
 @slow
 async def test_a_wrong_password_is_logged_without_itself_and_the_node_keeps_trying(stack, serve):
     redis = stack.enter_context(Redis(password="another"))
-    node = serve({"redis": f"redis://:hunter2@127.0.0.1:{redis.port}"})
+    node = serve({"redis": f"redis://:hunter2@127.0.0.1:{redis.port}"}, console=False)
     assert not await is_ready(node)
     await eventually(lambda: "WRONGPASS" in node.logs)
     redis.client.config_set("requirepass", "hunter2")

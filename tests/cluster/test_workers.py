@@ -67,7 +67,7 @@ async def test_a_crash_costs_one_workers_connections_and_its_successor_catches_u
 
 async def test_a_full_worker_leaves_connections_to_the_others_until_all_are_full(serve, open_socket):
     with Redis() as redis:
-        node = serve({"redis": redis.url, "workers": 2}, wrapper=["prlimit", "--nofile=100"])
+        node = serve({"redis": redis.url, "workers": 2}, wrapper=["prlimit", "--nofile=100"], console=False)
         statuses = []
         while 503 not in statuses:
             socket = await open_socket(node)

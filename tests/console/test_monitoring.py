@@ -5,8 +5,10 @@ import os
 import re
 import signal
 import subprocess
+import time
 from contextlib import contextmanager
 
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -99,11 +101,12 @@ async def test_metrics_has_every_counter_and_passes_promtools_lint(server, conne
     assert value(found, "refusals_total", cause=cause) == 1
     assert value(found, "outbox_fill_ratio_bucket", le="1.0") == value(found, "outbox_fill_ratio_count")
     assert 0 < value(found, "memory_headroom_bytes") < value(found, "memory_limit_bytes")
-    assert value(found, "loop_lag_seconds") >= 0
 
     await fetch(server.address, "/apps/unknown/channels")
     text = server.console_get("/metrics")
-    for metric in re.findall(r"keepwire_\w+", (ROOT / "deploy/prometheus/alerts.yml").read_text()):
+    alerted = re.findall(r"keepwire_\w+", (ROOT / "deploy/prometheus/alerts.yml").read_text())
+    assert alerted
+    for metric in alerted:
         assert f"\n{metric}{{" in text, "an alert rule names a metric that does not exist"
     lint = subprocess.run(
         [require("promtool"), "check", "metrics"], input=text, capture_output=True, text=True
@@ -122,6 +125,13 @@ def test_a_worker_that_does_not_answer_is_named_and_has_no_figures(server, opera
     assert value(found, "worker_up") == 0
     assert "keepwire_connections" not in {sample.name for sample in found}
     assert value(samples(server), "worker_up") == 1
+
+
+def test_the_loop_lag_shows_how_long_a_worker_stood_still(server):
+    with frozen(server.worker_pid):
+        time.sleep(0.6)  # The stall to be measured. Up to a tick of it, 0.1 s, passes before one is due.
+    lag = wait_until(lambda: (lag := value(samples(server), "loop_lag_seconds")) > 0.4 and lag)
+    assert lag < time.time() - psutil.Process(server.worker_pid).create_time(), "it is not in seconds"
 
 
 def test_stats_and_metrics_take_a_stored_token_and_up_needs_none(server, operator):
@@ -181,7 +191,9 @@ def test_nothing_is_imported_once_it_serves_because_a_deploy_may_delete_its_rele
         ok(operator.post("accounts", json={"name": "acme"}))
         ok(operator.put("accounts/acme/password", json={"password": "long enough"}))
         assert refusal(operator.post("apps", json={"wrong": 1})) == (422, "invalid")
-        for path in ok(operator.get("openapi.json"))["paths"]:
+        paths = ok(operator.get("openapi.json"))["paths"]
+        assert len(paths) > 20
+        for path in paths:
             assert operator.get(operator.root + path.replace("{app_id}", "1")).status_code < 500
     assert "import time:" in server.logs[:start]
     assert "import time:" not in server.logs[start:]

@@ -39,6 +39,7 @@ def test_a_soak_that_is_stopped_gives_its_verdict_and_leaves_nothing_behind(tmp_
             assert "Started a server of its own on 127.0.0.1:" in drill.stdout.readline()
             process = psutil.Process(drill.pid)
             family = process.children(recursive=True)
+            assert family
             wait_until(lambda: len(process.net_connections("tcp")) > 2)  # The subscriber, and visitors.
         finally:
             drill.terminate()

@@ -50,7 +50,9 @@ def test_a_tenant_makes_and_revokes_tokens_that_are_stored_only_as_hashes(server
     assert app.write(series("up")).status == 204
     assert app.with_token(read["token"]).get("/api/v1/labels").status == 200
     assert ok(tenant.get(url)) == [{"id": write["id"], "kind": "write"}, {"id": read["id"], "kind": "read"}]
-    for path in [server.log_path, *server.data_dir.rglob("*.*")]:
+    files = [server.log_path, *server.data_dir.rglob("*.*")]
+    assert {"tenants.db", "roster.json"} <= {path.name for path in files}
+    for path in files:
         assert not path.is_file() or path.suffix == ".tmp" or write["token"].encode() not in path.read_bytes()
 
     ok(tenant.delete(f"{url}/{write['id']}"))

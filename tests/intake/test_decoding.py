@@ -65,9 +65,17 @@ def test_a_damaged_body_is_read_or_refused(name):
 
 @given(st.dictionaries(st.sampled_from(["start", "end", "step", "query"]), st.text("0123456789.-+:TZ[]hine")))
 def test_any_times_are_read_or_refused(given):
-    with suppress(Refused):
-        names = [name for name, _ in spans.bounded(find("/api/v1/query_range"), list(given.items()), 3600)]
-        assert names.count("start") == names.count("end") == 1
+    def is_bounded(parameters):
+        names = [
+            name for name, _ in spans.bounded(find("/api/v1/query_range"), list(parameters.items()), 3600)
+        ]
+        return names.count("start") == names.count("end") == 1
+
+    good = {"start": "1700000000", "end": "1700000600", "step": "60", "query": "up"}
+    assert is_bounded(good)
+    for parameters in (given, good | given):  # Alone, nearly all would be refused for their first value.
+        with suppress(Refused):
+            assert is_bounded(parameters)
 
 
 def test_a_resource_in_pieces_has_the_limit_of_a_whole_one():

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.support.client import CONTINUATION, frame, handshake
+from tests.support.client import CONTINUATION, SUBSCRIBED, frame, handshake
 
 LIMIT = 64 * 1024
 PING = '{"event":"pusher:ping"}'
@@ -93,7 +93,7 @@ class TestMessages:
         assert await client.closed() == 1009
 
     async def test_random_frames_never_reach_an_exception(self, server, connect):
-        rng = random.Random(1)
+        rng, answers = random.Random(1), set()
         values = [None, True, -1, 1e308, 2**70, "", "a", "private-a", "presence-a", "{}", [], {}, "\0"]
         events = ["pusher:subscribe", "pusher:unsubscribe", "pusher:signin", "client-x"]
         fields = ["channel", "auth", "channel_data", "user_data", "resume"]
@@ -103,7 +103,9 @@ class TestMessages:
                 data = {field: rng.choice(values) for field in rng.sample(fields, rng.randint(1, 5))}
                 message = {"event": rng.choice(events), "data": data, "channel": rng.choice(values)}
                 await client.send_text(json.dumps(message))
-            assert all(message.event.startswith("pusher") for message in await client.sync())
+            answers |= {message.event for message in await client.sync()}
+        assert SUBSCRIBED in answers and len(answers) > 1, "the frames must reach both outcomes"
+        assert all(event.startswith("pusher") for event in answers)
 
 
 class TestRequests:

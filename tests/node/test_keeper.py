@@ -15,7 +15,9 @@ pytestmark = pytest.mark.slow
 
 
 def family(server):
-    return [process.pid for process in psutil.Process(server.process.pid).children(recursive=True)]
+    pids = [process.pid for process in psutil.Process(server.process.pid).children(recursive=True)]
+    assert server.worker_pid in pids
+    return pids
 
 
 @pytest.fixture(scope="module")

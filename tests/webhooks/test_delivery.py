@@ -180,6 +180,7 @@ async def test_a_hanging_endpoint_delays_no_other(start, listen, monkeypatch):
     for number in range(20):
         rig.emit(channel=f"private-{number}")
     await rig.counted(delivered=20, pending=20, failed_attempts=0)
+    await eventually(lambda: hanging.calls)
     assert len(hanging.calls) <= 2
 
 

@@ -43,7 +43,7 @@ def bench(tmp_path):
 
 
 def test_keepwire_passes_with_several_processes_and_sources(serve, bench):
-    server = serve()
+    server = serve(console=False)
     flags = ["--steps", "1,5", "--fanout", 3, "--processes", 2, "--report-every", "200ms"]
     sources = ["--source", "127.0.0.2", "--source", "127.0.0.3"]
     result = bench(server.port, *flags, *sources, "--pid", server.process.pid)
@@ -64,7 +64,7 @@ def test_keepwire_passes_with_several_processes_and_sources(serve, bench):
 
 @pytest.mark.parametrize(("flag", "cause"), [("--app-secret", "key or secret"), ("--app-key", "no app")])
 def test_wrong_credentials_are_named(serve, bench, flag, cause):
-    result = bench(serve().port, flag, "wrong one")
+    result = bench(serve(console=False).port, flag, "wrong one")
     assert result.returncode == 1
     assert cause in result.report["verdict"]
 
@@ -122,6 +122,7 @@ def test_a_terminal_gets_a_bar_and_an_interrupt_keeps_the_result(tmp_path, numbe
         while b"holding 4" not in shown:
             shown += os.read(ours, 4096)
         family = psutil.Process(process.pid).children()
+        assert family
         process.send_signal(number)
         assert process.wait(PATIENCE) == 130
     wait_until(lambda: not any(is_alive(each.pid) for each in family))

@@ -10,7 +10,7 @@ SHAPE = Shape(subscribers=6, channels=2, rate=0, seconds=0.2, publishers=8)
 
 
 def test_its_counts_agree_with_the_servers(serve):
-    server = serve()
+    server = serve(console=False)
     with Client(SHAPE, server.port) as client:
         counts = client.run()
     counters = server.worker_stats()["apps"][0]["counters"]

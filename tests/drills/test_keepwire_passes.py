@@ -59,7 +59,9 @@ async def test_the_intake_passes(name, given, evidence):
 async def test_limiter_tries_the_intakes_rate_with_a_token():
     with (
         VictoriaMetrics() as store,
-        IntakeServer({"metrics_url": store.url}, {"only": {"id": "7", "intake_rate": "5/s"}}) as server,
+        IntakeServer(
+            {"metrics_url": store.url}, {"only": {"id": "7", "intake_rate": "5/s"}}, console=False
+        ) as server,
     ):
         port = int(server.intake_address.rpartition(":")[2])
         outcome = await drill("limiter", port, token="write-7", rate=Rate(5, 1), seconds=3.5)
@@ -70,7 +72,9 @@ async def test_limiter_tries_the_intakes_rate_with_a_token():
 async def test_a_rate_that_is_spent_early_is_no_fault_in_the_other_refusals():
     with (
         VictoriaMetrics() as store,
-        IntakeServer({"metrics_url": store.url}, {"only": {"id": "7", "intake_rate": "2/h"}}) as server,
+        IntakeServer(
+            {"metrics_url": store.url}, {"only": {"id": "7", "intake_rate": "2/h"}}, console=False
+        ) as server,
     ):
         outcome = await drill("refusals", int(server.intake_address.rpartition(":")[2]), token="write-7")
     assert not outcome.faults
@@ -81,7 +85,7 @@ async def test_the_shipped_nginx_site_passes_the_refusals_on():
     apps = {"only": {"id": "7", "intake_rate": "30/h"}}
     with (
         VictoriaMetrics() as store,
-        IntakeServer({"metrics_url": store.url}, apps) as server,
+        IntakeServer({"metrics_url": store.url}, apps, console=False) as server,
         nginx(server.intake_address, store.address) as (proxy, _),
     ):
         outcome = await drill("refusals", int(proxy.rpartition(":")[2]), token="write-7", read_token="read-7")

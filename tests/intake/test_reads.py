@@ -29,7 +29,9 @@ def server(backends, victoria):
         "brief": {"max_queries": 1, "query_timeout": 0.3},
         "expired": {"account": "expired"},
     }
-    with IntakeServer(backends, apps, {"accounts": [{"name": "expired", "expires": "2020-01-31"}]}) as server:
+    with IntakeServer(
+        backends, apps, {"accounts": [{"name": "expired", "expires": "2020-01-31"}]}, console=False
+    ) as server:
         for name, word in (("own", "mine"), ("other", "theirs")):
             for path in PATHS[3:]:
                 server[name].send(path, word)

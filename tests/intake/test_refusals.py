@@ -47,7 +47,7 @@ def server(mock_backends):
     apps |= {name: {} for name in ("plain", "oversize", "bomber", "corrupt", "stranded", "greedy", "noisy")}
     apps |= {"disabled": {"enabled": False}, "hasty": {"intake_rate": "1/h"}}
     intake = mock_backends | LIMITS | {"max_app_requests": 20}
-    with IntakeServer(intake, apps, {"accounts": ACCOUNTS}) as server:
+    with IntakeServer(intake, apps, {"accounts": ACCOUNTS}, console=False) as server:
         server["hasty"].write()
         yield server
         assert "a request failed" not in server.logs

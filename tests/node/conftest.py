@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("tests.node.crowd")
 
 @pytest.fixture(scope="session")
 def default_server():
-    with Server() as server:
+    with Server(console=False) as server:
         yield server
 
 

@@ -20,7 +20,7 @@ APPS = [APP.config(channels=RULES), DROPPING.config(when_slow="drop")]
     scope="module", params=[{}, {"poller": "selectors", "send_path": "python"}], ids=["fast", "portable"]
 )
 def server(request):
-    with Server({"apps": APPS, "write_timeout": 60} | request.param) as server:
+    with Server({"apps": APPS, "write_timeout": 60} | request.param, console=False) as server:
         yield server
         assert "Traceback" not in server.logs, server.logs
 
@@ -214,7 +214,7 @@ async def test_block_lets_the_publisher_go_when_the_slow_client_leaves(server, s
 async def test_an_outbox_can_be_bounded_in_messages_and_many_evictions_make_one_log_line(
     serve, stalled, publish
 ):
-    server = serve({"outbox_messages": 20, "write_timeout": 60})
+    server = serve({"outbox_messages": 20, "write_timeout": 60}, console=False)
     slow = [await stalled(server, "a") for _ in range(30)]
     await publish(server, "a", range(20))
     assert await counter(server, "slow_disconnects") == 0
@@ -225,7 +225,7 @@ async def test_an_outbox_can_be_bounded_in_messages_and_many_evictions_make_one_
 
 
 async def test_the_budget_evicts_the_furthest_behind_first(serve, stalled, publish):
-    server = serve({"outbox_budget": "1MB", "write_timeout": 60})
+    server = serve({"outbox_budget": "1MB", "write_timeout": 60}, console=False)
     far, near, last = [await stalled(server, channel) for channel in "abc"]
     await publish(server, "b", range(20))
     await publish(server, "a", range(70))
@@ -236,7 +236,7 @@ async def test_the_budget_evicts_the_furthest_behind_first(serve, stalled, publi
 
 
 async def test_a_socket_that_takes_nothing_is_closed_but_one_that_trickles_is_not(serve, stalled, publish):
-    server = serve({"write_timeout": 2})
+    server = serve({"write_timeout": 2}, console=False)
     dead, trickling = await stalled(server, "a"), await stalled(server, "a")
     await publish(server, "a", range(900), KB)
     received = []

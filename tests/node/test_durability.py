@@ -21,7 +21,7 @@ CONFIG = {"apps": [APP.config(channels=[{"match": "kept", "history": 100_000}])]
 async def test_every_publish_that_was_answered_survives_kill_9_and_no_number_is_reused(
     serve, connect, open_socket
 ):
-    server = serve(CONFIG)
+    server = serve(CONFIG, console=False)
     witness = await connect(server)
     start = {"epoch": (await witness.subscribe("kept"))["epoch"], "seq": 0}
     answered = []
@@ -51,7 +51,7 @@ async def test_every_publish_that_was_answered_survives_kill_9_and_no_number_is_
 
 
 async def test_an_idempotency_key_survives_a_crash_with_its_event(serve):
-    server, key = serve(CONFIG), {"Idempotency-Key": "once"}
+    server, key = serve(CONFIG, console=False), {"Idempotency-Key": "once"}
     await server.api().publish("kept", headers=key)
     server.kill()
     await server.start().api().publish("kept", headers=key)
@@ -62,7 +62,7 @@ async def test_only_an_unclean_stop_followed_by_a_reboot_changes_the_epoch(serve
     boot_id = tmp_path / "boot_id"
     boot_id.write_text(f"{uuid.uuid4()}\n")
     wrapper = unshare("--mount", first=f"mount --bind {boot_id} /proc/sys/kernel/random/boot_id")
-    server = serve(CONFIG, wrapper=wrapper)
+    server = serve(CONFIG, wrapper=wrapper, console=False)
     start = {"epoch": (await (await connect(server)).subscribe("kept"))["epoch"], "seq": 0}
 
     async def recovers_after(end, reboot):

@@ -130,7 +130,7 @@ def tuned(tmp_path_factory):
             MODEST.config(),
         ],
     }
-    with Server(config) as server:
+    with Server(config, console=False) as server:
         yield server
 
 

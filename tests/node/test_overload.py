@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 async def test_a_node_that_stays_late_sheds_connects_first_and_publishes_last_and_recovers(
     serve, connect, open_socket
 ):
-    server = serve({"overload_lag": 0.05})
+    server = serve({"overload_lag": 0.05}, console=False)
     worker, api = psutil.Process(server.worker_pid), server.api()
     client = await connect(server)
     await client.subscribe("a")

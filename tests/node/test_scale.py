@@ -104,7 +104,7 @@ def test_statistics_stay_live_and_exact_while_5000_connections_churn_on_one_core
 
 @pytest.mark.timeout(400)
 def test_100_000_connections_come_and_go_and_leave_nothing_behind(serve):
-    server = serve({"ping_interval": 2, "pong_timeout": 3})
+    server = serve({"ping_interval": 2, "pong_timeout": 3}, console=False)
     worker = psutil.Process(server.worker_pid)
 
     def churn(start, count):
@@ -137,12 +137,12 @@ def test_100_000_connections_come_and_go_and_leave_nothing_behind(serve):
 
 
 def test_the_soft_descriptor_limit_is_raised(serve):
-    server = serve(wrapper=[require("prlimit"), "--nofile=256:4096"])
+    server = serve(wrapper=[require("prlimit"), "--nofile=256:4096"], console=False)
     assert resource.prlimit(server.worker_pid, resource.RLIMIT_NOFILE) == (4096, 4096)
 
 
 async def test_at_the_descriptor_limit_newcomers_are_refused_and_the_rest_are_served(serve, connect, closing):
-    server = serve(wrapper=[require("prlimit"), "--nofile=200:200"])
+    server = serve(wrapper=[require("prlimit"), "--nofile=200:200"], console=False)
     client, back_end = await connect(server), closing(await RawSocket.open(server.address))
     await client.subscribe("a")
     crowd, statuses = [], []
@@ -164,7 +164,7 @@ async def test_at_the_descriptor_limit_newcomers_are_refused_and_the_rest_are_se
 
 
 async def test_a_worker_that_cannot_accept_at_all_does_not_spin(serve, connect, open_socket):
-    server = serve()
+    server = serve(console=False)
     client, worker = await connect(server), psutil.Process(server.worker_pid)
     limits = resource.prlimit(worker.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(worker.pid, resource.RLIMIT_NOFILE, (3, limits[1]))

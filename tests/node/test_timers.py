@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def hasty():
     config = {"ping_interval": 1, "pong_timeout": 2, "request_timeout": 1, "keepalive_timeout": 3}
-    with Server(config) as server:
+    with Server(config, console=False) as server:
         yield server
 
 

@@ -18,7 +18,7 @@ STEPS = ["start", "hello", "first copy", "later copy", "final", "commit"]
 
 @pytest.fixture(scope="module")
 def server(faults):
-    with Server(CONFIG, env=faults.env) as server:
+    with Server(CONFIG, env=faults.env, console=False) as server:
         yield server
 
 

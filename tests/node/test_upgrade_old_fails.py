@@ -15,7 +15,7 @@ signals = pytest.mark.parametrize("action", ["SIGKILL", "SIGSTOP"])
 
 @pytest.fixture(scope="module")
 def server(faults):
-    with Server(CONFIG | {"hang_timeout": 4}, env=faults.env) as server:
+    with Server(CONFIG | {"hang_timeout": 4}, env=faults.env, console=False) as server:
         yield server
 
 

@@ -274,7 +274,7 @@ def moment(request):
 @pytest.fixture(scope="module")
 def server(faults, moment):
     config = {"apps": [*APPS, REMOVED.config()], "write_timeout": 100, "request_timeout": 100}
-    with Server(config, env=faults.env) as server:
+    with Server(config, env=faults.env, console=False) as server:
         yield server
         assert "Traceback" not in server.logs, server.logs
 

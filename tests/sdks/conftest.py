@@ -19,7 +19,7 @@ def server(backend):
         webhooks=[{"url": f"{backend.url}/webhook", "channels": ["*hooked*"]}],
         channels=[{"match": "*kept*", "history": 1000}, {"match": "*brief*", "history": 5}],
     )
-    with Server({"apps": [app], "webhook_leave_delay": 0}) as server:
+    with Server({"apps": [app], "webhook_leave_delay": 0}, console=False) as server:
         yield server
 
 

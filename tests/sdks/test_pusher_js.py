@@ -111,7 +111,7 @@ def test_an_unknown_key_stops_the_client_for_good(tab, server):
 
 
 def test_wss_works_behind_nginx_under_a_path_prefix(tab, serve, name):
-    server = serve({"path_prefix": "/realtime"})
+    server = serve({"path_prefix": "/realtime"}, console=False)
     with nginx(server.port, prefix="/realtime") as port:
         ann, bob = (tab.connect(user, port, forceTLS=True, wsPath="/realtime") for user in ("ann", "bob"))
         ann.join(f"private-{name}")

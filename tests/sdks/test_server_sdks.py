@@ -35,7 +35,9 @@ def running(server):
     def start(set_up):
         if "nginx" not in set_up:
             return server, stack.enter_context(Driver(set_up, server.address))
-        behind = stack.enter_context(Server({"apps": server.config["apps"], "path_prefix": "/realtime"}))
+        behind = stack.enter_context(
+            Server({"apps": server.config["apps"], "path_prefix": "/realtime"}, console=False)
+        )
         port = stack.enter_context(nginx(behind.port, tls=False, prefix="/realtime"))
         return behind, stack.enter_context(Driver("node", f"127.0.0.1:{port}/realtime"))
 

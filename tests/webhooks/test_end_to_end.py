@@ -33,7 +33,7 @@ async def join(connect, server, user_id):
 
 
 async def test_all_seven_kinds_pass_the_sdks_check(serve, connect, receiver):
-    server = serve(config(receiver, webhook_leave_delay=0.1))
+    server = serve(config(receiver, webhook_leave_delay=0.1), console=False)
     ann, other = await join(connect, server, "ann"), await connect(server)
     await ann.send("client-wave", {"to": "é"}, channel=ROOM)
     await other.subscribe("cache-news")
@@ -63,7 +63,7 @@ async def test_all_seven_kinds_pass_the_sdks_check(serve, connect, receiver):
 
 
 async def test_a_client_that_reconnects_within_the_leave_delay_causes_no_webhook(serve, connect, receiver):
-    server = serve(config(receiver, MEMBERS))
+    server = serve(config(receiver, MEMBERS), console=False)
     ann, bob = await join(connect, server, "ann"), await join(connect, server, "bob")
     await ann.close()
     await bob.until("pusher_internal:member_removed")
@@ -80,7 +80,7 @@ async def test_after_a_crash_pending_webhooks_arrive_and_the_absent_are_retracte
     serve, connect, receiver, victim
 ):
     kinds = [*MEMBERS, "channel_occupied", "channel_vacated"]
-    server = serve(config(receiver, kinds, webhook_return_window=5))
+    server = serve(config(receiver, kinds, webhook_return_window=5), console=False)
     await join(connect, server, "ann")
     await (await connect(server)).subscribe("news")
     await eventually(lambda: counters(server)["delivered"] == 3)
@@ -110,7 +110,7 @@ async def test_after_a_crash_pending_webhooks_arrive_and_the_absent_are_retracte
 
 async def test_an_upgrade_keeps_pending_webhooks_and_causes_none(serve, connect, receiver):
     kinds = [*MEMBERS, "channel_occupied", "channel_vacated"]
-    server = serve(config(receiver, kinds, webhook_return_window=0.1, webhook_leave_delay=0.5))
+    server = serve(config(receiver, kinds, webhook_return_window=0.1, webhook_leave_delay=0.5), console=False)
     await join(connect, server, "ann")
     await receiver.wait_for(2)
     receiver.status = 500
@@ -136,7 +136,9 @@ async def test_an_upgrade_keeps_pending_webhooks_and_causes_none(serve, connect,
 
 async def test_an_upgrade_amid_a_stream_of_webhooks_loses_and_repeats_none(serve, connect, receiver):
     hook = {"url": receiver.url, "events": ["client_event"]}
-    server = serve({"apps": [APP.config(webhooks=[hook], frame_rate="1000/s", frame_burst=1000)]})
+    server = serve(
+        {"apps": [APP.config(webhooks=[hook], frame_rate="1000/s", frame_burst=1000)]}, console=False
+    )
     client = await join(connect, server, "ann")
     upgrade = asyncio.get_running_loop().run_in_executor(None, server.upgrade)
     sent = 0

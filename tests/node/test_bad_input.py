@@ -101,6 +101,9 @@ class TestMessages:
             client = await connect(server)
             for _ in range(30):
                 data = {field: rng.choice(values) for field in rng.sample(fields, rng.randint(1, 5))}
+                if rng.random() < 0.5:  # Wholly random data never gets past the first check.
+                    channel = rng.choice(["a", "private-a", "presence-a"])
+                    data = client.subscription(channel, "ann") | dict([data.popitem()])
                 message = {"event": rng.choice(events), "data": data, "channel": rng.choice(values)}
                 await client.send_text(json.dumps(message))
             answers |= {message.event for message in await client.sync()}

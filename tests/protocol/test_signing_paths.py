@@ -7,6 +7,7 @@ from collections import Counter
 from unittest.mock import patch
 from urllib.parse import quote
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -68,6 +69,8 @@ def edited(draw, query):
                 query[:at] + query[at:].upper(),
                 query[:at],
                 query + text,
+                query.replace(part, f"{part}0"),
+                query.replace(part, f"{part[:-1]}0"),
                 f"{query}&{part}",
                 f"{query}&{part}0",
                 "&".join(each for each in parts if each != part),
@@ -129,6 +132,7 @@ def verdict(arguments):
     return "accepted", [(name, value) for name, value in pairs if name not in standard]
 
 
+@pytest.mark.slow
 def test_the_fast_path_and_the_general_one_agree():
     seen = Counter()
 
@@ -136,6 +140,7 @@ def test_the_fast_path_and_the_general_one_agree():
     @given(requests())
     @example(request(key="a+b", escape=True))
     @example(request(key="a+b"))
+    @example(request() | {"query": request()["query"].replace("key1", "key2")})
     def agree(arguments):
         with patch.object(signing, "parse_query", wraps=signing.parse_query) as parse:
             actual = verdict(arguments)

@@ -50,8 +50,8 @@ def stack():
 def start(stack):
     """`start(intake, apps, config)` gives an IntakeServer that ends with the test."""
 
-    def start(*args, **options):
-        server = stack.enter_context(IntakeServer(*args, **options))
+    def start(*args, console=False, **options):
+        server = stack.enter_context(IntakeServer(*args, console=console, **options))
         stack.callback(lambda: print(server.logs[-20_000:]))
         return server
 

@@ -23,7 +23,7 @@ FAST = {"intake_rate": "1000000/min"}
 @pytest.fixture(scope="module")
 def server(mock_backends):
     apps = {"full": {"max_series": 3}, "hasty": {"intake_rate": "1/h"}, "busy": FAST, "unlucky": FAST}
-    with IntakeServer(mock_backends, apps, {"hang_timeout": 600}) as server:
+    with IntakeServer(mock_backends, apps, {"hang_timeout": 600}, console=False) as server:
         yield server
 
 

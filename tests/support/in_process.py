@@ -40,7 +40,7 @@ class InProcessNode(ExitStack):
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
 
             node = self._run(_open(settings, listener))
-            stack.callback(lambda: self._run(_close(node)))
+            stack.callback(lambda: self._run(node.close()))
             self.push(stack.pop_all())
 
     def api(self, app):
@@ -52,21 +52,5 @@ class InProcessNode(ExitStack):
 
 async def _open(settings, listener):
     node = Node(settings, 0, [listener])
-    if hasattr(node, "open"):
-        await node.open()
-    else:
-        await node.backend.open()
-        node.webhooks.start(resumed=False)
-        node.start()
+    await node.open()
     return node
-
-
-async def _close(node):
-    if hasattr(node, "close"):
-        return await node.close()
-    node.pause()
-    for connection in tuple(node.reactor.connections.values()):
-        connection.abort()
-    await node.backend.close()
-    await node.webhooks.close(0)
-    return node.reactor.poller.close()

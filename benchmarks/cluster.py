@@ -21,8 +21,8 @@ from benchmarks.rig import (
     show_rounds,
 )
 from benchmarks.shapes.client import Client, Shape
-from keepwire.tools.bench.fleet import Fleet, total
 from keepwire.tools.bench.load import Load
+from keepwire.tools.bench.pool import LoadPool, total
 from keepwire.tools.bench.usage import usage_of
 from tests.support.redis import Redis
 
@@ -64,12 +64,12 @@ def compare_bursts(routes, options, card):
 
 def hold_many(server, options, card):
     target = replace(server.target(), sources=tuple(f"127.0.0.{n}" for n in range(1, 9)))
-    with Fleet(target, LOAD_PROCESSES, timeout=30) as fleet:
-        tally = total(fleet.grow(options.connections // FANOUT, FANOUT, rate=2000))
+    with LoadPool(target, LOAD_PROCESSES, timeout=30) as pool:
+        tally = total(pool.grow(options.connections // FANOUT, FANOUT, rate=2000))
         tally.forget_strain()
-        tally.add(total(fleet.run(options.hold, interval=min(5, options.hold))))
+        tally.add(total(pool.run(options.hold, interval=min(5, options.hold))))
         card.faultless(tally)
-        card.at_least(f"connections held on {WORKERS} workers", fleet.active, options.connections)
+        card.at_least(f"connections held on {WORKERS} workers", pool.active, options.connections)
         show_rounds("sockets on each worker", [server.worker_stats(n)["sockets"] for n in range(WORKERS)])
         show("p99, ms", tally.latency.ms(99) or 0)
         show("memory of all the server's processes, MB", usage_of(server.process.pid).memory / 2**20)

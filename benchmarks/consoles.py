@@ -9,8 +9,8 @@ import uvloop
 
 from benchmarks.dashboard import TAP_CLOSES_AFTER, open_consoles
 from benchmarks.rig import PinnedServer, Scorecard, alternating, begin, median_ratio, show_rounds
-from keepwire.tools.bench.fleet import total
 from keepwire.tools.bench.load import Load
+from keepwire.tools.bench.pool import total
 from tests.support.api import App
 
 

@@ -33,8 +33,8 @@ from benchmarks.rig import (
     show,
     show_rounds,
 )
-from keepwire.tools.bench.fleet import total
 from keepwire.tools.bench.load import Load, sleep_until
+from keepwire.tools.bench.pool import total
 from keepwire.tools.bench.tally import Latencies
 from tests.intake.formats import REMOTE_WRITE, series, snappy
 from tests.intake.programs import Agent, running

@@ -9,7 +9,7 @@ import uvloop
 
 from benchmarks.rig import PinnedServer, Scorecard, begin, show
 from keepwire.tools.bench.drills.calls import Calls, Http
-from keepwire.tools.bench.drills.traffic import churn, meanwhile
+from keepwire.tools.bench.drills.traffic import churn, in_background
 from keepwire.tools.bench.load import Load, sleep_until
 from tests.support.server import ADMIN_TOKEN
 
@@ -35,7 +35,7 @@ async def measure(server, options, card):
         await load.grow(CHANNELS, options.connections // CHANNELS)
         for _ in range(CHANNELS):
             visitors.add_channel()
-        async with meanwhile(churn(visitors, options.churn)):
+        async with in_background(churn(visitors, options.churn)):
             *polled, _ = await asyncio.gather(
                 *(poll(ask, options.polls, options.seconds) for ask in routes.values()),
                 load.run(options.seconds, 5),

@@ -6,7 +6,8 @@ import signal
 import sys
 from statistics import median
 
-from keepwire.tools.bench.target import Target, raise_descriptor_limit
+from keepwire.system.sockets import raise_descriptor_limit
+from keepwire.tools.bench.target import Target
 from tests.support.server import Server
 from tests.support.waiting import wait_until
 

@@ -7,8 +7,8 @@ import uvloop
 
 from benchmarks.rig import PinnedServer, Scorecard, alternating, begin, median_ratio, show, show_rounds
 from keepwire.settings.server import Settings
-from keepwire.tools.bench.fleet import total
 from keepwire.tools.bench.load import Load
+from keepwire.tools.bench.pool import total
 from keepwire.tools.bench.usage import usage_of
 
 KB, MB = 2**10, 2**20

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from keepwire.tools.bench.fleet import Fleet, total
+from keepwire.tools.bench.pool import LoadPool, total
 from keepwire.tools.bench.target import Target
 from tests.bench import faulty
 from tests.support.server import APP, KEEPWIRE, is_alive
@@ -121,21 +121,21 @@ def test_a_terminal_gets_a_bar_and_an_interrupt_keeps_the_result(tmp_path, numbe
         shown = b""
         while b"holding 4" not in shown:
             shown += os.read(ours, 4096)
-        family = psutil.Process(process.pid).children()
-        assert family
+        tree = psutil.Process(process.pid).children()
+        assert tree
         process.send_signal(number)
         assert process.wait(PATIENCE) == 130
-    wait_until(lambda: not any(is_alive(each.pid) for each in family))
+    wait_until(lambda: not any(is_alive(each.pid) for each in tree))
     os.close(ours)
     assert "interrupted" in json.loads((tmp_path / "out.json").read_text())["verdict"]
 
 
 def test_a_load_process_ignores_ctrl_c_from_its_first_moment():
     others = set(multiprocessing.active_children())
-    with faulty.Faulty().running() as port, Fleet(Target("127.0.0.1", port, "1", "k", "s")) as fleet:
+    with faulty.Faulty().running() as port, LoadPool(Target("127.0.0.1", port, "1", "k", "s")) as pool:
         (process,) = set(multiprocessing.active_children()) - others
         os.kill(process.pid, signal.SIGINT)
-        assert total(fleet.grow(1)).connected == 1
+        assert total(pool.grow(1)).connected == 1
 
 
 @pytest.mark.parametrize(

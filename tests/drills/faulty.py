@@ -56,7 +56,7 @@ class Queues(Faulty):
                 sender.get_loop().call_soon_threadsafe(sender.cancel)
 
 
-class NeverFreesASeat(Faulty):
+class NeverFreesAConnection(Faulty):
     async def admit(self, socket):
         if self.connections > 40:
             await socket.close(code=4004, message=b"over quota")

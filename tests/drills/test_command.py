@@ -38,14 +38,14 @@ def test_a_soak_that_is_stopped_gives_its_verdict_and_leaves_nothing_behind(tmp_
         try:
             assert "Started a server of its own on 127.0.0.1:" in drill.stdout.readline()
             process = psutil.Process(drill.pid)
-            family = process.children(recursive=True)
-            assert family
+            tree = process.children(recursive=True)
+            assert tree
             wait_until(lambda: len(process.net_connections("tcp")) > 2)  # The subscriber, and visitors.
         finally:
             drill.terminate()
         assert "connections were closed" in drill.stdout.read()
     assert drill.returncode != 0
-    wait_until(lambda: not any(is_alive(each.pid) for each in family))
+    wait_until(lambda: not any(is_alive(each.pid) for each in tree))
     assert not theirs.exists()
     assert not list(temporary.iterdir())
 

@@ -2,8 +2,8 @@ import pytest
 
 from keepwire.tools.bench.api import Answer
 from keepwire.tools.bench.drills.limiter import Attempt, fewest_before_a_refusal, most_in_a_window
+from keepwire.tools.bench.drills.monitor import keeps_rising, quarters
 from keepwire.tools.bench.drills.verdict import Verdict
-from keepwire.tools.bench.drills.watch import keeps_rising, quarters
 
 
 def attempt(sent, status=200, took=0.001):

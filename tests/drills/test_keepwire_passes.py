@@ -3,7 +3,7 @@
 import pytest
 
 from keepwire.limits.rate import Rate
-from keepwire.tools.bench.drills import own
+from keepwire.tools.bench.drills import local_server
 from tests.drills.rig import drill
 from tests.intake.programs import nginx
 from tests.intake.rig import IntakeServer
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def _a_busy_machine_is_no_fault(monkeypatch):
     lenient = {"overload_lag": 60, "hang_timeout": 60, "write_timeout": 60, "outbox_size": "8MB"}
-    monkeypatch.setattr(own, "SETTINGS", own.SETTINGS | lenient)
+    monkeypatch.setattr(local_server, "SETTINGS", local_server.SETTINGS | lenient)
 
 
 @pytest.mark.parametrize(

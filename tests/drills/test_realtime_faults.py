@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as HttpServer
 
 from keepwire.limits.rate import Rate
-from keepwire.tools.bench.drills.scene import CannotRun
+from keepwire.tools.bench.drills.base import CannotRun
 from tests.bench.faulty import Faulty, Loses
 from tests.drills import faulty
 from tests.drills.rig import drill
@@ -100,7 +100,7 @@ async def test_slow_clients_finds_a_server_that_waits_for_them():
 
 
 async def test_reconnect_finds_clients_that_are_turned_away_for_good():
-    with faulty.NeverFreesASeat().running() as port:
+    with faulty.NeverFreesAConnection().running() as port:
         outcome = await drill("reconnect", port, load=20)
     assert outcome.found("Wave 1: 10 of 20 were back", "code 4004")
 

@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from keepwire.tools.bench.drills.agent import METRIC, otlp_log, otlp_span
-from keepwire.tools.bench.drills.scene import CannotRun
+from keepwire.tools.bench.drills.base import CannotRun
 from tests.drills.rig import drill
 
 pytestmark = pytest.mark.slow

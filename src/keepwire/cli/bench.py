@@ -44,11 +44,11 @@ def bench(
 
     from keepwire.tools.bench import page
     from keepwire.tools.bench.display import Display
-    from keepwire.tools.bench.steps import Plan, climb
+    from keepwire.tools.bench.steps import BenchOptions, run_steps
     from keepwire.tools.bench.usage import usage_of
 
     seconds, interval = parse_seconds("--step-dur", step_dur), parse_seconds("--pub-interval", pub_interval)
-    plan = Plan(
+    options = BenchOptions(
         steps=_parse_steps(steps),
         step_seconds=seconds,
         connect_rate=conn_rate,
@@ -73,7 +73,7 @@ def bench(
     with Display() as display:
         if interval > seconds:
             display.say("--pub-interval is longer than a step, so each channel publishes once in each step.")
-        report = climb(target, plan, display)
+        report = run_steps(target, options, display)
     print(report.verdict)
     if json_file:
         json_file.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
@@ -85,7 +85,10 @@ def bench(
 
 
 def _interrupt_once() -> list[int]:
-    """The first signal stops the load, and a second must not cost the files. Returns those that come."""
+    """Makes the first signal stop the load, and ignores later ones so that the result files get written.
+
+    Returns a list, to which each signal is appended as it arrives.
+    """
     signals: list[int] = []
 
     def interrupt(number: int, _: object) -> None:

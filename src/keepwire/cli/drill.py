@@ -12,7 +12,7 @@ from keepwire.cli.common import fail
 
 if TYPE_CHECKING:
     from keepwire.limits.rate import Rate
-    from keepwire.tools.bench.drills.scene import Drill
+    from keepwire.tools.bench.drills.base import Drill
 
 _ONLY_WITH_A_HOST = ("pid", "stats_url", "token", "read_token", "refused_token")
 
@@ -54,7 +54,7 @@ def drill(
     import uvloop
 
     from keepwire.tools.bench.drills import running
-    from keepwire.tools.bench.drills.scene import CannotRun
+    from keepwire.tools.bench.drills.base import CannotRun
     from keepwire.tools.bench.drills.verdict import Verdict
 
     given: dict[str, Any] = {"load": load, "pid": pid, "command": command, "stats_url": stats_url}

@@ -279,9 +279,8 @@ class Stream:
         table.wheel.cancel(self)
         table.unfinished_requests.set(self, 0)
         table.unfinished_messages.set(self, 0)
-        table.poller.unregister(
-            fd
-        )  # Before any close: epoll would keep a socket that another process shares.
+        # Before any close: epoll would keep a socket that another process shares.
+        table.poller.unregister(fd)
         del table.by_fd[fd]
         self.fd = self.direct = -1
         return fd

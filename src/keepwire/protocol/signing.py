@@ -72,7 +72,8 @@ def parse_query(query: str) -> Pairs:
 
 def signed_query(method: str, path: str, body: bytes, key: str, secret: str, now: float) -> str:
     pairs = [("auth_key", key), ("auth_timestamp", str(int(now))), ("auth_version", "1.0")]
-    pairs.append(("body_md5", hashlib.md5(body, usedforsecurity=False).hexdigest()))
+    if body:  # As the SDKs do. Some servers reject the hash of an empty body.
+        pairs.append(("body_md5", hashlib.md5(body, usedforsecurity=False).hexdigest()))
     pairs.append(("auth_signature", sign(secret, _request_text(method, path, pairs))))
     return "&".join(f"{name}={quote(value)}" for name, value in pairs)
 

@@ -4,13 +4,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from hashlib import md5
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import httptools
 
-from keepwire.protocol.signing import sign
+from keepwire.protocol.signing import signed_query
 from keepwire.tools.bench.target import Target, cause_of
 
 _MAX_WAITING = 100_000
@@ -33,7 +32,7 @@ class Answer(NamedTuple):
 
 
 class _Call(NamedTuple):
-    wire: bytes
+    request: bytes
     done: Callable[[Answer], None]
     deadline: float
 
@@ -41,19 +40,35 @@ class _Call(NamedTuple):
         self.done(Answer(0, detail.encode(), {}, cause))
 
 
+def request_bytes(
+    target: Target, method: str, path: str, body: bytes = b"", headers: str = "", app: Target | None = None
+) -> bytes:
+    """A signed request for a `path` under /apps/{id}/. Each line of `headers` ends in CRLF.
+
+    `app` is the app that makes the request, if that is not the target's own.
+    """
+    app = app or target
+    path = f"/apps/{app.app_id}/{path}"
+    query = signed_query(method, path, body, app.key, app.secret, time.time())
+    return (
+        f"{method} {target.prefix}{quote(path)}?{query} HTTP/1.1\r\nHost: {target.authority}\r\n"
+        f"{headers}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    ).encode() + body
+
+
 class Api:
-    """Every call gets exactly one Answer, within about `timeout`. None is tried twice."""
+    """Every call gets exactly one Answer, within about `timeout`. No call is retried."""
 
     def __init__(self, target: Target, timeout: float = 10, connections: int = 64) -> None:
-        self.target, self._timeout, self._most = target, timeout, connections
+        self.target, self._timeout, self._max_connections = target, timeout, connections
         self._waiting: deque[_Call] = deque()
-        self._lines: set[_Line] = set()
-        self._idle: list[_Line] = []
+        self._connections: set[_Connection] = set()
+        self._idle: list[_Connection] = []
         self._sweeper = asyncio.get_running_loop().call_later(0.25, self._sweep)
 
     @property
     def connections(self) -> int:
-        return len(self._lines)
+        return len(self._connections)
 
     @property
     def is_saturated(self) -> bool:
@@ -68,9 +83,10 @@ class Api:
     def send(
         self, method: str, path: str, body: bytes, done: Callable[[Answer], None], app: Target | None = None
     ) -> None:
-        call = _Call(
-            self._wire(method, path, body, app or self.target), done, time.monotonic() + self._timeout
-        )
+        self.send_bytes(request_bytes(self.target, method, path, body, app=app), done)
+
+    def send_bytes(self, request: bytes, done: Callable[[Answer], None]) -> None:
+        call = _Call(request, done, time.monotonic() + self._timeout)
         if self._idle:
             self._idle.pop().start(call)
         elif len(self._waiting) >= _MAX_WAITING:
@@ -83,37 +99,23 @@ class Api:
         self._sweeper.cancel()
         while self._waiting:
             self._waiting.popleft().fail("cancelled", "the load ended")
-        for line in list(self._lines):
-            line.end("cancelled", "the load ended")
-
-    def _wire(self, method: str, path: str, body: bytes, app: Target) -> bytes:
-        target = self.target
-        path = f"/apps/{app.app_id}/{path}"
-        query = f"auth_timestamp={int(time.time())}&auth_version=1.0"
-        if body:
-            query += f"&body_md5={md5(body, usedforsecurity=False).hexdigest()}"
-        signature = sign(app.secret, f"{method}\n{path}\nauth_key={app.key}&{query}")
-        query = f"auth_key={quote(app.key, safe='')}&{query}"
-        return (
-            f"{method} {target.prefix}{quote(path)}?{query}&auth_signature={signature} HTTP/1.1\r\n"
-            f"Host: {target.authority}\r\nContent-Type: application/json\r\n"
-            f"Content-Length: {len(body)}\r\n\r\n"
-        ).encode() + body
+        for connection in list(self._connections):
+            connection.end("cancelled", "the load ended")
 
     def _grow(self) -> None:
-        if self._waiting and len(self._lines) < self._most:
-            self._lines.add(_Line(self, self._waiting.popleft()))
+        if self._waiting and len(self._connections) < self._max_connections:
+            self._connections.add(_Connection(self, self._waiting.popleft()))
 
-    def _free(self, line: "_Line") -> None:
+    def _free(self, connection: "_Connection") -> None:
         if self._waiting:
-            line.start(self._waiting.popleft())
+            connection.start(self._waiting.popleft())
         else:
-            self._idle.append(line)
+            self._idle.append(connection)
 
-    def _forget(self, line: "_Line") -> None:
-        self._lines.discard(line)
-        if line in self._idle:
-            self._idle.remove(line)
+    def _forget(self, connection: "_Connection") -> None:
+        self._connections.discard(connection)
+        if connection in self._idle:
+            self._idle.remove(connection)
         self._grow()
 
     def _sweep(self) -> None:
@@ -121,12 +123,12 @@ class Api:
         now, detail = time.monotonic(), f"no answer within {self._timeout:g} s"
         while self._waiting and self._waiting[0].deadline < now:
             self._waiting.popleft().fail("timeout", detail)
-        for line in list(self._lines):
-            if line.call and line.call.deadline < now:
-                line.end("timeout", detail)
+        for connection in list(self._connections):
+            if connection.call and connection.call.deadline < now:
+                connection.end("timeout", detail)
 
 
-class _Line(asyncio.Protocol):
+class _Connection(asyncio.Protocol):
     """One connection, with one call at a time."""
 
     def __init__(self, api: Api, call: _Call) -> None:
@@ -149,7 +151,7 @@ class _Line(asyncio.Protocol):
         if self._transport.is_closing():
             self.end("connection lost", "the server closed the connection without an answer")
         else:
-            self._transport.write(call.wire)
+            self._transport.write(call.request)
 
     def end(self, cause: str, detail: str) -> None:
         call, self.call = self.call, None

@@ -26,7 +26,7 @@ class Display:
         self._bar.update(self._task, description=label, completed=done, total=max(whole, done), refresh=True)
 
     def say(self, text: str) -> None:
-        # A server's answers are quoted here, and must not steer the terminal.
+        # The text may quote a server's answer, so control characters are removed.
         text = "".join(letter if letter.isprintable() else " " for letter in text)
         self._bar.console.out(text, highlight=False)
 

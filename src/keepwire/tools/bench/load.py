@@ -15,13 +15,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+from keepwire.system.sockets import raise_descriptor_limit
 from keepwire.tools.bench.api import Answer, Api
-from keepwire.tools.bench.channel import Channel
-from keepwire.tools.bench.subscriber import TICK, Subscriber
+from keepwire.tools.bench.subscriber import TICK, Channel, Subscriber
 from keepwire.tools.bench.tally import Tally
-from keepwire.tools.bench.target import Target, cause_of, raise_descriptor_limit
+from keepwire.tools.bench.target import Target, cause_of
 
-_PULSE = 0.05
+_FLUSH_SECONDS = 0.05
 _MAX_CONNECTING = 1000
 
 
@@ -37,16 +37,16 @@ class Load:
         self.tally = Tally()
         self.delays: defaultdict[float, int] = defaultdict(int)
         self._name = f"bench-{secrets.token_hex(4)}"
-        self._turns = itertools.count()
-        self._accounted = time.monotonic(), time.process_time()
+        self._connects = itertools.count()
+        self._flushed_at = time.monotonic(), time.process_time()
 
     async def __aenter__(self) -> Self:
         raise_descriptor_limit()
-        self._pulse = asyncio.create_task(self._keep_accounts())
+        self._flusher = asyncio.create_task(self._flush_periodically())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._pulse.cancel()
+        self._flusher.cancel()
         self.api.close()
         for subscriber in list(self.subscribers()):
             subscriber.close()
@@ -60,7 +60,7 @@ class Load:
 
     def take(self) -> Tally:
         """What was counted since the last call."""
-        self._account()
+        self._flush()
         tally, self.tally = self.tally, Tally()
         return tally
 
@@ -73,13 +73,13 @@ class Load:
     async def subscribe(self, channel: Channel, after: int | None = None, **fields: Any) -> Subscriber:
         """A new connection. If it fails, that is counted and its `ended` gives the cause.
 
-        It is owed the events sent from now on, or all those after number `after`. `fields` go into the
+        It expects the events sent from now on, or all those after number `after`. `fields` go into the
         subscribe request.
         """
         subscriber = Subscriber(self, channel, after, fields)
         try:
             async with asyncio.timeout(self.timeout):
-                await self.target.connect(subscriber, next(self._turns))
+                await self.target.connect(subscriber, next(self._connects))
                 await subscriber.joined
         except OSError as error:
             subscriber.end(cause_of(error), str(error) or f"not subscribed within {self.timeout:g} s")
@@ -92,10 +92,10 @@ class Load:
         """Tops the load up to that many channels with `fanout` subscribers each, `rate` a second."""
         while len(self.channels) < channels:
             self.add_channel()
-        places = [channel for channel in self.channels for _ in range(fanout - len(channel.subscribers))]
+        vacancies = [channel for channel in self.channels for _ in range(fanout - len(channel.subscribers))]
         start, room = time.monotonic(), asyncio.Semaphore(_MAX_CONNECTING)
         async with asyncio.TaskGroup() as group:
-            for index, channel in enumerate(places):
+            for index, channel in enumerate(vacancies):
                 await sleep_until(start + index / rate)
                 await room.acquire()
                 group.create_task(self.subscribe(channel)).add_done_callback(lambda _: room.release())
@@ -103,14 +103,14 @@ class Load:
     def publish(self, channel: Channel, due: float | None = None) -> None:
         """Sends one event, without waiting. Its latency counts from `due`, on the monotonic clock."""
         number, body = channel.next_event(due or time.monotonic(), self.size)
-        audience = len(channel.subscribers)
+        receivers = len(channel.subscribers)
 
         def done(answer: Answer) -> None:
             accepted = 200 <= answer.status < 300
             channel.answered(number, accepted)
             if accepted:
                 self.tally.published += 1
-                self.tally.expected += audience
+                self.tally.expected += receivers
             else:
                 self.tally.fail("publish", answer.cause, answer.text)
 
@@ -126,15 +126,15 @@ class Load:
         chosen = self.channels if channels is None else channels
         offsets = sorted(((random.random() * interval, c) for c in chosen), key=lambda pair: pair[0])
         start, sent = time.monotonic(), 0
-        for lap in itertools.takewhile(lambda lap: lap * interval < seconds, itertools.count()):
+        for cycle in itertools.takewhile(lambda cycle: cycle * interval < seconds, itertools.count()):
             for offset, channel in offsets:
-                due = start + lap * interval + offset
+                due = start + cycle * interval + offset
                 if due >= start + seconds:
                     break
                 if due > time.monotonic():
                     await sleep_until(due)
                 elif sent % 64 == 63:
-                    await asyncio.sleep(0)  # Even when behind, read what has come.
+                    await asyncio.sleep(0)  # Even when behind schedule, let the loop read.
                     if time.monotonic() > start + seconds + self.timeout:
                         unsent = max(1, round(seconds / interval * len(offsets)) - sent)
                         self.tally.fail("publish", "not sent", "the tester fell too far behind", unsent)
@@ -157,33 +157,33 @@ class Load:
                 while not subscriber.ended and subscriber.missing(last) and time.monotonic() < deadline:
                     await asyncio.sleep(0.005)
                 if not subscriber.ended:
-                    subscriber.write_off(last)
+                    subscriber.count_as_lost(last)
 
     async def run(self, seconds: float, interval: float) -> None:
         await self.schedule(seconds, interval)
         await self.settle()
 
-    async def _keep_accounts(self) -> None:
+    async def _flush_periodically(self) -> None:
         while True:
-            due = time.monotonic() + _PULSE
-            await asyncio.sleep(_PULSE)
+            due = time.monotonic() + _FLUSH_SECONDS
+            await asyncio.sleep(_FLUSH_SECONDS)
             if (late := time.monotonic() - due) > 0.02:
                 self.tally.late_seconds += late
             if self.api.is_saturated:
-                self.tally.queued_seconds += _PULSE
-            self._account()
+                self.tally.queued_seconds += _FLUSH_SECONDS
+            self._flush()
 
-    def _account(self) -> None:
-        tally, (wall, cpu) = self.tally, self._accounted
+    def _flush(self) -> None:
+        tally, (wall, cpu) = self.tally, self._flushed_at
         for ticks, times in self.delays.items():
             tally.latency.record(round(ticks * TICK * 1e6), times)
             tally.received += times
         self.delays.clear()
-        self._accounted = time.monotonic(), time.process_time()
-        tally.seconds += self._accounted[0] - wall
-        tally.cpu_seconds += self._accounted[1] - cpu
+        self._flushed_at = time.monotonic(), time.process_time()
+        tally.seconds += self._flushed_at[0] - wall
+        tally.cpu_seconds += self._flushed_at[1] - cpu
 
 
 async def sleep_until(moment: float) -> None:
     while (left := moment - time.monotonic()) > 0:
-        await asyncio.sleep(max(left, 0.001))  # uvloop would spin through anything shorter.
+        await asyncio.sleep(max(left, 0.001))  # uvloop busy-waits on a shorter sleep.

@@ -94,7 +94,10 @@ class Step(Struct):
 
     @classmethod
     def judge(cls, channels: int, figures: Figures, tally: Tally, max_error_percent: float) -> Self:
-        """The worst of three shares counts, so that a million deliveries cannot hide refused connections."""
+        """Takes the worst of the error rates for connections, publishes and deliveries.
+
+        In one combined rate, a million good deliveries would hide the refused connections.
+        """
         shares: dict[tuple[Stage, ...], int] = {
             ("connect", "dropped"): figures.target,
             ("publish",): tally.published + tally.failed("publish"),
@@ -106,8 +109,8 @@ class Step(Struct):
         failures = [Failure(*key, count, tally.samples[key]) for key, count in tally.failures.most_common()]
         cause = None
         if percent and percent >= max_error_percent:
-            chief = next((failure for failure in failures if failure.stage in worst), None)
-            cause = _likely_cause(chief, figures) if chief else "nothing got through"
+            commonest = next((failure for failure in failures if failure.stage in worst), None)
+            cause = _likely_cause(commonest, figures) if commonest else "nothing got through"
         return cls(channels, figures, round(percent, 3), failures, cause, _warning(tally))
 
 

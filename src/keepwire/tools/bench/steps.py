@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 
 from keepwire.tools.bench.display import Display
-from keepwire.tools.bench.fleet import Fleet, FleetError
+from keepwire.tools.bench.pool import LoadPool, LoadProcessError
 from keepwire.tools.bench.results import Figures, Report, Step
 from keepwire.tools.bench.tally import Tally
 from keepwire.tools.bench.target import Target
@@ -16,7 +16,7 @@ _CONNECTIONS_PER_SOURCE = 10_000  # Linux finds a free port slowly once half of 
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchOptions:
     steps: tuple[int, ...]
     step_seconds: float = 180
     connect_rate: float = 100
@@ -30,21 +30,21 @@ class Plan:
     pid: int | None = None
 
 
-def climb(target: Target, plan: Plan, display: Display) -> Report:
+def run_steps(target: Target, options: BenchOptions, display: Display) -> Report:
     started = datetime.now(UTC).isoformat(timespec="seconds")
-    report = Report(server=target.authority, started=started, settings=asdict(plan))
-    sources = -(-max(plan.steps) * plan.fanout // _CONNECTIONS_PER_SOURCE)
+    report = Report(server=target.authority, started=started, settings=asdict(options))
+    sources = -(-max(options.steps) * options.fanout // _CONNECTIONS_PER_SOURCE)
     if sources > 1 and not target.sources and (target.ip or target.host).startswith("127."):
         target = replace(target, sources=tuple(f"127.0.0.{n + 1}" for n in range(min(sources, 254))))
     try:
-        with Fleet(target, plan.processes, size=plan.size, timeout=plan.timeout) as fleet:
-            climber = _Climber(fleet, plan, report, display)
-            for channels in plan.steps:
-                report.steps.append(step := climber.step(channels))
+        with LoadPool(target, options.processes, size=options.size, timeout=options.timeout) as pool:
+            runner = _StepRunner(pool, options, report, display)
+            for channels in options.steps:
+                report.steps.append(step := runner.step(channels))
                 display.step(step)
                 if step.likely_cause:
                     break
-    except (KeyboardInterrupt, FleetError) as error:
+    except (KeyboardInterrupt, LoadProcessError) as error:
         report.verdict = f"Stopped early: {str(error) or 'interrupted'}. {_held(report)}"
         return report
     report.passed = not step.likely_cause
@@ -62,8 +62,8 @@ def _held(report: Report) -> str:
     return f"The server held {max(passed):,} connections." if passed else "No step passed."
 
 
-class _Span:
-    """What happened since some moment."""
+class _Interval:
+    """The counts and the server's CPU use since this object was made."""
 
     def __init__(self, pid: int | None) -> None:
         self.tally, self.since, self._pid = Tally(), time.monotonic(), pid
@@ -77,26 +77,28 @@ class _Span:
         return figures
 
 
-class _Climber:
-    def __init__(self, fleet: Fleet, plan: Plan, report: Report, display: Display) -> None:
-        self._fleet, self._plan, self._report, self._display = fleet, plan, report, display
+class _StepRunner:
+    def __init__(self, pool: LoadPool, options: BenchOptions, report: Report, display: Display) -> None:
+        self._pool, self._options, self._report, self._display = pool, options, report, display
         self._start = time.monotonic()
 
     def step(self, channels: int) -> Step:
-        plan, fleet = self._plan, self._fleet
-        self._target = channels * plan.fanout
-        self._whole, self._recent = _Span(plan.pid), _Span(plan.pid)
-        ramp = (self._target - fleet.active) / plan.connect_rate
-        self._follow("connecting", ramp, fleet.grow(channels, plan.fanout, plan.connect_rate))
-        holding = _Span(plan.pid)
-        if fleet.active:
-            # Only the hold says whether the tester strained: a fast ramp may keep it busy, and harms nothing.
+        options, pool = self._options, self._pool
+        self._target = channels * options.fanout
+        self._whole, self._recent = _Interval(options.pid), _Interval(options.pid)
+        ramp = (self._target - pool.active) / options.connect_rate
+        self._follow("connecting", ramp, pool.grow(channels, options.fanout, options.connect_rate))
+        holding = _Interval(options.pid)
+        if pool.active:
+            # The tester may be busy while it connects. Only its load from here on can distort the figures.
             self._whole.tally.forget_strain()
-            self._follow("holding", plan.step_seconds, fleet.run(plan.step_seconds, plan.publish_interval))
-        if time.monotonic() - self._recent.since > plan.line_seconds / 3:
+            self._follow(
+                "holding", options.step_seconds, pool.run(options.step_seconds, options.publish_interval)
+            )
+        if time.monotonic() - self._recent.since > options.line_seconds / 3:
             self._line()
         figures = holding.add_usage(self._figures(self._whole.tally))
-        return Step.judge(channels, figures, self._whole.tally, plan.max_error_percent)
+        return Step.judge(channels, figures, self._whole.tally, options.max_error_percent)
 
     def _follow(self, phase: str, seconds: float, tallies: Iterable[Tally]) -> None:
         start = time.monotonic()
@@ -104,15 +106,15 @@ class _Climber:
             self._whole.tally.add(tally)
             self._recent.tally.add(tally)
             self._display.progress(f"{phase} {self._target:,}", time.monotonic() - start, seconds)
-            if time.monotonic() - self._recent.since >= self._plan.line_seconds:
+            if time.monotonic() - self._recent.since >= self._options.line_seconds:
                 self._line()
 
     def _line(self) -> None:
         line = self._recent.add_usage(self._figures(self._recent.tally))
         self._report.lines.append(line)
         self._display.line(line)
-        self._recent = _Span(self._plan.pid)
+        self._recent = _Interval(self._options.pid)
 
     def _figures(self, recent: Tally) -> Figures:
         elapsed = time.monotonic() - self._start
-        return Figures.of(elapsed, self._target, self._fleet.active, self._whole.tally, recent)
+        return Figures.of(elapsed, self._target, self._pool.active, self._whole.tally, recent)

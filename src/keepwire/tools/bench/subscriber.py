@@ -4,21 +4,49 @@ import asyncio
 import json
 import os
 from base64 import b64encode
+from collections import defaultdict
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from urllib.parse import quote
 
 from keepwire.net.frames import CLOSE, CONTINUATION, PING, PONG, TEXT, encode
-from keepwire.tools.bench.channel import EVENT, Channel
-
-if TYPE_CHECKING:
-    from keepwire.tools.bench.load import Load
+from keepwire.tools.bench.publish_log import EVENT, PublishLog
+from keepwire.tools.bench.tally import Tally
+from keepwire.tools.bench.target import Target
 
 TICK = 1e-5  # Seconds. Delays are counted in units of this, and go into the histogram in batches.
 _MAX_MESSAGE = 16 << 20
-_MAX_HOLES = 10_000
-_LONGEST_QUIET = 120  # Seconds, as in pusher-js. A server may ask for less.
+_MAX_GAPS = 10_000
+_MAX_IDLE_SECONDS = 120  # Seconds, as in pusher-js. A server may ask for less.
 _WHOLE_TEXT = 0x80 | TEXT
+
+
+class Recorder(Protocol):
+    """Where a subscriber counts what it sees."""
+
+    tally: Tally
+    delays: defaultdict[float, int]  # The number of deliveries for each delay, in ticks.
+
+
+class Channel(PublishLog):
+    """A channel of `app`, with the subscribers that it has now."""
+
+    def __init__(self, name: str, index: int, app: Target) -> None:
+        super().__init__(name, index)
+        self.app = app
+        self.subscribers: set[Subscriber] = set()
+        # The latest read that a subscriber parsed: its bytes, its first event's number, and the due times.
+        self.last_read: tuple[bytes, int, list[float]] = b"", 0, []
+
+
+def upgrade_request(app: Target) -> bytes:
+    return (
+        f"GET {app.prefix}/app/{quote(app.key, safe='')}"
+        "?protocol=7&client=keepwire-bench&version=1.0 HTTP/1.1\r\n"
+        f"Host: {app.authority}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+        f"Sec-WebSocket-Key: {b64encode(os.urandom(16)).decode()}\r\n"
+        "Sec-WebSocket-Version: 13\r\n\r\n"
+    ).encode()
 
 
 class Subscriber(asyncio.Protocol):
@@ -26,17 +54,19 @@ class Subscriber(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, load: "Load", channel: Channel, after: int | None, fields: dict[str, Any]) -> None:
+    def __init__(
+        self, recorder: Recorder, channel: Channel, after: int | None, fields: dict[str, Any]
+    ) -> None:
         self.channel = channel
         self.joined: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self.acknowledgement: dict[str, Any] = {}
         self.socket_id = ""
         self.ended: str | None = None  # The cause, once the connection is gone.
         self.longest_gap = 0.0  # Seconds between two reads that brought events.
-        self._load, self._fields = load, fields
-        self._next = 0 if after is None else after + 1  # 0 until it is known which events are owed.
-        self._ignored_to = after or 0  # Sent before it joined, or already counted as lost.
-        self._holes: set[int] = set()
+        self._recorder, self._fields = recorder, fields
+        self._next = 0 if after is None else after + 1  # 0 until it is known which event comes first.
+        self._ignored_to = after or 0  # Events up to here predate the join, or were counted as lost.
+        self._gaps: set[int] = set()
         self._last_event_at = float("inf")
         self._upgraded = False
         self._unread = self._fragments = b""
@@ -64,8 +94,8 @@ class Subscriber(asyncio.Protocol):
         was_subscribed = self in self.channel.subscribers
         self.channel.subscribers.discard(self)
         if sample is not None:
-            self._load.tally.fail("dropped" if was_subscribed else "connect", cause, sample)
-        self._lose([n for n in self._holes if self.channel.must_precede(n, self._next - 1)])
+            self._recorder.tally.fail("dropped" if was_subscribed else "connect", cause, sample)
+        self._lose([n for n in self._gaps if self.channel.must_precede(n, self._next - 1)])
         if hasattr(self, "transport"):
             self.transport.abort()
         if not self.joined.done():
@@ -73,47 +103,41 @@ class Subscriber(asyncio.Protocol):
 
     def missing(self, last: int) -> list[int]:
         """The accepted events up to number `last` that have not come."""
-        if not self._holes and self._next > last:
+        if not self._gaps and self._next > last:
             return []
-        numbers = [*self._holes, *range(self._next, last + 1)]
-        return [number for number in numbers if number <= last and self.channel.is_owed(number)]
+        numbers = [*self._gaps, *range(self._next, last + 1)]
+        return [number for number in numbers if number <= last and self.channel.is_expected(number)]
 
-    def write_off(self, last: int) -> None:
-        """Counts those events as lost."""
+    def count_as_lost(self, last: int) -> None:
+        """Counts the missing events up to number `last` as lost, and stops waiting for them."""
         if lost := self.missing(last):
             self._lose(lost)
             self._ignored_to = last
-        if self._holes:
-            self._holes = {number for number in self._holes if number > last}
+        if self._gaps:
+            self._gaps = {number for number in self._gaps if number > last}
         self._next = max(self._next, last + 1)
 
     def _lose(self, numbers: list[int]) -> None:
         if numbers:
             sample = f"event {min(numbers)} on {self.channel.name} was accepted, but never came"
-            self._load.tally.fail("delivery", "lost", sample, len(numbers))
+            self._recorder.tally.fail("delivery", "lost", sample, len(numbers))
 
     def connection_made(self, transport: Any) -> None:
-        self.transport, target = transport, self.channel.app
-        transport.write(
-            f"GET {target.prefix}/app/{quote(target.key, safe='')}"
-            "?protocol=7&client=keepwire-bench&version=1.0 HTTP/1.1\r\n"
-            f"Host: {target.authority}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
-            f"Sec-WebSocket-Key: {b64encode(os.urandom(16)).decode()}\r\n"
-            "Sec-WebSocket-Version: 13\r\n\r\n".encode()
-        )
+        self.transport = transport
+        transport.write(upgrade_request(self.channel.app))
 
     def connection_lost(self, error: Exception | None) -> None:
         self.end(*self._error or ("connection lost", str(error or "the server sent no close frame")))
 
     def data_received(self, data: bytes) -> None:
-        """The hot path. Most subscribers read the very bytes that a neighbour has just parsed."""
+        """The hot path. A channel's subscribers mostly read the same bytes, so only the first parses them."""
         now = monotonic()
         known, first, dues = self.channel.last_read
         if data == known and first == self._next and not self._unread:
             self._next += len(dues)
         elif not (dues := self._parse(data)):
             return
-        delays = self._load.delays
+        delays = self._recorder.delays
         for due in dues:
             delays[(now - due) // TICK] += 1
         if now - self._last_event_at > self.longest_gap:
@@ -121,7 +145,7 @@ class Subscriber(asyncio.Protocol):
         self._last_event_at = now
 
     def _parse(self, data: bytes) -> list[float]:
-        """Returns the due times of the new events. One that is next in line needs no JSON."""
+        """Returns the due times of the new events. Their JSON is not parsed: the mark locates the fields."""
         if self._unread:
             data, self._unread = self._unread + data, b""
         if not self._upgraded:
@@ -163,27 +187,31 @@ class Subscriber(asyncio.Protocol):
         return dues
 
     def _is_new(self, number: int) -> bool:
-        """Judges an event that is not next in line."""
+        """Whether an event that is out of sequence is new. A repeat or a wrong order counts as a fault."""
         channel, latest = self.channel, self._next - 1
         if not self._next or number <= self._ignored_to:
             return False
         if number > channel.sent:
-            self._load.tally.fail("delivery", "misrouted", f"event {number} on {channel.name} was never sent")
+            self._recorder.tally.fail(
+                "delivery", "misrouted", f"event {number} on {channel.name} was never sent"
+            )
             return False
         if number > latest:
-            self._holes.update(range(self._next, number))
+            self._gaps.update(range(self._next, number))
             self._next = number + 1
-            if len(self._holes) > _MAX_HOLES:
-                self.write_off(number)
+            if len(self._gaps) > _MAX_GAPS:
+                self.count_as_lost(number)
             return True
-        if number not in self._holes:
+        if number not in self._gaps:
             if number not in channel.refused:  # A publish that timed out may still arrive, long after.
-                self._load.tally.fail("delivery", "repeated", f"event {number} on {channel.name} came twice")
+                self._recorder.tally.fail(
+                    "delivery", "repeated", f"event {number} on {channel.name} came twice"
+                )
             return False
-        self._holes.remove(number)
+        self._gaps.remove(number)
         if channel.must_precede(number, latest):
             sample = f"event {number} on {channel.name} came after event {latest}"
-            self._load.tally.fail("delivery", "reordered", sample)
+            self._recorder.tally.fail("delivery", "reordered", sample)
         return True
 
     def _after_handshake(self, data: bytes) -> bytes:
@@ -220,14 +248,14 @@ class Subscriber(asyncio.Protocol):
                 message, self._fragments = self._fragments, b""
                 self.data_received(encode(message))
 
-    def _watch_quiet(self, limit: float, ping: bool = False) -> None:
+    def _ping_when_idle(self, limit: float, ping: bool = False) -> None:
         """Pings after `limit` seconds without an event. Some servers close a client that does not."""
         wait = self._last_event_at + limit - monotonic()
         if not 0 < wait <= limit:
             wait = limit
             if ping and self.transport.is_reading():
                 self.send(b'{"event":"pusher:ping","data":{}}')
-        self._pinger = asyncio.get_running_loop().call_later(wait, self._watch_quiet, limit, True)
+        self._pinger = asyncio.get_running_loop().call_later(wait, self._ping_when_idle, limit, True)
 
     def _on_message(self, message: dict[str, Any], text: str) -> None:
         event, data = message["event"], message.get("data")
@@ -235,8 +263,8 @@ class Subscriber(asyncio.Protocol):
             greeting: Any = json.loads(data) if isinstance(data, str) else data
             self.socket_id = greeting["socket_id"]
             if not self._pinger and not self.ended:
-                quiet = float(greeting.get("activity_timeout") or _LONGEST_QUIET)
-                self._watch_quiet(max(0.1, min(_LONGEST_QUIET, quiet)))
+                quiet = float(greeting.get("activity_timeout") or _MAX_IDLE_SECONDS)
+                self._ping_when_idle(max(0.1, min(_MAX_IDLE_SECONDS, quiet)))
             request = {"event": "pusher:subscribe", "data": {"channel": self.channel.name, **self._fields}}
             self.send(json.dumps(request).encode())
         elif event == "pusher_internal:subscription_succeeded" and not self.joined.done():
@@ -244,7 +272,7 @@ class Subscriber(asyncio.Protocol):
             if not self._next:
                 self._ignored_to, self._next = self.channel.sent, self.channel.sent + 1
             self.channel.subscribers.add(self)
-            self._load.tally.connected += 1
+            self._recorder.tally.connected += 1
             self.joined.set_result(True)
         elif event == "pusher:ping":
             self.send(b'{"event":"pusher:pong","data":{}}')
@@ -256,4 +284,6 @@ class Subscriber(asyncio.Protocol):
         elif event == "pusher:subscription_error":
             self.end("subscription refused", text)
         elif event == EVENT:
-            self._load.tally.fail("delivery", "misrouted", f"a subscriber of {self.channel.name} got {text}")
+            self._recorder.tally.fail(
+                "delivery", "misrouted", f"a subscriber of {self.channel.name} got {text}"
+            )

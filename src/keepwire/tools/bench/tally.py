@@ -80,7 +80,7 @@ class Tally:
 
     @property
     def strain(self) -> str | None:
-        """Why the tester itself may have set these figures, if it may have."""
+        """Why the tester, and not the server, may have limited these figures. None if it kept up."""
         if self.seconds and self.cpu_seconds / self.seconds > 0.9:
             return f"the load tester used {self.cpu_seconds / self.seconds:.0%} of its CPU"
         if self.seconds and self.late_seconds / self.seconds > 0.05:
@@ -91,5 +91,5 @@ class Tally:
 
 
 def _clip(text: str, length: int) -> str:
-    """A server's JSON may hold half of a surrogate pair, which no file can."""
+    """Also replaces lone surrogates, which a server's JSON may hold but UTF-8 cannot encode."""
     return text[:length].encode(errors="replace").decode()

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import resource
 import socket
 import ssl
 from contextlib import suppress
@@ -40,7 +39,7 @@ class Target:
         return cls(host, port or (443 if tls else 80), app_id, key, secret, tls, url.path.rstrip("/"))
 
     def resolved(self) -> Self:
-        """Settles on the first of the host's addresses that answers. Raises OSError if it has none."""
+        """Picks the first of the host's addresses that accepts a connection. Raises OSError without any."""
         found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         addresses = [str(entry[4][0]) for entry in found]
         for ip in addresses if len(addresses) > 1 else ():
@@ -82,10 +81,3 @@ def cause_of(error: OSError) -> str:
     if isinstance(error, ssl.SSLError):
         return "TLS"
     return errno.errorcode.get(error.errno or 0, "connection lost")
-
-
-def raise_descriptor_limit() -> int:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -16,13 +16,13 @@ def usage_of(pid: int) -> Usage | None:
     """None if there is no such process."""
     try:
         root = psutil.Process(pid)
-        family = [root, *root.children(recursive=True)]
+        tree = [root, *root.children(recursive=True)]
     except (psutil.Error, ValueError):
         return None
     cpu = memory = descriptors = 0
-    for process in family:
+    for process in tree:
         with suppress(psutil.Error):
-            cpu += sum(process.cpu_times()[:4])  # With that of children that have ended.
+            cpu += sum(process.cpu_times()[:4])  # Includes children that have exited.
             memory += process.memory_info().rss
             descriptors += process.num_fds()
     return Usage(cpu, memory, descriptors)

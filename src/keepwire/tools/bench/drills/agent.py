@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from urllib.parse import urlencode
 
 from keepwire.tools.bench.api import Answer
+from keepwire.tools.bench.drills.base import CannotRun, Setup
 from keepwire.tools.bench.drills.calls import Calls, Http, excerpt, succeeded
-from keepwire.tools.bench.drills.scene import CannotRun, Scene
 from keepwire.tools.bench.load import sleep_until
 
 METRIC = "keepwire_drill"
@@ -27,14 +27,14 @@ _SCRAPE_MS = 15_000
 class Agent(Http):
     """Its series are keepwire_drill{instance, run, series}, and `run` is new each time."""
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene.timeout)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup.timeout)
         try:
             from cramjam import snappy
         except ImportError:
             raise CannotRun('it needs the extra intake: pip install ".[intake]" in a checkout') from None
-        target, run = scene.target, secrets.token_hex(4)
-        self.scene, self._compress = scene, snappy.compress_raw
+        target, run = setup.target, secrets.token_hex(4)
+        self.setup, self._compress = setup, snappy.compress_raw
         self.url = f"{'https' if target.tls else 'http'}://{target.authority}{target.prefix}"
         self.selector = f'{METRIC}{{run="{run}"}}'
         labels = {"__name__": METRIC, "instance": "@" * 3, "run": run, "series": "#" * 10}
@@ -56,13 +56,13 @@ class Agent(Http):
         return bytes(self._compress(b"".join(map(one, series))))
 
     async def write(self, body: bytes) -> Answer:
-        return await self.request(f"{self.url}/api/v1/write", self.scene.token, body, REMOTE_WRITE)
+        return await self.request(f"{self.url}/api/v1/write", self.setup.token, body, REMOTE_WRITE)
 
     async def read(self, path: str, query: Mapping[str, object], timeout: float | None = None) -> Answer:
         url = f"{self.url}/api/v1/{path}?{urlencode(query)}"
-        return await self.request(url, self.scene.read_token, timeout=timeout)
+        return await self.request(url, self.setup.read_token, timeout=timeout)
 
-    async def introduce(self) -> None:
+    async def check_access(self) -> None:
         if not succeeded(answer := await self.write(self.batch([0]))):
             raise CannotRun(f"a plain write with --token failed: {answer.cause} ({excerpt(answer)})")
 

@@ -1,4 +1,4 @@
-"""HTTP requests that are not Pusher's, and the count of how requests went."""
+"""An HTTP client for routes outside Pusher's API, and a record of requests' outcomes and latency."""
 
 import time
 from collections import Counter
@@ -86,9 +86,9 @@ class Calls:
             text += f"; {times:,} x {cause} ({self._samples[cause]})"
         return text
 
-    def went_well(self, bearable: float) -> bool:
+    def went_well(self, max_p99: float) -> bool:
         p99 = self.latency.ms(99)
-        return not self.failures and p99 is not None and p99 <= bearable * 1000
+        return not self.failures and p99 is not None and p99 <= max_p99 * 1000
 
 
 def succeeded(answer: Answer) -> bool:

@@ -1,17 +1,17 @@
-"""Series and their churn rise while the request rate stays the same. How many does the back end bear?"""
+"""Series and their churn rise while the request rate stays the same. Finds the back end's capacity."""
 
 import asyncio
 import time
 
 from keepwire.tools.bench.drills.agent import WRITES_A_SECOND, Agent, left_out
+from keepwire.tools.bench.drills.base import CannotRun, Drill, Setup
 from keepwire.tools.bench.drills.calls import Calls
-from keepwire.tools.bench.drills.scene import CannotRun, Drill, Scene
+from keepwire.tools.bench.drills.monitor import MB, ProcessMonitor
 from keepwire.tools.bench.drills.verdict import Verdict
-from keepwire.tools.bench.drills.watch import MB, Watch
 from keepwire.tools.bench.load import sleep_until
 
-_STEPS = 6  # Each has twice the series of the one before,
-_CHURN = 0.05  # and replaces this much more of them.
+_STEPS = 6  # Each has twice the series of the one before.
+_CHURN = 0.05  # The share of series that a step replaces grows by this much with each step.
 _MAX_BATCH = 50_000
 
 
@@ -39,39 +39,39 @@ class _Step:
         self.left_out = self.left_out or left_out(answer)
 
 
-async def run(scene: Scene, verdict: Verdict) -> None:
-    writes = max(1, round(scene.seconds / _STEPS / 2 * WRITES_A_SECOND))
-    if scene.load > writes * _MAX_BATCH:
+async def run(setup: Setup, verdict: Verdict) -> None:
+    writes = max(1, round(setup.seconds / _STEPS / 2 * WRITES_A_SECOND))
+    if setup.load > writes * _MAX_BATCH:
         raise CannotRun(f"in that --duration it can send {writes * _MAX_BATCH:,} series; give it longer")
-    async with Agent(scene) as agent, Watch(scene.pid, scene.seconds) as watch:
-        await agent.introduce()
-        borne, ending = None, "all that was tried; raise --load to find the limit"
+    async with Agent(setup) as agent, ProcessMonitor(setup.pid, setup.seconds) as monitor:
+        await agent.check_access()
+        last_passed, ending = None, "all that was tried; raise --load to find the limit"
         for number in range(_STEPS):
-            first = borne.scrapes[-1].start if borne else 0
-            step = _Step(first, max(1, scene.load >> (_STEPS - 1 - number)), _CHURN * number)
+            first = last_passed.scrapes[-1].start if last_passed else 0
+            step = _Step(first, max(1, setup.load >> (_STEPS - 1 - number)), _CHURN * number)
             await step.run(agent, writes)
-            if not _judge(step, scene, watch, verdict):
+            if not _judge(step, setup, monitor, verdict):
                 ending = f"and the step of {step.series:,} failed"
                 break
             if step.left_out:
                 ending = f"and then the server began to leave series out ({step.left_out})"
                 break
-            borne = step
-        watch.judge_restarts(verdict)
-        if borne and scene.read_token:
-            missing = await agent.look_for(borne.scrapes[-1][-1], 3 * scene.timeout)
+            last_passed = step
+        monitor.judge_restarts(verdict)
+        if last_passed and setup.read_token:
+            missing = await agent.look_for(last_passed.scrapes[-1][-1], 3 * setup.timeout)
             outcome = f"cannot be read back: {missing}" if missing else "can be read back"
             verdict.check(not missing, f"The newest series that was accepted {outcome}")
-        active, in_all = (borne.series, borne.scrapes[-1].stop) if borne else (0, 0)
+        active, in_all = (last_passed.series, last_passed.scrapes[-1].stop) if last_passed else (0, 0)
         verdict.note(f"Capacity: {active:,} series at once ({in_all:,} with their churn), {ending}")
 
 
-def _judge(step: _Step, scene: Scene, watch: Watch, verdict: Verdict) -> bool:
-    watch.look()
+def _judge(step: _Step, setup: Setup, monitor: ProcessMonitor, verdict: Verdict) -> bool:
+    monitor.sample()
     evidence = f"{step.series:,} series, {step.replaced:,} replaced: {step.calls}"
-    if watch.samples:
-        evidence += f"; {watch.memory / MB:,.0f} MB, {watch.restarts} restarts"
-    return verdict.check(step.calls.went_well(scene.timeout) and not watch.restarts, evidence)
+    if monitor.samples:
+        evidence += f"; {monitor.memory / MB:,.0f} MB, {monitor.restarts} restarts"
+    return verdict.check(step.calls.went_well(setup.timeout) and not monitor.restarts, evidence)
 
 
 DRILL = Drill(run, seconds=60, load=200_000, needs=("token",), subject="backend")

@@ -5,60 +5,60 @@ import random
 import time
 
 from keepwire.tools.bench.drills.agent import Agent, left_out
+from keepwire.tools.bench.drills.base import CannotRun, Drill, Setup
 from keepwire.tools.bench.drills.calls import Calls, excerpt, succeeded
-from keepwire.tools.bench.drills.scene import CannotRun, Drill, Scene
+from keepwire.tools.bench.drills.monitor import ProcessMonitor
 from keepwire.tools.bench.drills.verdict import Verdict
-from keepwire.tools.bench.drills.watch import Watch
 
 _READERS = 16
 _SAMPLES = 120  # Half an hour of each series.
 _BATCH = 1000
-_PATIENCE = 9  # Timeouts. A query may wait for its turn, and then run, until the server ends it.
+_QUERY_TIMEOUTS = 9  # Multiples of --timeout: a query may first queue, then run to the server's limit.
 _REFUSALS = {f"HTTP {status}" for status in (400, 413, 422, 429, 503, 504)}
 
 
-async def run(scene: Scene, verdict: Verdict) -> None:
+async def run(setup: Setup, verdict: Verdict) -> None:
     writes, queries = Calls(), Calls()
-    async with Agent(scene) as agent:
+    async with Agent(setup) as agent:
         await _seed(agent, verdict)
 
-        patience, end = _PATIENCE * scene.timeout, time.monotonic() + scene.seconds
+        query_timeout, end = _QUERY_TIMEOUTS * setup.timeout, time.monotonic() + setup.seconds
 
         async def read(turn: int) -> None:
-            """The last query is seen to its end, or one that hangs would never be counted."""
+            """Waits for its last query even past the end, so that one that hangs is counted."""
             while True:
-                if not succeeded(await queries.time(agent.read(*_wide(agent.selector, turn), patience))):
+                if not succeeded(await queries.time(agent.read(*_wide(agent.selector, turn), query_timeout))):
                     await asyncio.sleep(0.1)
                 if time.monotonic() > end:
                     return
                 turn += 1
 
-        async with Watch(scene.pid, scene.seconds) as watch:
+        async with ProcessMonitor(setup.pid, setup.seconds) as monitor:
             async with asyncio.TaskGroup() as readers:
                 for first in range(_READERS):
                     readers.create_task(read(first))
-                await agent.write_steadily(writes, scene.seconds, min(scene.load, 200))
+                await agent.write_steadily(writes, setup.seconds, min(setup.load, 200))
             verdict.check(
                 queries.failures.keys() <= _REFUSALS, f"Wide queries, {_READERS} at once: {queries}"
             )
             if not queries.succeeded:
                 verdict.note("No wide query was answered, so the back end may have borne none")
-            verdict.check(writes.went_well(scene.bearable), f"Writes meanwhile: {writes}")
+            verdict.check(writes.went_well(setup.max_p99), f"Writes meanwhile: {writes}")
             start = time.monotonic()
-            failure = await agent.look_for(0, patience)
+            failure = await agent.look_for(0, query_timeout)
             outcome = f"still failed: {failure}" if failure else "was answered"
             verdict.check(not failure, f"{time.monotonic() - start:.1f} s later, a small query {outcome}")
-            watch.judge_restarts(verdict)
+            monitor.judge_restarts(verdict)
 
 
 async def _seed(agent: Agent, verdict: Verdict) -> None:
-    series = agent.scene.load
+    series = agent.setup.load
     for first in range(0, series, _BATCH):
         answer = await agent.write(agent.batch(range(first, min(series, first + _BATCH)), _SAMPLES))
         if not succeeded(answer) or left_out(answer):
             why = left_out(answer) or f"{answer.cause} ({excerpt(answer)})"
             raise CannotRun(f"only {first:,} of the {series:,} series to query were taken: {why}")
-    if failure := await agent.look_for(series - 1, 3 * agent.scene.timeout):
+    if failure := await agent.look_for(series - 1, 3 * agent.setup.timeout):
         raise CannotRun(f"what it wrote cannot be read with --read-token: {failure}")
     verdict.note(f"Wrote {series:,} series of {_SAMPLES} samples to query")
 

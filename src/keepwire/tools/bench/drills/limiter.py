@@ -1,7 +1,7 @@
-"""The real shape of a rate limit, against the stated one: at most N in any window, and no fewer.
+"""Checks a rate limit of N per window: never more than N pass, and none is refused before N have passed.
 
-The server saw each request at some moment between its sending and its answer. Only what holds for every
-such moment is called a fault, so a slow network or a busy tester cannot cause one.
+We know only that the server counted each request at some time between its sending and its answer. A fault
+is reported only if it holds whichever times those were, so a slow network or a busy tester cannot cause one.
 """
 
 import asyncio
@@ -16,18 +16,18 @@ from typing import NamedTuple
 from keepwire.limits.rate import Rate
 from keepwire.tools.bench.api import Answer, Api
 from keepwire.tools.bench.drills.agent import Agent
+from keepwire.tools.bench.drills.base import CannotRun, Drill, Setup
 from keepwire.tools.bench.drills.calls import excerpt, retry_after, succeeded
-from keepwire.tools.bench.drills.scene import CannotRun, Drill, Scene
 from keepwire.tools.bench.drills.traffic import SMALL_EVENT
 from keepwire.tools.bench.drills.verdict import Verdict
 from keepwire.tools.bench.load import sleep_until
 
 _REFUSALS = (429, 503)
-_EXCESS = 5  # Times the stated rate.
+_EXCESS = 5  # The flood is this many times the configured rate.
 _MAX_PACE = 5000
 _MAX_REQUESTS = 500_000  # Each is kept until the verdict.
-_FLOOD = 1.2  # Windows.
-_TRIAL = 3.5  # Windows. The half moves the next trial against a window that follows the clock.
+_FLOOD = 1.2  # The length of a flood, in windows.
+_TRIAL = 3.5  # In windows. The half shifts each trial relative to windows that are aligned to the clock.
 _CLOCK_ERROR = 0.01
 
 
@@ -37,10 +37,10 @@ class Attempt(NamedTuple):
     answer: Answer
 
 
-async def run(scene: Scene, verdict: Verdict) -> None:
-    assert scene.rate
-    rate = scene.rate
-    trials = int(scene.seconds / (_TRIAL * rate.seconds)) if scene.seconds else 2
+async def run(setup: Setup, verdict: Verdict) -> None:
+    assert setup.rate
+    rate = setup.rate
+    trials = int(setup.seconds / (_TRIAL * rate.seconds)) if setup.seconds else 2
     if not trials:
         raise CannotRun(f"a limit of {rate} needs a --duration of {_TRIAL * rate.seconds:g}s or more")
     if _EXCESS * rate.limit / rate.seconds > _MAX_PACE:
@@ -48,11 +48,11 @@ async def run(scene: Scene, verdict: Verdict) -> None:
     if trials * _FLOOD * _EXCESS * rate.limit > _MAX_REQUESTS:
         raise CannotRun(f"it sends at most {_MAX_REQUESTS:,} requests; lower --duration or the limit")
     async with AsyncExitStack() as stack:
-        if scene.token:
-            agent = await stack.enter_async_context(Agent(scene))
+        if setup.token:
+            agent = await stack.enter_async_context(Agent(setup))
             probe = _Probe(rate, lambda: agent.write(agent.batch([0])))
         else:
-            api = stack.enter_context(closing(Api(scene.target, scene.timeout)))
+            api = stack.enter_context(closing(Api(setup.target, setup.timeout)))
             probe = _Probe(rate, lambda: api.request("POST", "events", SMALL_EVENT))
         start = time.monotonic()
         for trial in range(trials):
@@ -85,7 +85,7 @@ class _Probe:
 
 
 def most_in_a_window(attempts: Sequence[Attempt], window: float) -> int:
-    """How many requests surely passed within one window."""
+    """The largest number of requests that certainly passed within one window."""
     passed = [each for each in attempts if succeeded(each.answer)]
     most, span = 0, window * (1 - _CLOCK_ERROR)
     inside: list[float] = []
@@ -98,7 +98,7 @@ def most_in_a_window(attempts: Sequence[Attempt], window: float) -> int:
 
 
 def fewest_before_a_refusal(attempts: Sequence[Attempt], window: float) -> int | None:
-    """At most this many requests can have passed in the window before some refusal."""
+    """For each refusal, the most requests that can have passed in the window before it. Returns the least."""
     counted = [each for each in attempts if each.answer.status not in _REFUSALS]
     sent, answered = sorted(each.sent for each in counted), sorted(each.answered for each in counted)
     span, begun = window * (1 + _CLOCK_ERROR), min(each.sent for each in attempts)
@@ -106,7 +106,7 @@ def fewest_before_a_refusal(attempts: Sequence[Attempt], window: float) -> int |
         (
             bisect_right(sent, each.answered) - bisect_left(answered, each.sent - span)
             for each in attempts
-            if each.answer.status in _REFUSALS and each.sent >= begun + window  # Its whole past is known.
+            if each.answer.status in _REFUSALS and each.sent >= begun + window  # Earlier traffic is unknown.
         ),
         default=None,
     )

@@ -1,38 +1,38 @@
-"""Everyone loses the connection and comes back at once, three times. Who gets in, and who notices?"""
+"""Drops and reconnects all clients at once, three times. All must get back in, and others see no fault."""
 
 import asyncio
 import random
 import time
 from contextlib import suppress
 
-from keepwire.tools.bench.channel import Channel
 from keepwire.tools.bench.drills import traffic
-from keepwire.tools.bench.drills.scene import Drill, Scene
+from keepwire.tools.bench.drills.base import Drill, Setup
+from keepwire.tools.bench.drills.monitor import ProcessMonitor
 from keepwire.tools.bench.drills.verdict import Verdict, causes
-from keepwire.tools.bench.drills.watch import Watch
 from keepwire.tools.bench.load import Load
+from keepwire.tools.bench.subscriber import Channel
 
 _WAVES = 3
 _BYSTANDERS = 10
 
 
-async def run(scene: Scene, verdict: Verdict) -> None:
+async def run(setup: Setup, verdict: Verdict) -> None:
     async with (
-        traffic.audience(scene, _BYSTANDERS) as bystanders,
-        traffic.audience(scene, scene.load) as crowd,
-        Watch(scene.pid, scene.seconds) as watch,
+        traffic.subscribed(setup, _BYSTANDERS) as bystanders,
+        traffic.subscribed(setup, setup.load) as crowd,
+        ProcessMonitor(setup.pid, setup.seconds) as monitor,
     ):
         verdict.none_failed(crowd.take(), "connect", "connects failed before the first wave")
         for channel in bystanders.channels:
             bystanders.publish(channel)
-        async with traffic.meanwhile(traffic.publish(bystanders, 0.2)):
+        async with traffic.in_background(traffic.publish(bystanders, 0.2)):
             for wave in range(1, _WAVES + 1):
-                await _wave(wave, crowd, scene.seconds / _WAVES, verdict)
+                await _wave(wave, crowd, setup.seconds / _WAVES, verdict)
         await bystanders.settle()
         verdict.note("The clients that stayed connected:")
-        # Not their delay: the wave keeps this process as busy as the server.
-        verdict.no_damage(bystanders.take())
-        watch.judge_restarts(verdict)
+        # Their latency is not judged, because the reconnects keep this process as busy as the server.
+        verdict.check_clients(bystanders.take())
+        monitor.judge_restarts(verdict)
 
 
 async def _wave(number: int, crowd: Load, seconds: float, verdict: Verdict) -> None:

@@ -8,6 +8,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Container, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from keepwire.tools.bench.api import Answer
@@ -20,14 +21,14 @@ from keepwire.tools.bench.drills.agent import (
     otlp_log,
     otlp_span,
 )
+from keepwire.tools.bench.drills.base import Drill, Setup
 from keepwire.tools.bench.drills.calls import excerpt, retry_after, succeeded
-from keepwire.tools.bench.drills.scene import Drill, Scene
 from keepwire.tools.bench.drills.verdict import Verdict
 
 _SUCCESS = range(200, 300)
 _OUTAGE = (502, 503, 504)
 _OVERSIZE = 40 << 20
-_UPLOAD = 6  # Timeouts for that body, which a slow link needs.
+_UPLOAD = 6  # That body may take this many times --timeout, for the sake of slow links.
 _NEW_SERIES = 1000
 _AT_ONCE = 20
 _VERSION_2 = {
@@ -40,24 +41,25 @@ class _Path(NamedTuple):
     name: str
     path: str
     headers: Mapping[str, str]
-    for_good: tuple[int, ...]  # Every agent on this path gives the batch up.
-    for_now: tuple[int, ...]  # Every one keeps it, and tries again.
+    permanent: tuple[int, ...]  # Statuses on which every agent on this path discards the batch.
+    retryable: tuple[int, ...]  # Statuses on which every one keeps it, and tries again.
     body: Callable[[Agent], bytes]
 
     def consequence(self, status: int) -> str:
         if status in _SUCCESS:
             return "agents take it as stored"
-        if not status or status in self.for_now:
+        if not status or status in self.retryable:
             return "agents retry"
         if self.headers is _OTLP:
             return "exporters discard the batch"
-        if status in self.for_good or (self is not _REMOTE and status < 500):
+        if status in self.permanent or (self is not _REMOTE and status < 500):
             return "agents discard the batch"
         return "agents retry" if status >= 500 else "vmagent retries for ever, Prometheus discards the batch"
 
 
+@lru_cache(maxsize=1)
 def _large_batch(agent: Agent) -> bytes:
-    """Large enough to be still on its way when a hasty server answers and closes."""
+    """Large enough that it is still being sent if the server answers early and closes the connection."""
     return agent.batch(range(100), samples=200)
 
 
@@ -75,15 +77,15 @@ _OTHERS = (
 
 class _Trial:
     def __init__(self, agent: Agent, verdict: Verdict) -> None:
-        self.agent, self.scene, self.verdict = agent, agent.scene, verdict
+        self.agent, self.setup, self.verdict = agent, agent.setup, verdict
 
     async def send(self, path: _Path, token: str | None, body: bytes | None = None) -> Answer:
         body = path.body(self.agent) if body is None else body
-        timeout = self.scene.timeout * (_UPLOAD if len(body) >= _OVERSIZE else 1)
+        timeout = self.setup.timeout * (_UPLOAD if len(body) >= _OVERSIZE else 1)
         return await self.agent.request(self.agent.url + path.path, token, body, path.headers, timeout)
 
     def judge(self, cause: str, path: _Path, answer: Answer, wanted: Container[int]) -> None:
-        if answer.headers.get(b"x-keepwire-cause") == b"rate" and wanted is not path.for_now:
+        if answer.headers.get(b"x-keepwire-cause") == b"rate" and wanted is not path.retryable:
             self.verdict.note(f"{cause}, {path.name}: not tried, since the token's rate is spent")
             return
         evidence = f"{cause}, {path.name}: {answer.cause}"
@@ -96,21 +98,21 @@ class _Trial:
         self.verdict.check(answer.status in wanted, evidence)
 
     async def tokens(self, path: _Path) -> None:
-        scene = self.scene
+        setup = self.setup
         self.judge("No token", path, await self.send(path, None), (401, 403))
         self.judge("Unknown token", path, await self.send(path, secrets.token_hex()), (401, 403))
-        if scene.read_token:
-            self.judge("Read token", path, await self.send(path, scene.read_token), (401, 403))
-        if scene.refused_token:
-            self.judge("Refused tenant", path, await self.send(path, scene.refused_token), (401, 403, 503))
+        if setup.read_token:
+            self.judge("Read token", path, await self.send(path, setup.read_token), (401, 403))
+        if setup.refused_token:
+            self.judge("Refused tenant", path, await self.send(path, setup.refused_token), (401, 403, 503))
 
     async def contents(self, path: _Path) -> None:
-        token = self.scene.token
-        self.judge("Corrupt body", path, await self.send(path, token, b"\xff" * 100), path.for_good)
-        self.judge("Body of 40 MB", path, await self.send(path, token, bytes(_OVERSIZE)), path.for_good)
+        token = self.setup.token
+        self.judge("Corrupt body", path, await self.send(path, token, b"\xff" * 100), path.permanent)
+        self.judge("Body of 40 MB", path, await self.send(path, token, bytes(_OVERSIZE)), path.permanent)
 
     async def remote_write_only(self) -> None:
-        agent, token = self.agent, self.scene.token
+        agent, token = self.agent, self.setup.token
         newer = _REMOTE._replace(headers=REMOTE_WRITE | _VERSION_2)
         self.judge("Version 2.0", _REMOTE, await self.send(newer, token), (415, 400))
         backlog = agent.batch(range(100), samples=1500)
@@ -122,25 +124,25 @@ class _Trial:
     async def rate(self, path: _Path, seconds: float) -> None:
         body = self.agent.batch([0]) if path is _REMOTE else None
         deadline, sent = time.monotonic() + seconds, 0
-        while sent < self.scene.load and time.monotonic() < deadline:
+        while sent < self.setup.load and time.monotonic() < deadline:
             answers = await asyncio.gather(
-                *(self.send(path, self.scene.token, body) for _ in range(_AT_ONCE))
+                *(self.send(path, self.setup.token, body) for _ in range(_AT_ONCE))
             )
             sent += _AT_ONCE
             if refusal := next((answer for answer in answers if not succeeded(answer)), None):
-                self.judge("Over the rate", path, refusal, path.for_now)
+                self.judge("Over the rate", path, refusal, path.retryable)
                 if retry_after(refusal) is None:
                     self.verdict.check(False, f"Over the rate, {path.name}: there is no Retry-After")
                 return
         self.verdict.note(f"Over the rate, {path.name}: not reached in {sent:,} requests")
 
 
-async def run(scene: Scene, verdict: Verdict) -> None:
-    async with Agent(scene) as agent:
-        await agent.introduce()
+async def run(setup: Setup, verdict: Verdict) -> None:
+    async with Agent(setup) as agent:
+        await agent.check_access()
         trial, paths = _Trial(agent, verdict), [_REMOTE]
         for path in _OTHERS:
-            if succeeded(answer := await trial.send(path, scene.token)):
+            if succeeded(answer := await trial.send(path, setup.token)):
                 paths.append(path)
             else:
                 verdict.note(f"Not tried: {path.name}. A plain write to {path.path} got {answer.cause}")
@@ -149,13 +151,13 @@ async def run(scene: Scene, verdict: Verdict) -> None:
             await trial.contents(path)
         await trial.remote_write_only()
         for path in paths:
-            await trial.rate(path, scene.seconds / len(paths))
-        if not scene.refused_token:
+            await trial.rate(path, setup.seconds / len(paths))
+        if not setup.refused_token:
             verdict.note("An expired or suspended tenant was not tried: give --refused-token")
-        if not scene.stop_backends:
+        if not setup.stop_backends:
             verdict.note("A back end that is down was not tried: the drill stops only its own")
             return
-        token = await scene.stop_backends()
+        token = await setup.stop_backends()
         for path in paths:
             trial.judge("Back end down", path, await trial.send(path, token), _OUTAGE)
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from keepwire.tools.bench.drills.own import own_scene
-from keepwire.tools.bench.drills.scene import Drill, Scene
+from keepwire.tools.bench.drills.base import Drill, Setup
+from keepwire.tools.bench.drills.local_server import start_for
 from keepwire.tools.bench.drills.verdict import Verdict
 from keepwire.tools.bench.target import Target
 
@@ -18,14 +18,14 @@ def find(name: str) -> Drill:
 
 
 async def perform(drill: Drill, target: Target | None, given: Mapping[str, Any], verdict: Verdict) -> None:
-    """`given` holds fields of a Scene. Raises CannotRun."""
+    """`given` holds fields of a Setup. Raises CannotRun."""
     given = {"seconds": drill.seconds, "load": drill.load, **given}
     if target:
-        await drill.run(Scene(target, **given), verdict)
+        await drill.run(Setup(target, **given), verdict)
         return
-    async with own_scene(drill, given) as scene:
-        verdict.note(f"Started a server of its own on {scene.target.authority}")
-        await drill.run(scene, verdict)
+    async with start_for(drill, given) as setup:
+        verdict.note(f"Started a server of its own on {setup.target.authority}")
+        await drill.run(setup, verdict)
 
 
 async def until_stopped(

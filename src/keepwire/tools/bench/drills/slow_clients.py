@@ -1,26 +1,26 @@
 """Some clients stop reading a busy channel. Do the others wait, does memory grow, is the loss silent?"""
 
 from keepwire.tools.bench.drills import traffic
-from keepwire.tools.bench.drills.scene import Drill, Scene
+from keepwire.tools.bench.drills.base import Drill, Setup
+from keepwire.tools.bench.drills.monitor import MB, ProcessMonitor
 from keepwire.tools.bench.drills.verdict import Verdict, causes
-from keepwire.tools.bench.drills.watch import MB, Watch
 
 _FLOOD = 24 * MB  # Several times what the kernels at both ends will hold for one connection.
 _HEALTHY = 2
 
 
-async def run(scene: Scene, verdict: Verdict) -> None:
-    async with traffic.audience(scene, 1) as load, Watch(scene.pid, scene.seconds) as watch:
+async def run(setup: Setup, verdict: Verdict) -> None:
+    async with traffic.subscribed(setup, 1) as load, ProcessMonitor(setup.pid, setup.seconds) as monitor:
         (channel,) = load.channels
-        await load.grow(1, scene.load + _HEALTHY)
+        await load.grow(1, setup.load + _HEALTHY)
         stalled = list(channel.subscribers)[_HEALTHY:]
         for subscriber in stalled:
             traffic.stall(subscriber)
-        channel.subscribers.difference_update(stalled)  # Nothing waits for them, until they wake.
+        channel.subscribers.difference_update(stalled)  # So that `run` does not wait for their deliveries.
         load.size = traffic.BIG_EVENT
-        await load.run(scene.seconds, scene.seconds * load.size / _FLOOD)
+        await load.run(setup.seconds, setup.seconds * load.size / _FLOOD)
         flood = load.take()
-        verdict.no_damage(flood, scene.bearable)
+        verdict.check_clients(flood, setup.max_p99)
 
         channel.subscribers.update(subscriber for subscriber in stalled if not subscriber.ended)
         for subscriber in stalled:
@@ -36,7 +36,7 @@ async def run(scene: Scene, verdict: Verdict) -> None:
             kept < _FLOOD * 2 / 3,
             f"{kept / MB:.1f} MB were kept for each stalled client, of {sent / MB:.1f} MB sent",
         )
-        watch.judge_restarts(verdict)
+        monitor.judge_restarts(verdict)
 
 
 DRILL = Drill(run, seconds=30, load=100)

@@ -1,28 +1,28 @@
-"""A light load for a long time, with churn, slow clients and upgrades. What creeps up?"""
+"""A light load for a long time, with churn, slow clients and upgrades. Looks for leaks."""
 
 import asyncio
 import time
 
 from keepwire.tools.bench.drills import traffic
-from keepwire.tools.bench.drills.scene import Drill, Scene
+from keepwire.tools.bench.drills.base import Drill, Setup
+from keepwire.tools.bench.drills.monitor import MB, ProcessMonitor
 from keepwire.tools.bench.drills.verdict import Verdict
-from keepwire.tools.bench.drills.watch import MB, Watch
 from keepwire.tools.bench.load import Load, sleep_until
 
 _ROUND_SECONDS = 60
 
 
-async def run(scene: Scene, verdict: Verdict) -> None:
+async def run(setup: Setup, verdict: Verdict) -> None:
     async with (
-        traffic.audience(scene, scene.load) as load,
-        Load(scene.target, size=traffic.BIG_EVENT, timeout=scene.timeout) as slow,
-        Watch(scene.pid, scene.seconds) as watch,
+        traffic.subscribed(setup, setup.load) as load,
+        Load(setup.target, size=traffic.BIG_EVENT, timeout=setup.timeout) as slow,
+        ProcessMonitor(setup.pid, setup.seconds) as monitor,
     ):
-        soak = _Soak(scene, verdict, load, slow, watch)
+        soak = _Soak(setup, verdict, load, slow, monitor)
         try:
-            async with traffic.meanwhile(
+            async with traffic.in_background(
                 traffic.publish(load, min(1, soak.round_seconds / 4)),
-                traffic.churn(load, rate=max(5, scene.load / 100)),
+                traffic.churn(load, rate=max(5, setup.load / 100)),
                 soak.keep_one_stalled(),
             ):
                 await soak.run_rounds()
@@ -32,26 +32,28 @@ async def run(scene: Scene, verdict: Verdict) -> None:
 
 
 class _Soak:
-    def __init__(self, scene: Scene, verdict: Verdict, load: Load, slow: Load, watch: Watch) -> None:
-        self.scene, self.verdict, self.load, self.slow, self.watch = scene, verdict, load, slow, watch
-        self.round_seconds = min(_ROUND_SECONDS, scene.seconds / 2)
+    def __init__(
+        self, setup: Setup, verdict: Verdict, load: Load, slow: Load, monitor: ProcessMonitor
+    ) -> None:
+        self.setup, self.verdict, self.load, self.slow, self.monitor = setup, verdict, load, slow, monitor
+        self.round_seconds = min(_ROUND_SECONDS, setup.seconds / 2)
         self.upgrades = self.failed_upgrades = 0
 
     async def run_rounds(self) -> None:
         start = time.monotonic()
-        end = start + self.scene.seconds
+        end = start + self.setup.seconds
         while (now := time.monotonic()) < end - self.round_seconds / 2:
             await asyncio.sleep(self.round_seconds / 2)
-            if self.scene.command:
-                await self._upgrade(self.scene.command)
+            if self.setup.command:
+                await self._upgrade(self.setup.command)
             await sleep_until(min(end, now + self.round_seconds))
             await self.load.settle()
-            await traffic.fill(self.load, self.scene.load)
+            await traffic.fill(self.load, self.setup.load)
             self._report(time.monotonic() - start)
         await sleep_until(end)
 
     async def keep_one_stalled(self) -> None:
-        """Long enough to fill the kernel's buffers and be cut off, and out of step with the upgrades."""
+        """Each client stalls long enough to be disconnected. The period differs from that of the upgrades."""
         channel = self.slow.add_channel()
         while True:
             subscriber = await self.slow.subscribe(channel)
@@ -63,19 +65,19 @@ class _Soak:
 
     def judge(self) -> None:
         verdict, slow = self.verdict, self.slow.take()
-        verdict.no_damage(self.load.take())
+        verdict.check_clients(self.load.take())
         verdict.note(f"{slow.connected:,} clients stalled, and the server cut off {slow.failed('dropped'):,}")
         verdict.none_failed(slow, "delivery", "deliveries to stalled clients went wrong")
         verdict.none_failed(slow, "publish", "publishes to stalled clients failed")
-        if self.scene.command:
+        if self.setup.command:
             verdict.check(
                 not self.failed_upgrades, f"{self.failed_upgrades} of {self.upgrades} upgrades failed"
             )
-        self.watch.judge_restarts(verdict)
-        self.watch.judge_trends(verdict)
+        self.monitor.judge_restarts(verdict)
+        self.monitor.judge_trends(verdict)
 
     async def _upgrade(self, command: str) -> None:
-        with self.watch.upgrade():
+        with self.monitor.upgrade():
             failure = await traffic.run_command(command)
         self.upgrades += 1
         if failure:
@@ -83,16 +85,15 @@ class _Soak:
             self.verdict.note(f"Upgrade {self.upgrades} failed: {failure}")
 
     def _report(self, elapsed: float) -> None:
-        tally, watch = self.load.tally, self.watch
+        tally, monitor = self.load.tally, self.monitor
         line = (
             f"{elapsed:6.0f} s: {self.load.active:,} connections, {tally.received:,} deliveries, "
             f"{tally.failures.total():,} failures, {self.upgrades} upgrades"
         )
-        if watch.samples:
-            usage = watch.samples[-1].usage
-            line += (
-                f", {usage.memory / MB:,.0f} MB, {usage.descriptors:,} descriptors, {watch.restarts} restarts"
-            )
+        if monitor.samples:
+            usage = monitor.samples[-1].usage
+            line += f", {usage.memory / MB:,.0f} MB, {usage.descriptors:,} descriptors"
+            line += f", {monitor.restarts} restarts"
         self.verdict.note(line)
 
 

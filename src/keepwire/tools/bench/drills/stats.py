@@ -1,4 +1,4 @@
-"""Polls the statistics routes while clients come and go. Do they hang, lie, or hold up deliveries?"""
+"""Polls the statistics routes while clients come and go. They must not hang, miscount or delay events."""
 
 import asyncio
 import json
@@ -8,8 +8,8 @@ from functools import partial
 
 from keepwire.tools.bench.api import Answer
 from keepwire.tools.bench.drills import traffic
+from keepwire.tools.bench.drills.base import CannotRun, Drill, Setup
 from keepwire.tools.bench.drills.calls import Calls, Http, excerpt, succeeded
-from keepwire.tools.bench.drills.scene import CannotRun, Drill, Scene
 from keepwire.tools.bench.drills.verdict import Verdict
 from keepwire.tools.bench.load import Load
 
@@ -44,7 +44,7 @@ class _Route:
             await self.poll()
             await asyncio.sleep(_PAUSE)
 
-    async def wait_for_calm(self, seconds: float) -> None:
+    async def wait_for_baseline(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         await self.poll()
         while self.latest > self.before and time.monotonic() < deadline:
@@ -52,37 +52,37 @@ class _Route:
             await self.poll()
 
 
-async def run(scene: Scene, verdict: Verdict) -> None:
+async def run(setup: Setup, verdict: Verdict) -> None:
     async with (
-        traffic.audience(scene, scene.load) as load,
-        Load(scene.target, timeout=scene.timeout) as visitors,
-        Http(scene.timeout) as http,
+        traffic.subscribed(setup, setup.load) as load,
+        Load(setup.target, timeout=setup.timeout) as visitors,
+        Http(setup.timeout) as http,
     ):
-        routes = await _find_routes(scene, load, http, verdict)
+        routes = await _find_routes(setup, load, http, verdict)
         held = {"connections": load.active, "channels": sum(bool(each.subscribers) for each in load.channels)}
-        rate = max(20, scene.load // 10)
-        for _ in range(rate):  # So few visit each that channels are made and removed too.
+        rate = max(20, setup.load // 10)
+        for _ in range(rate):  # About one visitor a channel, so that channels are created and removed too.
             visitors.add_channel()
         pollers = [route.keep_polling() for route in routes for _ in range(_POLLERS)]
-        async with traffic.meanwhile(traffic.churn(visitors, rate), *pollers):
-            await load.run(scene.seconds, min(1, scene.seconds))
-        await asyncio.gather(*(route.wait_for_calm(scene.timeout) for route in routes))
+        async with traffic.in_background(traffic.churn(visitors, rate), *pollers):
+            await load.run(setup.seconds, min(1, setup.seconds))
+        await asyncio.gather(*(route.wait_for_baseline(setup.timeout) for route in routes))
         for route in routes:
-            _judge(route, held.get(route.unit, 0), scene, verdict)
+            _judge(route, held.get(route.unit, 0), setup, verdict)
         verdict.none_failed(visitors.tally, "connect", f"visitors failed, of {visitors.tally.connected:,}")
-        verdict.no_damage(load.take(), scene.bearable)
+        verdict.check_clients(load.take(), setup.max_p99)
 
 
-async def _find_routes(scene: Scene, load: Load, http: Http, verdict: Verdict) -> list[_Route]:
+async def _find_routes(setup: Setup, load: Load, http: Http, verdict: Verdict) -> list[_Route]:
     routes = []
     for path in ("channels", "connections", "stats"):
-        route = _Route(f"/apps/{scene.target.app_id}/{path}", partial(load.api.request, "GET", path))
+        route = _Route(f"/apps/{setup.target.app_id}/{path}", partial(load.api.request, "GET", path))
         if (await route.begin()).status == 404:
             verdict.note(f"{route.name} is not served")
         else:
             routes.append(route)
-    if scene.stats_url:
-        routes.append(_Route("--stats-url", partial(http.request, scene.stats_url, scene.token)))
+    if setup.stats_url:
+        routes.append(_Route("--stats-url", partial(http.request, setup.stats_url, setup.token)))
         answer = await routes[-1].begin()
         if 300 <= answer.status < 500 or answer.error not in ("", "timeout"):
             raise CannotRun(f"--stats-url failed: {answer.cause} ({excerpt(answer)})")
@@ -91,8 +91,8 @@ async def _find_routes(scene: Scene, load: Load, http: Http, verdict: Verdict) -
     return routes
 
 
-def _judge(route: _Route, held: int, scene: Scene, verdict: Verdict) -> None:
-    verdict.check(route.calls.went_well(scene.bearable), f"{route.name}: {route.calls}")
+def _judge(route: _Route, held: int, setup: Setup, verdict: Verdict) -> None:
+    verdict.check(route.calls.went_well(setup.max_p99), f"{route.name}: {route.calls}")
     if route.unit:
         verdict.check(
             route.lowest >= held and route.latest <= route.before and not route.unreadable,

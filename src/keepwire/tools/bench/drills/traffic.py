@@ -11,12 +11,12 @@ from contextlib import asynccontextmanager, suppress
 from tempfile import TemporaryFile
 from typing import Any
 
+from keepwire.system.sockets import raise_descriptor_limit
+from keepwire.tools.bench.drills.base import CannotRun, Setup
 from keepwire.tools.bench.drills.calls import excerpt
-from keepwire.tools.bench.drills.scene import CannotRun, Scene
 from keepwire.tools.bench.drills.verdict import causes
 from keepwire.tools.bench.load import Load, sleep_until
 from keepwire.tools.bench.subscriber import Subscriber
-from keepwire.tools.bench.target import raise_descriptor_limit
 
 BIG_EVENT = 9000  # Pusher allows 10 KB.
 SMALL_EVENT = b'{"name":"drill","channels":["drill"],"data":"{}"}'
@@ -25,15 +25,15 @@ _COMMAND_SECONDS = 300
 
 
 @asynccontextmanager
-async def audience(scene: Scene, connections: int) -> AsyncIterator[Load]:
-    """That many subscribers, spread over a few channels."""
-    if (limit := raise_descriptor_limit()) < scene.load * 1.5 + 100:
+async def subscribed(setup: Setup, connections: int) -> AsyncIterator[Load]:
+    """A Load with that many subscribers, spread over a few channels."""
+    if (limit := raise_descriptor_limit()) < setup.load * 1.5 + 100:
         raise CannotRun(f"this process may open {limit:,} files; raise `ulimit -Hn` or lower --load")
-    async with Load(scene.target, timeout=scene.timeout) as load:
+    async with Load(setup.target, timeout=setup.timeout) as load:
         await fill(load, connections)
         if not load.active:
             raise CannotRun(f"no client could subscribe{causes(load.tally, 'connect')}")
-        # A mistyped id or secret is no fault of the server, and must not take a day to show.
+        # Report a mistyped id or secret now, and not as the server's fault at the end of a long run.
         if (answer := await load.api.request("POST", "events", SMALL_EVENT)).status in (401, 403, 404):
             raise CannotRun(f"a single publish failed: {answer.cause} ({excerpt(answer)})")
         yield load
@@ -47,8 +47,8 @@ async def fill(load: Load, connections: int) -> None:
 
 
 @asynccontextmanager
-async def meanwhile(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Runs endless work beside the block."""
+async def in_background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs the coroutines as tasks while the block runs, and cancels them when it ends."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
         yield
@@ -78,12 +78,12 @@ async def churn(load: Load, rate: float, stay: float = 1) -> None:
     async with asyncio.TaskGroup() as visits:
         while True:
             visits.create_task(visit())
-            due = max(due + 1 / rate, time.monotonic() - 1)  # It makes up for a second at most.
+            due = max(due + 1 / rate, time.monotonic() - 1)  # When behind, catch up by a second at most.
             await sleep_until(due)
 
 
 def stall(subscriber: Subscriber) -> None:
-    """It stops reading. A small buffer leaves the backlog with the server, and not in our kernel."""
+    """Stops reading. The receive buffer is made small, so that unread events pile up in the server."""
     if not subscriber.ended:
         subscriber.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
         subscriber.transport.pause_reading()
@@ -96,7 +96,7 @@ def wake(subscriber: Subscriber) -> None:
 
 async def run_command(command: str) -> str | None:
     """Runs the user's shell command. Returns how it failed, if it did."""
-    # Not a pipe: a server that the command starts would hold it open.
+    # A file, because a server that the command starts would inherit a pipe and keep it open.
     with TemporaryFile() as output:
         process = await asyncio.create_subprocess_shell(
             command, stdin=asyncio.subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True

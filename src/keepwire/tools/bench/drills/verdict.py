@@ -25,14 +25,14 @@ class Verdict:
     def none_failed(self, tally: Tally, stage: Stage, what: str) -> None:
         self.check(not tally.failed(stage), f"{tally.failed(stage):,} {what}{causes(tally, stage)}")
 
-    def no_damage(self, tally: Tally, bearable: float = math.inf) -> None:
+    def check_clients(self, tally: Tally, max_p99: float = math.inf) -> None:
         """Clients that behave well must notice nothing, and their p99 must be within `bearable` seconds."""
         self.none_failed(tally, "connect", f"connects failed, and {tally.connected:,} succeeded")
         self.none_failed(tally, "dropped", "connections were closed")
         self.none_failed(tally, "publish", f"publishes failed, and {tally.published:,} were accepted")
         self.none_failed(tally, "delivery", "deliveries went wrong")
         p99 = tally.latency.ms(99)
-        in_time = p99 is not None and p99 <= bearable * 1000
+        in_time = p99 is not None and p99 <= max_p99 * 1000
         self.check(in_time, f"{tally.received:,} deliveries arrived{delays(tally)}")
         if tally.strain:
             self.note(f"The times may be the tester's own: {tally.strain}")
@@ -42,7 +42,7 @@ class Verdict:
 
 
 def printable(text: str) -> str:
-    """A server's answers are quoted, and must not steer the terminal."""
+    """Removes control characters, since the text may quote a server's answer."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 

@@ -21,11 +21,11 @@ from keepwire.tools.bench.target import Target
 _POLL = 0.25
 
 
-class FleetError(Exception):
+class LoadProcessError(Exception):
     pass
 
 
-class Fleet:
+class LoadPool:
     """`grow` and `run` are those of Load. Several times a second they yield what was newly counted."""
 
     def __init__(self, target: Target, processes: int = 1, **options: Any) -> None:
@@ -36,7 +36,7 @@ class Fleet:
         for _ in range(processes):
             ours, theirs = context.Pipe()
             process = context.Process(target=_work, args=(theirs, target, options), daemon=True)
-            _start_deaf(process)
+            _start_without_sigint(process)
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
@@ -58,19 +58,19 @@ class Fleet:
     def run(self, seconds: float, interval: float) -> Iterator[Tally]:
         return self._follow([("run", seconds, interval)] * len(self._pipes))
 
-    def _follow(self, orders: list[Any]) -> Iterator[Tally]:
+    def _follow(self, commands: list[Any]) -> Iterator[Tally]:
         while True:
             try:
-                for pipe, order in zip(self._pipes, orders, strict=True):
-                    pipe.send(order)
+                for pipe, command in zip(self._pipes, commands, strict=True):
+                    pipe.send(command)
                 tallies, active, busy = zip(*(pipe.recv() for pipe in self._pipes), strict=True)
             except (EOFError, OSError):
-                raise FleetError("a load process ended unexpectedly") from None
+                raise LoadProcessError("a load process ended unexpectedly") from None
             self.active = sum(active)
             yield total(tallies)
             if not any(busy):
                 return
-            orders = [None] * len(orders)
+            commands = [None] * len(commands)
             time.sleep(_POLL)
 
 
@@ -81,9 +81,9 @@ def total(tallies: Iterable[Tally]) -> Tally:
     return result
 
 
-def _start_deaf(process: BaseProcess) -> None:
-    """It never sees Ctrl-C, even while it starts. The parent decides, and reports what there is."""
-    resource_tracker.ensure_running()  # Its own start would unblock the signal.
+def _start_without_sigint(process: BaseProcess) -> None:
+    """Starts it with SIGINT blocked, so that the parent alone handles Ctrl-C and reports partial results."""
+    resource_tracker.ensure_running()  # Start it first: starting it unblocks SIGINT.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         process.start()
@@ -93,10 +93,10 @@ def _start_deaf(process: BaseProcess) -> None:
 
 def _work(pipe: Connection, target: Target, options: dict[str, Any]) -> None:
     with suppress(EOFError, ConnectionError):
-        uvloop.run(_obey(pipe, target, options))
+        uvloop.run(_run_commands(pipe, target, options))
 
 
-async def _obey(pipe: Connection, target: Target, options: dict[str, Any]) -> None:
+async def _run_commands(pipe: Connection, target: Target, options: dict[str, Any]) -> None:
     asked = asyncio.Event()
     asyncio.get_running_loop().add_reader(pipe.fileno(), asked.set)
     async with Load(target, **options) as load:
@@ -104,9 +104,9 @@ async def _obey(pipe: Connection, target: Target, options: dict[str, Any]) -> No
             asked.clear()
             if not pipe.poll():
                 continue
-            if order := pipe.recv():
+            if command := pipe.recv():
                 gc.freeze()  # A collection that walked every connection would show as the server's latency.
-                task = asyncio.create_task(getattr(load, order[0])(*order[1:]))
+                task = asyncio.create_task(getattr(load, command[0])(*command[1:]))
             if task.done():
                 task.result()
             pipe.send((load.take(), load.active, not task.done()))

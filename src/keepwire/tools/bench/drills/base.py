@@ -14,7 +14,7 @@ class CannotRun(Exception):
 
 
 @dataclass(frozen=True)
-class Scene:
+class Setup:
     target: Target
     seconds: float
     load: int
@@ -26,22 +26,24 @@ class Scene:
     token: str | None = field(default=None, repr=False)
     read_token: str | None = field(default=None, repr=False)
     refused_token: str | None = field(default=None, repr=False)
-    # Only a server of its own has these two.
+    # These two are set only when the drill started the server.
     realtime: Target | None = None  # The public port beside the intake.
-    stop_backends: Callable[[], Awaitable[str]] | None = None  # Returns a write token whose rate is unspent.
+    stop_backends: Callable[[], Awaitable[str]] | None = None  # Returns a write token not used so far.
 
     @property
-    def bearable(self) -> float:
-        """The p99, in seconds, beyond which a bystander has suffered."""
+    def max_p99(self) -> float:
+        """The highest p99 latency, in seconds, that a well-behaved client may see."""
         return self.timeout / 10
 
 
 @dataclass(frozen=True)
 class Drill:
-    run: Callable[[Scene, Verdict], Awaitable[None]]
+    run: Callable[[Setup, Verdict], Awaitable[None]]
     seconds: float
     load: int
-    needs: tuple[str, ...] = ()  # Fields of the Scene.
-    # What it tries. The last two are reached through the intake, and differ in which process is watched.
+    needs: tuple[str, ...] = ()  # The fields of the Setup that it requires.
+    # What it tests. "intake" and "backend" both send to the intake, but monitor different processes.
     subject: Literal["realtime", "intake", "backend"] = "realtime"
-    app: Mapping[str, Any] = field(default_factory=dict)  # Its app's settings, on a server of its own.
+    app: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # The app's settings, if the drill starts the server.

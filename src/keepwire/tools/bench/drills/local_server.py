@@ -21,7 +21,7 @@ from aiohttp import web
 
 from keepwire.limits.rate import Rate
 from keepwire.system.control import ask
-from keepwire.tools.bench.drills.scene import CannotRun, Drill, Scene
+from keepwire.tools.bench.drills.base import CannotRun, Drill, Setup
 from keepwire.tools.bench.target import Target
 
 T = TypeVar("T")
@@ -31,33 +31,33 @@ _START_SECONDS = 120
 
 
 @asynccontextmanager
-async def own_scene(drill: Drill, given: Mapping[str, Any]) -> AsyncIterator[Scene]:
+async def start_for(drill: Drill, given: Mapping[str, Any]) -> AsyncIterator[Setup]:
     app = {"id": "drill", "key": "drill", "secret": secrets.token_hex(), **drill.app}
     with TemporaryDirectory(prefix="keepwire-drill-") as name:
         start = _realtime if drill.subject == "realtime" else _telemetry
-        async with start(drill, Path(name), app, given) as scene:
-            yield scene
+        async with start(drill, Path(name), app, given) as setup:
+            yield setup
 
 
 @asynccontextmanager
 async def _realtime(
     drill: Drill, folder: Path, app: dict[str, Any], given: Mapping[str, Any]
-) -> AsyncIterator[Scene]:
+) -> AsyncIterator[Setup]:
     own: dict[str, Any] = {"command": shlex.join([*_KEEPWIRE, "upgrade", "--data-dir", str(folder / "data")])}
     if "rate" in drill.needs:
         own["rate"] = given.get("rate", Rate(100, 1))
         app["publish_rate"] = str(own["rate"])
     admin_token = secrets.token_hex()
     async with _keepwire(folder, {"apps": [app], "admin_token": admin_token}) as status:
-        if "rate" not in drill.needs:  # To the limiter drill, a token means an intake.
+        if "rate" not in drill.needs:  # Given a token, the limiter drill would test the intake instead.
             own |= {"stats_url": f"http://{status['addresses']['console'][0]}/stats", "token": admin_token}
-        yield Scene(_target(status, "public", app), pid=status["pid"], **{**own, **given})
+        yield Setup(_target(status, "public", app), pid=status["pid"], **{**own, **given})
 
 
 @asynccontextmanager
 async def _telemetry(
     drill: Drill, folder: Path, app: dict[str, Any], given: Mapping[str, Any]
-) -> AsyncIterator[Scene]:
+) -> AsyncIterator[Setup]:
     token, spare_token, read_token, refused_token = (secrets.token_hex() for _ in range(4))
     app |= {"intake_tokens": [token, spare_token], "read_tokens": [read_token]}
     expired = {"id": "expired", "key": "expired", "secret": secrets.token_hex(), "account": "expired"}
@@ -77,7 +77,7 @@ async def _telemetry(
             return spare_token
 
         async with _keepwire(folder, settings) as status:
-            yield Scene(
+            yield Setup(
                 _target(status, "intake", app),
                 pid=backend.pid if drill.subject == "backend" else status["pid"],
                 token=token,
@@ -148,7 +148,7 @@ async def _keepwire(folder: Path, settings: Mapping[str, Any]) -> AsyncIterator[
 
 @contextmanager
 def _running(command: Sequence[str], log: Path) -> Iterator["subprocess.Popen[bytes]"]:
-    # The user's variables could lead it to their own Redis, database or data folder.
+    # The user's variables could point the server at their real Redis, database or data folder.
     env = {name: value for name, value in os.environ.items() if not name.startswith("KEEPWIRE_")}
     env.pop("NOTIFY_SOCKET", None)
     with log.open("ab") as output:
@@ -158,12 +158,12 @@ def _running(command: Sequence[str], log: Path) -> Iterator["subprocess.Popen[by
     try:
         yield process
     finally:
-        family = []
-        if process.returncode is None:  # Once it has been waited for, its id may be another's.
+        tree = []
+        if process.returncode is None:  # Once it has been reaped, its pid may be reused.
             with suppress(psutil.Error, ProcessLookupError):
-                family = psutil.Process(process.pid).children(recursive=True)
+                tree = psutil.Process(process.pid).children(recursive=True)
                 os.killpg(process.pid, signal.SIGKILL)
-        for member in family:
+        for member in tree:
             with suppress(psutil.Error):
                 member.kill()
         process.wait()

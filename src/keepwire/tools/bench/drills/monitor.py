@@ -23,8 +23,8 @@ class Sample(NamedTuple):
     usage: Usage
 
 
-class Watch:
-    """Without a pid it sees nothing, and says so."""
+class ProcessMonitor:
+    """Samples in the background. Without a pid it takes no samples, and notes that in the verdict."""
 
     def __init__(self, pid: int | None, seconds: float) -> None:
         self.pid = pid
@@ -32,15 +32,15 @@ class Watch:
         self.restarts = 0
         self._interval = max(0.1, min(seconds / 200, 5), seconds / _MAX_SAMPLES)
         self._seen: set[Any] = set()
-        self._lasting: set[Any] = set()  # Seen twice, so not a helper that comes and goes.
+        self._long_lived: set[Any] = set()  # Seen in two samples. A short-lived child is no restart.
         self._retiring: set[Any] = set()
         self._retired_by = 0.0
         self._upgrading = False
 
     async def __aenter__(self) -> Self:
-        self.look()
-        self._lasting = self._seen
-        self._task = asyncio.create_task(self._keep_looking())
+        self.sample()
+        self._long_lived = self._seen
+        self._task = asyncio.create_task(self._keep_sampling())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -52,8 +52,8 @@ class Watch:
 
     @contextmanager
     def upgrade(self) -> Iterator[None]:
-        """The processes of this moment may end without that being a restart."""
-        self.look()
+        """Wraps an upgrade: the processes that it replaces may exit without counting as restarts."""
+        self.sample()
         self._upgrading = True
         try:
             yield
@@ -61,20 +61,20 @@ class Watch:
             self._upgrading = False
             self._retiring, self._retired_by = self._seen, time.monotonic() + _RETIRING_SECONDS
 
-    def look(self) -> None:
+    def sample(self) -> None:
         if self.pid is None or self._upgrading:
             return
-        now, family = time.monotonic(), _family(self.pid)
+        now, tree = time.monotonic(), _process_tree(self.pid)
         if now > self._retired_by:
             self._retiring = set()
-        self.restarts += len(self._lasting - family - self._retiring)
-        self._lasting, self._seen = family & self._seen, family
-        two_generations = self._retiring and len(family) > len(self._retiring)
-        if family and not two_generations and (usage := usage_of(self.pid)):
+        self.restarts += len(self._long_lived - tree - self._retiring)
+        self._long_lived, self._seen = tree & self._seen, tree
+        two_generations = self._retiring and len(tree) > len(self._retiring)
+        if tree and not two_generations and (usage := usage_of(self.pid)):
             self.samples.append(Sample(now, usage))
 
     def judge_restarts(self, verdict: Verdict) -> None:
-        self.look()
+        self.sample()
         if self.pid is None:
             verdict.note("Memory and restarts were not watched: give --pid")
             return
@@ -107,10 +107,10 @@ class Watch:
                 not keeps_rising(steps, slack), f"{name}, by quarter: {listing} ({slope:+,.0f} an hour)"
             )
 
-    async def _keep_looking(self) -> None:
+    async def _keep_sampling(self) -> None:
         while True:
             await asyncio.sleep(self._interval)
-            self.look()
+            self.sample()
 
 
 def quarters(values: Sequence[float]) -> list[float]:
@@ -123,12 +123,12 @@ def keeps_rising(steps: Sequence[float], slack: float) -> bool:
     return growth > max(slack, steps[0] / 20) and all(b - a > growth / 10 for a, b in pairwise(steps))
 
 
-def _family(pid: int) -> set[Any]:
-    family = set()
+def _process_tree(pid: int) -> set[Any]:
+    tree = set()
     with suppress(psutil.Error):
         root = psutil.Process(pid)
         for process in (root, *root.children(recursive=True)):
             with suppress(psutil.Error):
                 if process.status() != psutil.STATUS_ZOMBIE:
-                    family.add(process)
-    return family
+                    tree.add(process)
+    return tree

@@ -78,6 +78,8 @@ class AppPolicy:
         quota.connections += self.connections - self.elsewhere
         self.settings, self.quota, self.stored = app, quota, stored
         plan, account = quota.plan, quota.account.name if quota.account else ""
+        # Whose share of the worker's time and memory the app uses.
+        self.owner = f"account:{account}" if account else f"app:{app.id}"
         self.blocks = "block" in (app.when_slow, *(rule.when_slow for rule in app.channels))
         self.history_size = min(app.max_history_size, plan.max_history_size or app.max_history_size)
         most = sys.maxsize if plan.max_history is None else plan.max_history

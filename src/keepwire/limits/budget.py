@@ -1,0 +1,43 @@
+"""An amount that several owners share: bytes, keys or descriptors.
+
+Whoever holds most is the one who gives way. Where something can be taken back, take it from `largest`
+while the budget is `over`. Where it cannot, ask `admits` first.
+"""
+
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Owner = TypeVar("Owner", bound=Hashable)
+# An owner may hold this many times what it leaves free: 8/9 of the budget alone, 8/17 each of two.
+_HELD_TO_FREE = 8
+
+
+class Budget(Generic[Owner]):
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self.held: dict[Owner, int] = {}  # Only those who hold anything.
+
+    @property
+    def over(self) -> bool:
+        return self.used > self.limit
+
+    def add(self, owner: Owner, amount: int) -> None:
+        """A negative amount gives back."""
+        self.used += amount
+        if total := self.held.get(owner, 0) + amount:
+            self.held[owner] = total
+        else:
+            self.held.pop(owner, None)
+
+    def admits(self, owner: Owner, amount: int) -> bool:
+        """Those who hold much are refused while there is still room for those who hold little.
+
+        An empty budget admits anything, so that one item larger than the limit is not refused for ever.
+        """
+        free = self.limit - self.used - amount
+        return not self.used or self.held.get(owner, 0) <= _HELD_TO_FREE * free
+
+    def largest(self) -> Owner:
+        """Looks at every owner, so take back a good amount for each call."""
+        return max(self.held, key=self.held.__getitem__)

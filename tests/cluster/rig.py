@@ -123,7 +123,7 @@ class Cluster(ExitStack):
         self.redis.start()
 
     async def heal(self):
-        """Ends every fault, and waits until each worker has one living name and nobody is left to bury."""
+        """Ends every fault, and waits until each worker has one living name and nobody is left to reap."""
         for node in tuple(self._frozen):
             self.thaw(node)
         for link in self.links:

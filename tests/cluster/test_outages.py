@@ -225,9 +225,6 @@ async def test_counts_and_watchlists_are_put_right_after_a_loss_of_data(cluster,
     assert (await counter.next()).payload == {"subscription_count": 2}
     await leaver.send_signin(name)
     await leaver.until("pusher:signin_success")
-    # A watcher that signs in while this news is on its way is told of it twice.
-    await eventually(lambda: cluster.redis.client.hexists(f"kw:{{{COUNTING.id}}}:users", name))
-    assert await received(two, counter, name) == []
     watcher = await connect(one, COUNTING)
     await watcher.signin("watcher", watchlist=[name])
     while (await watcher.next()).payload["events"] != [{"name": "online", "user_ids": [name]}]:

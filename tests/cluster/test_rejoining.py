@@ -6,6 +6,7 @@ import pytest
 
 from keepwire.broker.redis.names import APP_SCRIPT, NODES_SCRIPT
 from tests.cluster.rig import COUNTING, GAP, changes, cut_off, received, until_ready
+from tests.support.server import APP
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -81,7 +82,7 @@ async def test_nodes_load_their_scripts_again(cluster, join, name):
     await client.expect("e")
 
 
-async def test_a_node_with_much_to_state_renews_its_lease_on_the_way(cluster, connect, name):
+async def test_a_node_with_much_to_register_renews_its_lease_on_the_way(cluster, connect, name):
     """A Redis that hears from many such nodes at once may need longer than a lease for each."""
     node, link, names = cluster.nodes[0], cluster.links[0], cluster.names()
 
@@ -95,4 +96,36 @@ async def test_a_node_with_much_to_state_renews_its_lease_on_the_way(cluster, co
     link.cut()
     await eventually(lambda: cluster.names() - names)
     await until_ready(node)
-    assert any(b"\r\nrenew\r\n" in between for between in link.uploaded.split(b"\r\nstate\r\n")[1:-1])
+    assert any(b"\r\nrenew\r\n" in between for between in link.uploaded.split(b"\r\nregister\r\n")[1:-1])
+
+
+@pytest.mark.parametrize("waiting", ["nothing", "a join", "a sign-in"])
+async def test_a_watcher_hears_each_change_once_whatever_waited_for_redis(cluster, connect, name, waiting):
+    (one, two), comer, goer = cluster.nodes, f"comer-{name}", f"goer-{name}"
+    leaver, watcher, late = await connect(two), await connect(one), await connect(one)
+    await leaver.signin(goer)
+    await eventually(lambda: cluster.redis.client.hexists(f"kw:{{{APP.id}}}:users", goer))
+    await watcher.signin("watcher", watchlist=[comer, goer])
+    assert statuses([await watcher.next()]) == [f"{comer} offline", f"{goer} online"]
+    await cut_off(cluster, 0)
+    await leaver.close()
+    await (await connect(two)).signin(comer)
+    await eventually(lambda: not cluster.redis.client.hexists(f"kw:{{{APP.id}}}:users", goer))
+    if waiting == "a join":
+        await watcher.send("pusher:subscribe", {"channel": name})
+    elif waiting == "a sign-in":
+        await late.send_signin("late", watchlist=[comer, goer])
+    cluster.links[0].resume()
+    await until_ready(one)
+
+    for client in (watcher, late) if waiting == "a sign-in" else (watcher,):
+        await client.send("pusher:subscribe", {"channel": f"end-{name}"})
+        heard = [await client.next()]
+        while heard[-1].channel != f"end-{name}":
+            heard.append(await client.next())
+        assert statuses(heard) == [f"{comer} online", f"{goer} offline"]
+
+
+def statuses(messages):
+    events = [each for m in messages if m.event.endswith("watchlist_events") for each in m.payload["events"]]
+    return sorted(f"{user} {event['name']}" for event in events for user in event["user_ids"])

@@ -163,7 +163,7 @@ async def test_a_later_releases_node_can_be_buried_though_it_holds_unknown_thing
     assert cluster.names() == names
 
 
-async def test_an_app_that_moves_to_another_account_takes_its_seats_along(cluster, connect):
+async def test_an_app_that_moves_to_another_account_takes_its_connections_along(cluster, connect):
     (one, two), apps = cluster.nodes, cluster.nodes[0].config["apps"]
     for _ in range(10):
         await connect(one, SHOP)

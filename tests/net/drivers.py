@@ -3,9 +3,10 @@
 from itertools import pairwise
 from types import SimpleNamespace
 
-from keepwire.net.http_connection import HttpConnection
+from keepwire.net import frames
+from keepwire.net.http_link import HttpLink
+from keepwire.net.inbox import InboxBudget
 from keepwire.net.websocket import WebSocket
-from keepwire.net.wheel import Wheel
 from keepwire.settings.server import Settings
 
 SETTINGS = Settings()
@@ -17,50 +18,72 @@ def split(wire, cuts):
     return [wire[start:end] for start, end in pairwise(edges)]
 
 
+def _ignore(*_):
+    pass
+
+
 class _Recorder:
+    """Stands on both sides of a parser: as its stream, and as the receiver or router above it."""
+
+    address, outbox, closing, reading = "test", None, False, True
+    set_timer = set_reading = discard_queued = _ignore
+
     def __init__(self):
-        reactor = SimpleNamespace(settings=SETTINGS, now=1.0, wheel=Wheel(1.0), inbox_reserved=0)
-        reactor.answers, reactor.half_read, reactor.half_read_size = {}, {}, 0
-        reactor.soon = lambda callback: None
-        super().__init__(reactor, 1, -1, "test")
+        fanout = SimpleNamespace(replies={}, reply=_ignore)
+        self.table = SimpleNamespace(
+            settings=SETTINGS,
+            scheduler=SimpleNamespace(now=1.0, fanout=fanout, soon=_ignore),
+            unfinished_requests=InboxBudget(SETTINGS.inbox_budget),
+            unfinished_messages=InboxBudget(SETTINGS.inbox_budget),
+        )
         self.seen = []
+
+    def finish(self):
+        self.closing = True
 
     @classmethod
     def read(cls, pieces):
         self = cls()
         for piece in pieces:
             if not self.closing:
-                self.on_data(piece)
+                self.handler.on_data(piece)
         return self.seen
 
 
-class FrameRecorder(_Recorder, WebSocket):
+class FrameRecorder(_Recorder):
     """Sees ("text" | "binary", payload), ("sent", frame) and ("close", code)."""
+
+    on_error = _ignore
+
+    def __init__(self):
+        super().__init__()
+        WebSocket(self).receiver = self
 
     def on_message(self, payload, is_text):
         self.seen.append(("text" if is_text else "binary", payload))
 
-    def write(self, frame):
-        self.seen.append(("sent", frame))
+    def on_heartbeat(self):
+        return True
 
-    def close(self, code, reason, last_frame=b""):
-        self.seen.append(("close", code))
-        self.closing = True
+    def write_ahead(self, frame):
+        is_close = frame[0] & 0x0F == frames.CLOSE
+        self.seen.append(("close", int.from_bytes(frame[2:4])) if is_close else ("sent", frame))
 
 
-class RequestRecorder(_Recorder, HttpConnection):
+class RequestRecorder(_Recorder):
     """Sees (method, target, headers, body) for each request, and the status of a refusal."""
 
-    def body_limit(self, head, target):
+    def __init__(self):
+        super().__init__()
+        HttpLink(self, self)
+
+    def body_limit(self, request):
         return BODY_LIMIT
 
-    def on_request(self, head, target, body):
-        self.seen.append((head.method, target, head.headers, body))
-        self.handling = None
+    def route(self, request, respond):
+        self.seen.append((request.head.method, request.target, request.head.headers, request.body))
+        self.handler.handling = None
 
-    def on_refusal(self, error):
+    def count_refusal(self, error, request, peer):
         self.seen.append(error.status)
         self.closing = True
-
-    def _send(self, response):
-        pass

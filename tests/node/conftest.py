@@ -1,7 +1,10 @@
+from contextlib import AsyncExitStack
+
 import pytest
 
 from tests.node.faults import Faults
 from tests.support.server import Server
+from tests.support.worker import APP, Visible, node_in
 
 pytest.register_assert_rewrite("tests.node.crowd")
 
@@ -22,6 +25,22 @@ async def server(default_server, connect, name):
     await default_server.api().publish(f"bystander-{name}", "still-served")
     await bystander.expect("still-served")
     assert "Traceback" not in default_server.logs[offset:], default_server.logs[offset:]
+
+
+@pytest.fixture
+async def start(tmp_path):
+    """`await start(app, **settings)` gives a worker in this process. Calling it again restarts it."""
+    async with AsyncExitStack() as stack:
+
+        async def start(app=None, **settings):
+            await stack.aclose()
+            node = await stack.enter_async_context(
+                node_in(tmp_path, **{"apps": [APP | (app or {})]} | settings)
+            )
+            await node.open()
+            return Visible(node, stack)
+
+        yield start
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-from keepwire.hub.space import Space
+from keepwire.hub.state import AppState
 from keepwire.settings.tenancy import App
 from keepwire.tenants.policy import AccountQuota, AppPolicy
 
@@ -9,10 +9,10 @@ def app(when_slow):
 
 def test_an_open_channel_follows_a_change_and_is_matched_only_when_next_used(monkeypatch):
     policy, matched = AppPolicy(app("drop"), AccountQuota(), stored=True), []
-    space, rule = Space(policy, verbose=False), policy.rule
-    used, _ = space.open("a1"), space.open("a2")
-    assert used.rule.when_slow == "drop"
+    state, rule = AppState(policy, verbose=False), policy.rule
+    used, _ = state.open("a1"), state.open("a2")
+    assert used.rule(policy).when_slow == "drop"
     monkeypatch.setattr(policy, "rule", lambda name: matched.append(name) or rule(name))
     policy.update(app("latest"), policy.quota, stored=True)
-    assert [used.rule.when_slow for _ in range(2)] == ["latest", "latest"]
+    assert [used.rule(policy).when_slow for _ in range(2)] == ["latest", "latest"]
     assert matched == ["a1"]

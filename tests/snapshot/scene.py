@@ -4,28 +4,23 @@
 """
 
 import asyncio
-import json
-import os
-import socket
 import sys
 import tempfile
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+from keepwire.hub.state import dismiss
 from keepwire.limits.overload import Shed
-from keepwire.protocol.signing import sign, signed_query
-from keepwire.pusher.visitor import Visitor
-from keepwire.settings.server import Settings
+from keepwire.protocol.signing import sign
 from keepwire.worker.capture import Capture
-from keepwire.worker.node import Node
 from keepwire.worker.restore import Restore
+from tests.support import worker
+from tests.support.services import free_port
 from tests.support.waiting import eventually
+from tests.support.worker import Peer, frame, handshake, message, publish_request
 
-APP = {
-    "id": "1",
-    "key": "key",
-    "secret": "secret",
+APP = worker.APP | {
     "account": "acme",
     "auth_deadline": "1h",
     "publish_rate": "1000/h",
@@ -37,131 +32,94 @@ APP = {
         {"match": "ticks", "when_slow": "latest"},
         {"match": "lossy", "when_slow": "drop"},
     ],
+    "webhooks": [{"url": f"http://127.0.0.1:{free_port()}/"}],  # Nobody listens, so deliveries wait.
 }
-HANDSHAKE = (
-    b"GET /app/key?protocol=7 HTTP/1.1\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
-    b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
-)
 # A subscribe in two fragments, of which the old worker gets the first and the start of the second.
 FIRST_FRAGMENT, LAST_FRAGMENT = b'{"event":"pusher:subscribe",', b'"data":{"channel":"cache-late"}}'
 CUT = 10
 
 
-def frame(payload, first=0x81):
-    size = bytes([0x80 | len(payload)]) if len(payload) < 126 else b"\xfe" + len(payload).to_bytes(2)
-    return bytes([first]) + size + bytes(4) + payload
-
-
-def message(event, data, **fields):
-    return frame(json.dumps({"event": event, "data": data, **fields}).encode())
-
-
-def publish_request(channel, data, headers=""):
-    body = json.dumps({"name": "e", "channel": channel, "data": data}).encode()
-    query = signed_query("POST", "/apps/1/events", body, "key", "secret", time.time())
-    return (
-        f"POST /apps/1/events?{query} HTTP/1.1\r\nContent-Length: {len(body)}\r\n{headers}\r\n".encode(),
-        body,
-    )
+def node_in(folder, **changes):
+    settings = {"apps": [APP], "accounts": [{"name": "acme"}], "webhook_leave_delay": "1h"}
+    return worker.node_in(folder, **settings | changes)
 
 
 @asynccontextmanager
-async def node_in(folder, **changes):
-    settings = Settings.model_validate(
-        {"data_dir": folder, "apps": [APP], "accounts": [{"name": "acme"}]} | changes
-    )
-    node = Node(settings, 0, ())
-    try:
-        yield node
-    finally:
+async def scene(folder, **changes):
+    """It ends frozen, as the old worker is when it sends its last batch."""
+    async with node_in(folder, **changes) as node, AsyncExitStack() as stack:
+        await node.open()
+        await _serve_clients(node, *(Peer(node, stack) for _ in range(5)))
+        await _use_webhooks(node)
+        node.reactor.streams.backlog.sample(5)
+        node.scheduler.counters["internal_errors"] += 1
+        node.meter.add(node.directory.by_id["1"], "samples", 3)
+        if not node.settings.redis:
+            broker = node.broker
+            broker.counts.changed("1", "large", 500)
+            broker.cache.evicted = broker.limiter.evicted = broker.keys.evicted = 3
+        node.broker.handover.begin()
         node.pause()
-        for fd in node.reactor.connections:
-            os.close(fd)
-        node.reactor.connections.clear()
-        node.reactor.poller.close()
-        await node.backend.close()
-        await node.webhooks.close(0)
-
-
-class Peer:
-    def __init__(self, node, stack):
-        self.socket, theirs = socket.socketpair()
-        stack.callback(self.socket.close)
-        self.socket.setblocking(False)
-        theirs.setblocking(False)
-        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        self.fd = theirs.detach()
-        if node:
-            node.reactor.last_id += 1
-            node.reactor.add(Visitor(node.gateway, node.reactor.last_id, self.fd, "192.0.2.7"))
-
-    async def say(self, data, until=b""):
-        loop, heard = asyncio.get_running_loop(), b""
-        await loop.sock_sendall(self.socket, data)
-        while until not in heard:
-            more = await asyncio.wait_for(loop.sock_recv(self.socket, 65536), 30)
-            assert more, heard
-            heard += more
-        return heard
-
-
-@asynccontextmanager
-async def scene(folder):
-    async with node_in(folder) as node, AsyncExitStack() as stack:
-        await node.backend.open()
-        node.start()
-        member, stalled, back_end, sending, closing = (Peer(node, stack) for _ in range(5))
-
-        async def publish(channel, data, headers=""):
-            await back_end.say(b"".join(publish_request(channel, data, headers)), b"200 OK")
-
-        def connection(peer):
-            return node.reactor.connections[peer.fd]
-
-        for peer in (member, stalled, closing):
-            await peer.say(HANDSHAKE, b"connection_established")
-        await publish("cache-late", "remembered", "Idempotency-Key: once\r\n")
-        for _ in range(3):
-            await publish("kept", "k" * 50_000)
-
-        user, who = '{"id":"7","user_info":{"n":1},"watchlist":["8"]}', connection(member).socket_id
-        signed = {"auth": "key:" + sign("secret", f"{who}::user::{user}"), "user_data": user}
-        await member.say(message("pusher:signin", signed), b"watchlist_events")
-        signed = {"auth": "key:" + sign("secret", f"{who}:presence-room"), "channel": "presence-room"}
-        await member.say(message("pusher:subscribe", signed), b"succeeded")
-        await member.say(message("pusher:ping", {}) + message("a", {}) + message("b", {}), b"4301")
-        await member.say(frame(FIRST_FRAGMENT, 0x01) + frame(LAST_FRAGMENT, 0x80)[:CUT])
-
-        for channel in ("ticks", "lossy"):
-            await stalled.say(message("pusher:subscribe", {"channel": channel}), b"succeeded")
-        resume = {"epoch": node.backend.log.position("1", "kept").epoch, "seq": 0, "socket_ids": ["1.2"]}
-        await stalled.say(message("pusher:subscribe", {"channel": "kept", "resume": resume}))
-        await eventually(lambda: connection(stalled).outbox is not None)
-        await publish("ticks", "the newest")
-        await publish("lossy", "may be lost")
-        node.hub.deferring = True
-        await stalled.say(message("pusher:unsubscribe", {"channel": "lossy"}))
-
-        head, _ = publish_request("plain", "half sent", "Expect: 100-continue\r\n")
-        await sending.say(head, b"100 Continue")
-        await back_end.say(b"GET /nowhere HTTP/1.1\r\n\r\n", b"404")
-        await eventually(lambda: connection(stalled).waiting and connection(member).inbox)
-        connection(member).pinged_at = node.reactor.now
-        connection(back_end).set_reading(False)
-        connection(closing).dismiss(4009, "goodbye")
-        node.reactor.backlog.sweep(node.reactor.now, 5)
-        node.reactor.counters["internal_errors"] += 1
         node.gateway.overload.level = Shed.CONNECTS
-        node.backend.counts.changed("1", "large", 500)
-        node.backend.cache.evicted = node.backend.limiter.evicted = node.backend.log.keys.evicted = 3
-        node.pause()
-        await eventually(lambda: node.idle)
         yield node
+
+
+async def _serve_clients(node, member, stalled, back_end, sending, closing):
+    async def publish(channel, data, headers=""):
+        await back_end.say(b"".join(publish_request(channel, data, headers)), b"200 OK")
+
+    for peer in (member, stalled, closing):
+        await peer.say(handshake(), b"connection_established")
+    await publish("cache-late", "remembered", "Idempotency-Key: once\r\n")
+    for _ in range(3):
+        await publish("kept", "k" * 50_000)
+
+    user, who = '{"id":"7","user_info":{"n":1},"watchlist":["8"]}', member.session.socket_id
+    signed = {"auth": "key:" + sign("secret", f"{who}::user::{user}"), "user_data": user}
+    await member.say(message("pusher:signin", signed), b"watchlist_events")
+    signed = {"auth": "key:" + sign("secret", f"{who}:presence-room"), "channel": "presence-room"}
+    await member.say(message("pusher:subscribe", signed), b"succeeded")
+    await member.say(message("pusher:ping", {}) + message("a", {}) + message("b", {}), b"4301")
+    await member.say(frame(FIRST_FRAGMENT, 0x01) + frame(LAST_FRAGMENT, 0x80)[:CUT])
+
+    await closing.say(message("pusher:subscribe", {"channel": "cache-empty"}), b"cache_miss")
+    await closing.say(message("pusher:subscribe", {"channel": "kept"}), b"succeeded")
+    for channel in ("ticks", "lossy"):
+        await stalled.say(message("pusher:subscribe", {"channel": channel}), b"succeeded")
+    resume = {"epoch": stalled.session.app.channels["kept"].position.epoch, "seq": 0, "socket_ids": ["1.2"]}
+    await stalled.say(message("pusher:subscribe", {"channel": "kept", "resume": resume}))
+    await eventually(lambda: stalled.stream.outbox is not None)
+    await publish("ticks", "the newest")
+    await publish("lossy", "may be lost")
+    await eventually(lambda: b"may be lost" in b"".join(stalled.stream.outbox.frames))
+    node.hub.deferring = True
+    await stalled.say(message("pusher:unsubscribe", {"channel": "lossy"}))
+
+    head, body = publish_request("plain", "half sent" * 5000, "Expect: 100-continue\r\n")
+    await sending.say(head, b"100 Continue")
+    await sending.say(body[:-1])
+    await back_end.say(b"GET /nowhere HTTP/1.1\r\n\r\n", b"404")
+    await eventually(lambda: stalled.session.waiting and member.stream.handler.inbox)
+    await eventually(lambda: len(sending.stream.handler.inbox) > len(body))
+    member.session.pinged_at = node.scheduler.now
+    back_end.stream.set_reading(False)
+    dismiss(closing.session.link, 4009, "goodbye")
+    await eventually(lambda: node.idle)
+
+
+async def _use_webhooks(node):
+    webhooks, policy = node.webhooks, node.directory.by_id["1"]
+    await eventually(lambda: webhooks.counters("1")["failed_attempts"])
+    await webhooks.settle(10)
+    await webhooks.pause()
+    webhooks.presence(policy, "late", None, True)
+    webhooks.presence(policy, "gone", None, False)
+    webhooks.emit(policy, {"name": "cache_miss", "channel": "cache-other"})
 
 
 async def restore_into(node, state, fds):
     restore = Restore(node)
-    await node.backend.prepare()
+    await node.broker.handover.prepare()
     await restore.apply(state, fds, True)
     restore.finish()
     return restore

@@ -1,66 +1,109 @@
 """Every attribute of a worker's objects is either carried through an upgrade, or listed here with a reason.
 
-If this fails after you added one: put it in worker/records.py, capture.py and restore.py, and give it a
-value in scene.py. Or, if the new worker can do without it, add it to DERIVED.
+If this fails after you added one: put it in a record, capture and restore it, and give it a value in
+scene.py. Or, if the new worker can do without it, add it to DERIVED.
 """
 
 import os
 from array import array
 from collections import defaultdict, deque
+from collections.abc import KeysView
+from contextlib import asynccontextmanager
+from functools import partial
+from inspect import isroutine
+from pathlib import Path
 
 import pytest
 from msgspec import Raw, Struct
 
+from keepwire.pusher.allowance import Allowance
 from keepwire.worker.capture import Capture
-from tests.snapshot.scene import node_in, restore_into, scene
+from keepwire.worker.restore import Restore
+from tests.snapshot.scene import node_in, scene
+from tests.support.redis import Redis
+from tests.support.waiting import eventually
 
-WIRING = "made anew from the settings, or a reference to another part"
+WIRING = "made anew from the settings"
 IDLE = "empty or unused whenever the worker is idle, as it is in the freeze"
 FRESH = "starts afresh, and nobody can tell"
+# Paths, functions and live views of tables need no entry: they are always wiring.
 DERIVED = {
-    "Node": {
-        WIRING: "settings name directory roster admin listeners _balance",
-        FRESH: "lags _ticks _tick_due _timer",
-        "has a capture of its own, with its own tests": "meter webhooks",
+    "Node": {WIRING: "settings name roster listeners _balance", FRESH: "_lags _ticks _tick_due _timer"},
+    "Admin": {WIRING: "_name", FRESH: "_lags"},
+    "Directory": {WIRING: "_settings"},
+    "AppPolicy": {
+        WIRING: "settings stored blocks history_size rules history_rules _other_channels rates has_rates",
+        "taken by the meter as it is captured": "messages",
+        "comes with the next exchange of counts, before any handshake is admitted": "elsewhere",
     },
-    "Reactor": {
-        WIRING: "settings loop poller send_path acceptors fanout",
-        IDLE: "answers _callbacks _awake _unread_since running",
-        FRESH: "now _timers_from _sweep_at",
-        "rebuilt from each connection's `due`": "wheel",
-        "counted again when unfinished input is parsed again": "inbox_reserved half_read half_read_size",
+    "AccountQuota": {
+        WIRING: "account plan expires_at cut_off_at",
+        "comes with the next exchange of counts, before any handshake is admitted": "elsewhere",
     },
-    "Backlog": {WIRING: "max_bytes max_frames budget _write_timeout", FRESH: "_recent"},
-    "Gateway": {
-        WIRING: "settings directory figures proxies add_on",
-        IDLE: "holds",
-        "a stop aborts an upgrade": "phase",
+    "Meter": {
+        FRESH: "_thread _job _policies",
+        "at most the last second of a day that has just ended": "_finished",
+        "read from the usage folder": "_folder",
     },
+    "Scheduler": {WIRING: "loop send_path", IDLE: "_callbacks _awake _unread_since running", FRESH: "now"},
+    "Fanout": {IDLE: "replies unsealed jobs"},
+    "Reactor": {WIRING: "acceptors", FRESH: "_timers_from _sweep_at"},
+    "StreamTable": {WIRING: "settings poller", "rebuilt from each stream's `due`": "wheel", "counts declared bytes": "unfinished_requests"},
+    "Backlog": {WIRING: "max_bytes max_frames budget", FRESH: "_recent"},
+    "Stream": {"the number of another process's descriptor": "fd direct"},
+    "Outbox": {FRESH: "in_kernel", "replays and waiting requests are resumed": "waiters"},
+    "HttpLink": {IDLE: "handling", "parsed again from `inbox`": "unfinished"},
+    "Session": {IDLE: "handling"},
+    "Gateway": {WIRING: "settings proxies", "a stop aborts an upgrade": "phase"},
+    "PublicRouter": {WIRING: "add_on"},
     "Overload": {WIRING: "max_lag", FRESH: "_late _late_at _since"},
-    "Hub": {WIRING: "hooks _fanout", IDLE: "deferring", FRESH: "_tapped"},
-    "Space": {WIRING: "policy verbose", "the console's next question opens the tap again": "tap observed"},
-    "Channel": {WIRING: "kind _rule _rules _space", IDLE: "pending skips joining"},
-    "Standalone": {},
-    "SlidingWindows": {WIRING: "_clock _max_keys"},
-    "Cache": {WIRING: "_budget"},
-    "CountThrottle": {WIRING: "_send"},
+    "Hub": {IDLE: "deferring joins_under_way _parked _holds"},
+    "Monitor": {WIRING: "_verbose", "the console's next question opens the tap again": "_tap observed"},
+    "Channel": {WIRING: "kind _rule _rules", IDLE: "joining"},
+    "_Group": {IDLE: "pending skips"},
+    # One node.
+    "SlidingWindows": {WIRING: "_max_keys"},
     "History": {
-        WIRING: "_path _disk _reopen_at",
-        IDLE: "_appends _queued_size busy _loaded_last",
-        "read from the file when it is wanted": "_tail",
+        WIRING: "_disk _reopen_at",
+        IDLE: "busy _loaded_last _writer _reader",
         "the next sweep finds the same work": "retention",
     },
-    "Shelf": {"the next sweep finds the same work": "trimmed_rows emptied generation rules"},
-    "Stream": {"read from the file": "generation _start"},
-    "Connection": {"the number of another process's descriptor": "fd direct"},
-    "Visitor": {
-        "the number of another process's descriptor": "fd direct",
-        IDLE: "handling space",
-        "parsed again from `inbox`": "unfinished chunks reserved",
+    "AppIndex": {"the next sweep finds the same work": "trimmed_rows emptied generation rules"},
+    "ChannelIndex": {"read from the file": "generation _start"},
+    # A cluster.
+    "RedisBroker": {
+        IDLE: "_joining _reads _responder",
+        "its counts are in Redis, and those of an outage end with the outage": "limiter",
     },
-    "Session": {"the number of another process's descriptor": "fd direct", IDLE: "held"},
-    "Outbox": {FRESH: "in_kernel", "replays and waiting requests are resumed": "waiters"},
+    "Registration": {
+        WIRING: "wire _db",
+        "an upgrade needs Redis, and so nothing is unreported": "unreported",
+    },
+    "ConnectionQuotas": {IDLE: "_reserved _changed"},
+    "Upkeep": {FRESH: "_round _reported"},
+    "Replica": {"only while it catches up after an outage, when no upgrade can begin": "filling"},
+    "Membership": {
+        WIRING: "_dialer",
+        FRESH: "_running _chores _tried _others",
+        "no upgrade can begin meanwhile": "restoring",
+    },
+    "RedisHandover": {WIRING: "_dialer", "each worker keeps its own copy of those messages": "_after_marker"},
+    # Webhooks.
+    "Webhooks": {WIRING: "_settings", IDLE: "_paused"},
+    "Sender": {
+        WIRING: "_client",
+        IDLE: "stopped _requests",
+        FRESH: "_last_stamp _id_suffix _awaiting_journal",
+    },
+    "Endpoint": {
+        "they travel as waiting deliveries": "batch running",
+        "an endpoint that is down gets a few attempts more": "failures next_probe_at",
+    },
+    "Journal": {WIRING: "_disk", IDLE: "_saving _saving_since _writer _held"},
+    "DeliveryLog": {FRESH: "_captured"},
+    "Absences": {"only after a crash; tests/webhooks/test_continuity.py carries them": "_missing _awaited"},
 }
+PLAIN = str | bytes | bytearray | int | float | tuple | list | frozenset | array | Raw | Struct | None
 
 
 def attributes(thing):
@@ -69,82 +112,102 @@ def attributes(thing):
 
 
 def is_ours(thing):
-    return type(thing).__module__.startswith("keepwire.") and not isinstance(
-        thing, tuple | bytes | int | Struct
-    )
+    is_value = isinstance(thing, tuple | bytes | int | dict | Struct) and not isinstance(thing, Allowance)
+    return type(thing).__module__.startswith("keepwire.") and not is_value
 
 
 class Comparison:
     def __init__(self):
-        self.seen = set()
+        self.seen = {}
         self.found = defaultdict(set)
-        self.carried = defaultdict(bool)  # Whether the scene ever gave the attribute a value.
+        self.carried = defaultdict(bool)  # Whether a scene ever gave the attribute a value.
+        self.faults = []
 
     def compare(self, old, new, path):
+        if isroutine(old) or isinstance(old, partial | Path | KeysView):
+            return
         if is_ours(old):
             self._compare_objects(old, new, path)
         elif isinstance(old, dict):
             old, new = ({self._key(key, value): value for key, value in each.items()} for each in (old, new))
-            assert old.keys() == new.keys(), path
-            for key in old:
+            self._expect(old.keys() == new.keys(), path)
+            for key in old.keys() & new.keys():
                 self.compare(old[key], new[key], f"{path}[{key!r}]")
         elif isinstance(old, set):
-            assert set(map(self._key, old)) == set(map(self._key, new)), path
+            self._expect(set(map(self._key, old)) == set(map(self._key, new)), path)
         elif isinstance(old, deque):
-            assert [(type(each), each) for each in old] == [(type(each), each) for each in new], path
+            self._expect([(type(each), each) for each in old] == [(type(each), each) for each in new], path)
+        elif isinstance(old, tuple | list) and any(map(is_ours, old)):
+            self.compare(dict(enumerate(old)), dict(enumerate(new)), path)
         else:
-            assert isinstance(
-                old, str | bytes | bytearray | int | float | tuple | list | array | Raw | Struct | None
-            ), path
-            assert old == new, f"{path} is not carried"
+            self._expect(isinstance(old, PLAIN) and old == new, path)
+
+    def _expect(self, same, path):
+        if not same:
+            self.faults.append(f"{path} is not carried")
 
     def _compare_objects(self, old, new, path):
         if id(old) in self.seen:
             return
-        self.seen.add(id(old))
-        kind = "Connection" if getattr(old, "closing", False) else type(old).__name__
+        self.seen[id(old)] = old  # Holding it keeps its id from being reused.
+        kind = type(old).__name__
         derived = " ".join(DERIVED.get(kind, {}).values()).split()
-        for name in attributes(new if kind == "Connection" else old):
+        if getattr(old, "closing", False):  # It only has to close, whatever it spoke.
+            derived.append("handler")
+        for name in attributes(old):
             self.found[kind].add(name)
             if name not in derived:
                 value = getattr(old, name)
                 self.compare(value, getattr(new, name), f"{path}.{name}")
-                owner = next(
-                    (each.__name__ for each in type(old).__mro__ if name in getattr(each, "__slots__", ())),
-                    kind,
-                )
-                self.carried[f"{owner}.{name}"] |= is_ours(value) or bool(value)
+                self.carried[f"{kind}.{name}"] |= is_ours(value) or bool(value)
 
     @staticmethod
     def _key(key, value=None):
-        """Connections are known by their ids: their objects and descriptors differ."""
+        """Streams and links are known by their ids: their objects and descriptors differ."""
         return value.id if hasattr(value, "fd") else getattr(key, "id", key)
 
 
-@pytest.fixture
-async def nodes(tmp_path):
-    async with scene(tmp_path) as old, node_in(tmp_path) as new:
-        state, fds = Capture(old).final(0.0)
-        restore = await restore_into(new, state, list(map(os.dup, fds)))
-        new.reactor.soon = lambda callback: None  # It must not start work on the old worker's sockets.
+@asynccontextmanager
+async def upgraded(folder, **settings):
+    """The old worker and the new one, before either has done anything more."""
+    async with scene(folder, **settings) as old, node_in(folder, **settings) as new:
+        capture, restore = Capture(old), Restore(new)
+        await new.broker.handover.prepare()
+        for state, fds in capture.slices():
+            await restore.apply(state, list(map(os.dup, fds)), False)
+        await old.broker.handover.freeze()
+        await eventually(lambda: old.idle)
+        state, fds = capture.final(0.0)
+        await restore.apply(state, list(map(os.dup, fds)), True)
+        restore.finish()
+        new.broker.handover.take_over()
+        new.scheduler.soon = lambda callback: None  # It must not start work on the old worker's sockets.
         restore.resume()
-        del new.reactor.soon
+        del new.scheduler.soon
         yield old, new
 
 
-async def test_every_attribute_is_carried_or_marked_as_derived(nodes):
+async def test_every_attribute_is_carried_or_marked_as_derived(tmp_path_factory):
     comparison = Comparison()
-    comparison.compare(*nodes, "node")
+    with Redis() as redis:
+        for settings in ({}, {"redis": redis.url}):
+            async with upgraded(tmp_path_factory.mktemp("data"), **settings) as nodes:
+                comparison.compare(*nodes, "node")
+    assert comparison.faults == []
     unproven = [name for name, had_value in comparison.carried.items() if not had_value]
-    assert not unproven, "these are equal only because the scene leaves them empty"
-    for kind, reasons in DERIVED.items():
-        assert set(" ".join(reasons.values()).split()) <= comparison.found[kind], (
-            f"{kind} has lost an attribute"
-        )
+    assert unproven == [], "these are equal only because the scene leaves them empty"
+    listed = {
+        (kind, name) for kind, reasons in DERIVED.items() for name in " ".join(reasons.values()).split()
+    }
+    assert [each for each in listed if each[1] not in comparison.found[each[0]]] == [], (
+        "these no longer exist"
+    )
 
 
-async def test_an_attribute_that_is_forgotten_is_noticed(nodes):
-    old, new = nodes
-    old.hub.spaces["1"].forgotten, new.hub.spaces["1"].forgotten = 5, 0
-    with pytest.raises(AssertionError, match="forgotten is not carried"):
-        Comparison().compare(old, new, "node")
+@pytest.mark.parametrize("part", ["hub", "meter", "webhooks"])
+async def test_an_attribute_that_is_forgotten_is_noticed(tmp_path, part):
+    async with upgraded(tmp_path) as (old, new):
+        getattr(old, part).forgotten, getattr(new, part).forgotten = 5, 0
+        comparison = Comparison()
+        comparison.compare(old, new, "node")
+        assert [fault.rpartition(".")[2] for fault in comparison.faults] == ["forgotten is not carried"]

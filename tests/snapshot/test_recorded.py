@@ -9,7 +9,8 @@ import pytest
 from keepwire.limits.overload import Shed
 from keepwire.upgrade import UpgradeError
 from keepwire.worker.records import FORMATS
-from tests.snapshot.scene import CUT, LAST_FRAGMENT, Peer, frame, node_in, publish_request, restore_into
+from tests.snapshot.scene import CUT, LAST_FRAGMENT, node_in, restore_into
+from tests.support.worker import Peer, frame, publish_request
 
 FOLDER = Path(__file__).parent
 
@@ -18,19 +19,19 @@ FOLDER = Path(__file__).parent
 async def test_a_recorded_snapshot_carries_on_where_it_stopped(number, tmp_path):
     async with node_in(tmp_path) as node, AsyncExitStack() as stack:
         member, stalled, back_end, *_ = peers = [Peer(None, stack) for _ in range(5)]
-        await node.backend.open()
+        await node.broker.open()
         restore = await restore_into(
             node, (FOLDER / f"format-{number}.msgpack").read_bytes(), [p.fd for p in peers]
         )
         assert node.gateway.overload.level is Shed.CONNECTS
-        for session in node.hub.spaces["1"].clients.values():  # Its times are on another boot's clock.
-            session.subscribes_full_at = 0.0
+        for session in node.hub.apps["1"].clients.values():  # Its times are on another boot's clock.
+            session.allowance.subscribes_full_at = 0.0
         node.start(paused_for=3600)
         restore.resume()
 
-        figures = node.figures(node.hub.spaces["1"])
+        figures = node.figures(node.hub.apps["1"])
         assert (figures["connections"], figures["users"], figures["counters"]["events"]) == (2, 1, 6)
-        assert bytes(node.hub.channel("1", "presence-room").members["7"]) == b'{"n":1}'
+        assert bytes(node.hub.apps.channel("1", "presence-room").members["7"]) == b'{"n":1}'
         await member.say(frame(LAST_FRAGMENT, 0x80)[CUT:], until=b'"data":"remembered"')
         assert b"the newest" in await stalled.say(b"", until=b"may be lost")
         await back_end.say(b"".join(publish_request("presence-room", "afterwards")), until=b"200 OK")
@@ -43,7 +44,7 @@ async def test_fields_from_a_later_release_are_ignored_but_its_new_kinds_of_reco
     batch["descriptors"] = []
     async with node_in(tmp_path) as node:
         await restore_into(node, msgspec.msgpack.encode(batch), [])
-        assert node.hub.spaces["1"].counters.connects == 3
+        assert node.hub.apps["1"].monitor.counters.connects == 3
         batch["records"].append({"type": "later"})
         with pytest.raises(msgspec.ValidationError, match="later"):
             await restore_into(node, msgspec.msgpack.encode(batch), [])

@@ -4,7 +4,7 @@ import time
 
 from msgspec import Raw, msgpack
 
-from keepwire.hub.broker import Cached
+from keepwire.broker.records import CacheEntry
 from keepwire.limits.rate import Check, Rate
 from keepwire.protocol.outbound import Position
 from keepwire.worker.capture import Capture
@@ -20,19 +20,19 @@ def channels_in(state):
 
 async def test_the_last_round_has_just_the_channels_that_changed(tmp_path):
     async with node_in(tmp_path) as node:
-        space = node.hub.space(node.directory.by_id["1"])
+        app = node.hub.apps.of(node.directory.by_id["1"])
         for name in ("same", "moved"):
-            space.open(name).position = Position("e", 1)
+            app.open(name).position = Position("e", 1)
         for name in ("presence-same", "presence-swapped", "presence-reopened"):
-            space.open(name).members["7"] = Raw(b"{}")
+            app.open(name).members["7"] = Raw(b"{}")
         capture = Capture(node)
         assert sum(len(channels_in(state)) for state, _ in capture.slices()) == 5
 
-        space.channels["moved"].position = Position("e", 2)
-        members = space.channels["presence-swapped"].members
+        app.channels["moved"].position = Position("e", 2)
+        members = app.channels["presence-swapped"].members
         members["8"] = members.pop("7")
-        space.close_if_empty(space.channels["presence-reopened"])
-        space.open("presence-reopened").members["9"] = Raw(b"{}")
+        app.close_if_empty(app.channels["presence-reopened"])
+        app.open("presence-reopened").members["9"] = Raw(b"{}")
 
         sent = channels_in(capture.final(0.0)[0])
         assert {name: (each.position, list(each.members)) for name, each in sent.items()} == {
@@ -44,9 +44,9 @@ async def test_the_last_round_has_just_the_channels_that_changed(tmp_path):
 
 async def test_a_round_that_finds_no_change_is_cut_into_slices_too(tmp_path):
     async with node_in(tmp_path) as node:
-        space = node.hub.space(node.directory.by_id["1"])
+        app = node.hub.apps.of(node.directory.by_id["1"])
         for number in range(20_000):
-            space.open(f"user-{number}").position = Position("e", 1)
+            app.open(f"user-{number}").position = Position("e", 1)
         capture = Capture(node)
         assert sum(len(channels_in(state)) for state, _ in capture.slices()) == 20_000
         again = [channels_in(state) for state, _ in capture.slices()]
@@ -56,13 +56,13 @@ async def test_a_round_that_finds_no_change_is_cut_into_slices_too(tmp_path):
 async def test_cached_events_windows_and_keys_that_change_between_rounds_arrive_in_order(tmp_path):
     def use(node, numbers):
         for number in numbers:
-            node.backend.cache.put(Cached("1", f"cache-{number}", "e", "{}", time.time() + 1000))
-            node.backend.limiter.decide([Check(f"key-{number}", Rate(10, 60 + number % 2))])
-            node.backend.log.keys.add(number.to_bytes(16), number)
+            node.broker.cache.put(CacheEntry("1", f"cache-{number}", "e", "{}", time.time() + 1000))
+            node.broker.limiter.decide([Check(f"key-{number}", Rate(10, 60 + number % 2))])
+            node.broker.keys.add(number.to_bytes(16), number)
 
     def tables(node):
-        cached = [list(entries) for entries in node.backend.cache.newest_first()]
-        return cached, list(node.backend.limiter.capture()), node.backend.log.keys.slots
+        cached = [list(entries) for entries in node.broker.cache.newest_first()]
+        return cached, list(node.broker.limiter.capture()), node.broker.keys.slots
 
     async with node_in(tmp_path) as old, node_in(tmp_path) as new:
         use(old, range(0, 1500, 3))

@@ -77,6 +77,7 @@ class HttpLink(Handler):
     def restore(self, record: HttpRecord) -> None:
         self.inbox = record.inbox
         self.continued, self.deadline, self.idle_since = record.continued, record.deadline, record.idle_since
+        self.stream.table.unfinished_requests.set(self.stream, len(self.inbox))
 
     def on_data(self, data: bytes) -> None:
         if not self.inbox:

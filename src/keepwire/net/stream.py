@@ -283,6 +283,7 @@ class Stream:
         table.poller.unregister(fd)
         del table.by_fd[fd]
         self.fd = self.direct = -1
+        self.closing = True
         return fd
 
     def _begin_closing(self) -> None:

@@ -66,7 +66,11 @@ async def history(call: Call) -> Json:
         if not more or len(events) >= limit or sum(len(each.payload) for each in events) >= _MAX_PAGE_SIZE:
             break
         after = events[-1].seq
-    return {**window._asdict(), "events": list(map(_stored, events)), "next": events[-1].seq if more else None}
+    return {
+        **window._asdict(),
+        "events": list(map(_stored, events)),
+        "next": events[-1].seq if more else None,
+    }
 
 
 async def stats(call: Call) -> Json:

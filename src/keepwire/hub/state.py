@@ -44,7 +44,7 @@ class Client:
 
 class AppState:
     def __init__(self, policy: AppPolicy, verbose: bool) -> None:
-        self.id = policy.settings.id
+        self.id = policy.identity  # From here inwards, an app's id is its identity.
         self.policy = policy
         self.clients: dict[str, Client] = {}
         self.channels: dict[str, Channel] = {}
@@ -117,7 +117,7 @@ class AppState:
     def figures(self) -> dict[str, Any]:
         """Sockudo's per-app statistics, with ours beside them."""
         return {
-            "app_id": self.id,
+            "app_id": self.policy.settings.id,
             "connections": len(self.clients),
             "authenticated_connections": self.users.signed_in,
             "users": len(self.users.links),
@@ -135,16 +135,16 @@ class AppState:
 
 
 class Apps(dict[str, AppState]):
-    """By id, the apps that have been used on this node."""
+    """By identity, the apps that have been used on this node."""
 
     def __init__(self, verbose: bool) -> None:
         self._verbose = verbose
 
     def of(self, policy: AppPolicy) -> AppState:
-        app = self.get(policy.settings.id)
+        app = self.get(policy.identity)
         if app is None:
-            app = self[policy.settings.id] = AppState(policy, self._verbose)
-        elif app.policy is not policy:  # The app was deleted, and made again.
+            app = self[policy.identity] = AppState(policy, self._verbose)
+        elif app.policy is not policy:  # The app left the directory, and came back.
             policy.count_connections(len(app.clients))
             app.policy = policy
         return app

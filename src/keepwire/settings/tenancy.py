@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AwareDatetime, Field, StringConstraints, field_validator, model_validator
 
+from keepwire.settings.identity import Incarnation, identity_of
 from keepwire.settings.intake import DropRules, Tokens
 from keepwire.settings.values import (
     KB,
@@ -57,6 +58,7 @@ class App(Section):
     secret: Text = Field(repr=False)
     name: Text | None = None
     account: Text | None = None
+    incarnation: Incarnation = 0
     enabled: bool = True
     previous_secret: Text | None = Field(None, repr=False)
     previous_secret_until: AwareDatetime | None = None
@@ -99,6 +101,10 @@ class App(Section):
     max_query_range: Seconds = 32 * 86400
     query_timeout: Seconds = 30
 
+    @property
+    def identity(self) -> str:
+        return identity_of(self.id, self.incarnation)
+
     @field_validator("key")
     @classmethod
     def _fits_in_signatures(cls, key: str) -> str:
@@ -140,3 +146,8 @@ class Account(Section):
     expires: date | None = None  # The last day that is paid for, in UTC.
     grace: Delay = 3 * 86400
     suspended: bool = False
+    incarnation: Incarnation = 0
+
+    @property
+    def identity(self) -> str:
+        return identity_of(self.name, self.incarnation)

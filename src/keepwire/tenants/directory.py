@@ -14,6 +14,7 @@ class Directory:
         self._settings = settings
         self.by_id: dict[str, AppPolicy] = {}
         self.by_key: dict[str, AppPolicy] = {}
+        self.by_identity: dict[str, AppPolicy] = {}
         self.quotas: dict[str, AccountQuota] = {}
         self.replace_stored((), (), ())
 
@@ -25,22 +26,22 @@ class Directory:
     ) -> list[AppPolicy]:
         """Returns the policies that changed. One that is gone is returned too, disabled.
 
-        Entries are compared by identity, so pass the same object for one that has not changed.
+        Entries are compared with `is`, so pass the same object for one that has not changed.
         """
         moved = self._replace_accounts(plans, accounts)
-        before, changed = self.by_id, []
-        self.by_id, self.by_key = {}, {}
+        before, changed = self.by_identity, []
+        self.by_id, self.by_key, self.by_identity = {}, {}, {}
         for stored, entries in ((False, self._settings.apps), (True, apps)):
             for app in entries:
                 if app.id in self.by_id or app.key in self.by_key:
                     continue
-                policy = before.pop(app.id, None)
+                policy = before.pop(app.identity, None)
                 if policy is None:
                     policy = AppPolicy(app, self._quota_of(app), stored)
                 elif policy.settings is not app or app.account in moved:
                     policy.update(app, self._quota_of(app), stored)
                     changed.append(policy)
-                self.by_id[app.id] = self.by_key[app.key] = policy
+                self.by_id[app.id] = self.by_key[app.key] = self.by_identity[policy.identity] = policy
         for policy in before.values():
             policy.update(policy.settings.model_copy(update={"enabled": False}), policy.quota, policy.stored)
         return [*changed, *before.values()]
@@ -55,7 +56,11 @@ class Directory:
         """Returns the names of the accounts that came, went or changed."""
         plan_by_name = {plan.name: plan for plan in (*plans, *self._settings.plans)}
         wanted = {account.name: account for account in (*accounts, *self._settings.accounts)}
-        moved = self.quotas.keys() - wanted.keys()
+        moved = {
+            name
+            for name, quota in self.quotas.items()
+            if name not in wanted or wanted[name].identity != quota.identity
+        }
         for name in moved:
             del self.quotas[name]
         for name, account in wanted.items():

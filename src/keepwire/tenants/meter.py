@@ -26,7 +26,7 @@ PEAK_CONNECTIONS = "peak_connections"
 ELSEWHERE = "elsewhere"  # In place of a run's id, on the sheet that `sync` writes.
 RESAVE_INTERVAL = 60  # A sheet is saved this often even if unchanged, because `sync` clears away old ones.
 
-Line = tuple[str, str, str]  # Metric, account, app.
+Line = tuple[str, str, str]  # The metric, and the identities of the account and the app.
 
 
 class Sheet(msgspec.Struct, tag="meter"):
@@ -129,8 +129,8 @@ class Meter:
 
     def _update_quotas(self) -> None:
         others = self._folder.others.get((self._day, self._run), Counter())
-        for name, quota in self._directory.quotas.items():
-            quota.messages_today = self._messages.get(name, 0) + others.get(name, 0)
+        for quota in self._directory.quotas.values():
+            quota.messages_today = self._messages.get(quota.identity, 0) + others.get(quota.identity, 0)
 
     def _sheet(self) -> Sheet:
         return Sheet(self._day, self._run, list(self._amounts.items()))
@@ -142,7 +142,7 @@ class Meter:
 
 
 def _line(metric: str, policy: AppPolicy) -> Line:
-    return metric, policy.settings.account or "", policy.settings.id
+    return metric, policy.quota.identity, policy.identity
 
 
 class _Folder:

@@ -45,7 +45,16 @@ class Rule(NamedTuple):
 class AccountQuota:
     """An account's limits, and what its apps have used of them together."""
 
-    __slots__ = ("account", "connections", "cut_off_at", "elsewhere", "expires_at", "messages_today", "plan")
+    __slots__ = (
+        "account",
+        "connections",
+        "cut_off_at",
+        "elsewhere",
+        "expires_at",
+        "identity",
+        "messages_today",
+        "plan",
+    )
 
     def __init__(self, account: Account | None = None, plan: Plan | None = None) -> None:
         self.connections = 0  # In the whole cluster.
@@ -55,6 +64,7 @@ class AccountQuota:
 
     def update(self, account: Account | None, plan: Plan | None) -> None:
         self.account = account
+        self.identity = account.identity if account else ""
         self.plan = plan or _NO_PLAN
         self.expires_at = self.cut_off_at = math.inf
         if account and account.expires:
@@ -67,6 +77,7 @@ class AppPolicy:
     """An app and its account. The object outlives changes to either, so connections may keep it."""
 
     def __init__(self, app: App, quota: AccountQuota, stored: bool) -> None:
+        self.identity = app.identity  # All that the app keeps is under this. Its id only finds it.
         self.connections = 0  # In the whole cluster.
         self.elsewhere = 0  # Those of them on other nodes.
         self.messages = 0  # Since the meter last took them.
@@ -77,9 +88,9 @@ class AppPolicy:
         self.quota.connections -= self.connections - self.elsewhere
         quota.connections += self.connections - self.elsewhere
         self.settings, self.quota, self.stored = app, quota, stored
-        plan, account = quota.plan, quota.account.name if quota.account else ""
+        plan, account = quota.plan, quota.identity
         # Whose share of the worker's time and memory the app uses.
-        self.owner = f"account:{account}" if account else f"app:{app.id}"
+        self.owner = f"account:{account}" if account else f"app:{self.identity}"
         self.blocks = "block" in (app.when_slow, *(rule.when_slow for rule in app.channels))
         self.history_size = min(app.max_history_size, plan.max_history_size or app.max_history_size)
         most = sys.maxsize if plan.max_history is None else plan.max_history
@@ -91,7 +102,7 @@ class AppPolicy:
         self._other_channels = Rule(app.when_slow, 0, 0)
         self.rates: dict[str, tuple[Check, ...]] = {}
         for action in ("connect", "publish", "read"):
-            owners = ((f"app:{app.id}", app), (f"account:{account}", plan))
+            owners = ((f"app:{self.identity}", app), (f"account:{account}", plan))
             rates = ((owner, getattr(limits, f"{action}_rate")) for owner, limits in owners)
             self.rates[action] = tuple(Check(f"{action}:{owner}", rate) for owner, rate in rates if rate)
         self.has_rates = app.address_rate is not None or any(self.rates.values())

@@ -222,7 +222,7 @@ class Sender:
         self._advance(endpoint, now)
 
     async def _post(self, delivery: Delivery) -> AttemptResult | None:
-        policy = self._directory.by_id.get(delivery.app)
+        policy = self._directory.by_identity.get(delivery.app)
         if policy is None:  # Worth retrying: after a start, stored apps may arrive later than the journal.
             return AttemptResult(error="the app is unknown")
         hook = next((hook for hook in hooks_of(policy.settings) if hook.key == delivery.hook), None)

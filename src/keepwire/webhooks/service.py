@@ -60,7 +60,7 @@ class Webhooks:
         if not any(wants(webhook, kind, channel) for webhook in policy.settings.webhooks for kind in kinds):
             return
         try:
-            key, delay = key_of(policy.settings.id, channel, user_id), self._settings.webhook_leave_delay
+            key, delay = key_of(policy.identity, channel, user_id), self._settings.webhook_leave_delay
         except UnicodeError:
             self._unencodable(policy)
             return
@@ -80,7 +80,7 @@ class Webhooks:
             self._unencodable(policy)
             return
         for hook in hooks:
-            self._sender.add(policy.settings.id, hook, encoded)
+            self._sender.add(policy.identity, hook, encoded)
 
     def tick(self, now: float) -> None:
         for key in self._absences.take_overdue(now, _RETRACTIONS_PER_TICK):
@@ -150,14 +150,14 @@ class Webhooks:
     def _announce(self, key: str, present: bool) -> None:
         self._journal.set_announced(key, present)
         app_id, channel, user_id = parse_key(key)
-        if policy := self._directory.by_id.get(app_id):
+        if policy := self._directory.by_identity.get(app_id):
             if user_id is None:
                 self.emit(policy, {"name": _CHANNEL_KINDS[present], "channel": channel})
             else:
                 self.emit(policy, {"name": _MEMBER_KINDS[present], "channel": channel, "user_id": user_id})
 
     def _missed_just_now(self, policy: AppPolicy, channel: str) -> bool:
-        key = key_of(policy.settings.id, channel, None)
+        key = key_of(policy.identity, channel, None)
         if key in self._misses:
             return True
         if len(self._misses) < _MAX_MISSES:
@@ -165,5 +165,5 @@ class Webhooks:
         return False
 
     def _unencodable(self, policy: AppPolicy) -> None:
-        log.exception("webhook event could not be encoded", app=policy.settings.id)
-        self._delivery_log.count(policy.settings.id, "dropped")
+        log.exception("webhook event could not be encoded", app=policy.identity)
+        self._delivery_log.count(policy.identity, "dropped")

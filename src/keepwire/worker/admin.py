@@ -46,10 +46,11 @@ class Admin:
         self._streams, self._webhooks, self._lags = reactor.streams, webhooks, lags
 
     async def answer(self, request: Json) -> Json:
+        """Requests name apps by identity."""
         command = request.get("command")
         if command == "stats":
             return await self._stats(request.get("apps"))
-        if (policy := self._gateway.directory.by_id.get(request.get("app", ""))) is None:
+        if (policy := self._gateway.directory.by_identity.get(request.get("app", ""))) is None:
             return {"error": "there is no such app"}
         app, limit = self._hub.apps.of(policy), request.get("limit", 200)
         try:
@@ -81,7 +82,7 @@ class Admin:
         for app in [
             hub.apps[each] for each in (hub.apps if app_ids is None else app_ids) if each in hub.apps
         ]:
-            figures.append(gateway.figures(app))
+            figures.append(gateway.figures(app) | {"identity": app.id})
             if len(figures) % 50 == 0:
                 await asyncio.sleep(0)
         counters = dict.fromkeys(_COUNTERS, 0) | hub.scheduler.counters | hub.broker.counters()

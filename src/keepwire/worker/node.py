@@ -107,7 +107,7 @@ class Node:
 
     def refresh_tenants(self) -> None:
         for policy in self.roster.refresh():
-            if (app := self.hub.apps.get(policy.settings.id)) and self.scheduler.running:
+            if (app := self.hub.apps.get(policy.identity)) and self.scheduler.running:
                 self._enforce_policy(app)
 
     async def drain(self) -> None:
@@ -179,7 +179,7 @@ class Node:
 
     def _enforce_policy(self, app: AppState) -> None:
         if not app.clients:
-            if app.id not in self.directory.by_id:
+            if app.id not in self.directory.by_identity:
                 self.hub.apps.pop(app.id, None)
         elif refusal := app.policy.refusal(Action.STAY, time.time()):
             # After 4100 they keep trying, so a renewal brings them back.

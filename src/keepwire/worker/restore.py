@@ -125,7 +125,7 @@ class Restore:
 
     def _app(self, app_id: str) -> AppState:
         node, apps = self._node, self._node.hub.apps
-        if policy := node.directory.by_id.get(app_id):
+        if policy := node.directory.by_identity.get(app_id):
             return apps.of(policy)
         # The new configuration has no such app. Its clients are told so once we serve.
         gone = App(id=app_id, key="gone", secret="gone", enabled=False)

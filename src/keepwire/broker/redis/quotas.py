@@ -47,7 +47,7 @@ class ConnectionQuotas:
         if not redis.registered:
             done(None)  # What the others had when we last heard is the best that we know.
             return
-        own = app.id, app.policy.settings.account or "", len(app.clients) + self._reserved[app]
+        own = app.id, app.policy.quota.identity, len(app.clients) + self._reserved[app]
         redis.wire.call(partial(self._counted, app, done), *redis.nodes_command("connections", *own))
 
     def _counted(self, app: AppState, done: Callable[[None], None], others: Any) -> None:

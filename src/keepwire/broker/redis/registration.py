@@ -105,7 +105,7 @@ class Registration:
         self, reply: Reply, app_id: str, operation: str, *arguments: Argument, large: bool = False
     ) -> None:
         """Runs an operation of app.lua, and sends the webhooks that it causes. See `Wire` for `large`."""
-        policy = self._directory.by_id.get(app_id)
+        policy = self._directory.by_identity.get(app_id)
         delay = self._leave_delay_ms if policy and policy.settings.webhooks else -1
         options = self.name, delay, int(bool(policy and policy.settings.subscription_count))
         head = "EVALSHA", APP_SCRIPT.sha, 1, app_keys(app_id), self.topic(app_id), self.era
@@ -132,7 +132,7 @@ class Registration:
             self.leaves.add(app_id, delayed)
         if next_due >= 0:
             self.due[app_id] = min(monotonic() + next_due / 1000, self.due.get(app_id, float("inf")))
-        if hooks and (policy := self._directory.by_id.get(app_id)):
+        if hooks and (policy := self._directory.by_identity.get(app_id)):
             for name, channel, *more in hooks:
                 event = {"name": name.decode(), "channel": channel.decode()}
                 for each in more:

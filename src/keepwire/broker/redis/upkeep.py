@@ -49,7 +49,7 @@ class Upkeep:
 
     def _sweep(self, app_id: str, now: float) -> None:
         redis = self._redis
-        if (policy := self._directory.by_id.get(app_id)) is None:
+        if (policy := self._directory.by_identity.get(app_id)) is None:
             redis.leaves.reported(app_id, inf)
             return
         redis.due[app_id] = now + timings.SWEEP

@@ -84,7 +84,7 @@ class History:
             return None
         window = self.index.window(policy, channel)
         # The rules have changed and the generation is about to. Until then, "no events yet" proves nothing.
-        if self.index.app(policy.settings.id).rules not in ("", policy.history_rules):
+        if self.index.app(policy.identity).rules not in ("", policy.history_rules):
             return window._replace(first=max(window.first, 2))
         return window
 

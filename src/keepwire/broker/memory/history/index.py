@@ -140,7 +140,7 @@ class Index:
         return self.apps.get(app_id) or self.apps.setdefault(app_id, AppIndex(app_id))
 
     def window(self, policy: AppPolicy, name: str) -> Window:
-        app = self.app(policy.settings.id)
+        app = self.app(policy.identity)
         if (channel := app.channels.get(name)) is None:
             return Window(f"{self.epoch}{app.generation}", 1, 0)
         rule = policy.rule(name)

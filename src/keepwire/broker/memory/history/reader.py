@@ -28,7 +28,7 @@ class Reader:
     def read(
         self, policy: AppPolicy, name: str, after: int, limit: int, done: Done[Page], loads: int = 0
     ) -> None:
-        channel = self._index.app(policy.settings.id).channels.get(name)
+        channel = self._index.app(policy.identity).channels.get(name)
         rows = channel.rows_after(after, limit, _PAGE_SIZE) if channel else ()
         if (events := self._tail.get(rows)) is not None:
             done(Page(self._index.window(policy, name), events))

@@ -54,7 +54,7 @@ class Retention:
 
     def notice_new_rules(self) -> None:
         for app in self._apps.values():
-            if (policy := self._directory.by_id.get(app.id)) and policy.history_rules != app.rules:
+            if (policy := self._directory.by_identity.get(app.id)) and policy.history_rules != app.rules:
                 self._untidy.add(app)
 
     def next_job(self) -> Job:
@@ -85,7 +85,7 @@ class Retention:
         self._untidy.add(app)
 
     def _plan_generation(self, app: AppIndex, cleanup: Cleanup) -> None:
-        policy, idle = self._directory.by_id.get(app.id), self._idle.pop(app, set())
+        policy, idle = self._directory.by_identity.get(app.id), self._idle.pop(app, set())
         if policy and _is_crowded(policy, app):  # New channels can come faster than the sweep.
             idle.update(name for name in app.emptied if not self._live.channel(app.id, name))
         forgotten = [(app.id, name) for name in idle if name in app.channels and not app.channels[name]]
@@ -95,7 +95,7 @@ class Retention:
             cleanup.generations.append((app.id, app.generation + bool(forgotten or app.rules), rules))
 
     def _visit(self, app: AppIndex, channel: ChannelIndex) -> None:
-        policy = self._directory.by_id.get(app.id)
+        policy = self._directory.by_identity.get(app.id)
         if policy is None:
             # Perhaps only the tenant store is down, so an unknown app's history ages out slowly.
             unwanted = channel.written_at < time.time() - _HEAD_SECONDS

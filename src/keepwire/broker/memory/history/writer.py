@@ -67,7 +67,7 @@ class Writer:
             numbered: list[Numbered] = []
             group.append((append, numbered))
             self._waiting_size -= append.size
-            app, key = index.app(append.policy.settings.id), append.key
+            app, key = index.app(append.policy.identity), append.key
             if key and (key in keys or key in self._keys):
                 continue
             if key:
@@ -95,7 +95,7 @@ class Writer:
             if not succeeded:
                 append.done(UNAVAILABLE)
                 continue
-            app = index.app(append.policy.settings.id)
+            app = index.app(append.policy.identity)
             for each in numbered:
                 index.last_row += 1
                 channel = app.channel(each.event.channel, app.generation)

@@ -48,7 +48,11 @@ DERIVED = {
     "Scheduler": {WIRING: "loop send_path", IDLE: "_callbacks _awake _unread_since running", FRESH: "now"},
     "Fanout": {IDLE: "replies unsealed jobs"},
     "Reactor": {WIRING: "acceptors", FRESH: "_timers_from _sweep_at"},
-    "StreamTable": {WIRING: "settings poller", "rebuilt from each stream's `due`": "wheel", "counts declared bytes": "unfinished_requests"},
+    "StreamTable": {
+        WIRING: "settings poller",
+        "rebuilt from each stream's `due`": "wheel",
+        "counts declared bytes": "unfinished_requests",
+    },
     "Backlog": {WIRING: "max_bytes max_frames budget", FRESH: "_recent"},
     "Stream": {"the number of another process's descriptor": "fd direct"},
     "Outbox": {FRESH: "in_kernel", "replays and waiting requests are resumed": "waiters"},

@@ -17,6 +17,7 @@ from typing import Any
 
 _BARE = re.compile(r"[\w.:/@,+-]+", re.ASCII)
 _QUEUED_LINES = 10_000
+_HELD_KINDS = 2000
 
 
 class Log:
@@ -27,7 +28,7 @@ class Log:
         self._process = ""
         self._as_json = False
         self._lines: queue.Queue[str] | None = None
-        self._held: dict[str, tuple[float, int]] = {}
+        self._held: dict[tuple[str, object], tuple[float, int]] = {}
 
     def configure(self, process: str, log_format: str, *, background: bool = True) -> None:
         self._process = process
@@ -51,7 +52,7 @@ class Log:
             self._emit("error", event, {**fields, "traceback": traceback.format_exc()})
 
     def occasionally(self, event: str, /, **fields: Any) -> None:
-        """A warning at most every ten seconds. `repeats` counts those held back since the last."""
+        """A warning at most every ten seconds for each `app`. `repeats` counts those held back since."""
         if self._is_due(event, fields, 10):
             self._emit("warning", event, fields)
 
@@ -61,9 +62,11 @@ class Log:
                 lines.all_tasks_done.wait_for(lambda: not lines.unfinished_tasks, timeout)
 
     def _is_due(self, event: str, fields: dict[str, Any], interval: float) -> bool:
-        now = time.monotonic()
-        due, repeats = self._held.get(event, (0.0, 0))
-        self._held[event] = (due, repeats + 1) if now < due else (now + interval, 0)
+        now, kind = time.monotonic(), (event, fields.get("app"))
+        if kind not in self._held and len(self._held) >= _HELD_KINDS:
+            del self._held[next(iter(self._held))]
+        due, repeats = self._held.get(kind, (0.0, 0))
+        self._held[kind] = (due, repeats + 1) if now < due else (now + interval, 0)
         if repeats:
             fields["repeats"] = repeats
         return now >= due

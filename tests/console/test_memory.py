@@ -2,7 +2,7 @@
 
 import pytest
 
-from keepwire.tools.console.memory import Memory, read_memory
+from keepwire.system.memory import Memory, read_memory
 
 HOST = {"proc/meminfo": "MemTotal: 1000 kB\nMemFree: 10 kB\nMemAvailable: 600 kB\nHugePages_Total: 0\n"}
 ON_THE_HOST = Memory(400 * 1024, 1000 * 1024, "host")

@@ -14,12 +14,14 @@ class CacheEntry(Struct, frozen=True, gc=False, tag="cached"):
 class KeysRecord(Struct, frozen=True, gc=False, tag="keys"):
     slot: int
     digests: bytes
+    owners: tuple[tuple[str, int], ...] = ()  # In the order of `digests`, with how many bytes are each one's.
 
 
 class RateRecord(Struct, frozen=True, gc=False, tag="window"):
     key: str
     seconds: int
     stamps: bytes
+    owner: str | None = None  # None from a release that knew no owners.
 
 
 class MemoryRecord(Struct, frozen=True, tag="standalone"):

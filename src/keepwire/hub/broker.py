@@ -12,11 +12,13 @@ from msgspec import Struct
 
 from keepwire.hub.channel import Channel
 from keepwire.hub.state import AppState
+from keepwire.limits.budget import Budget
 from keepwire.limits.rate import Limiter
 from keepwire.protocol.inbound import Member, Resume
 from keepwire.protocol.outbound import Position
 from keepwire.tenants.policy import AppPolicy, Refusal
 
+MEMBERS_A_PAGE = 32
 T = TypeVar("T")
 Done: TypeAlias = Callable[[T | Refusal], None]
 
@@ -31,6 +33,13 @@ class Event(Struct, gc=False):
 class Occupancy(NamedTuple):
     subscriptions: int = 0
     users: int = 0
+
+
+class Listing(NamedTuple):
+    """Some of an app's occupied channels. One may be in several pages."""
+
+    channels: dict[str, Occupancy]
+    cursor: Any  # For the next page. None after the last.
 
 
 class Cached(NamedTuple):
@@ -70,7 +79,6 @@ class Joined(Struct, gc=False):
     """A channel at the moment of a join."""
 
     member: Member | None = None  # The joiner, with the user_info of its first socket.
-    members: Mapping[str, bytes] | None = None  # Everyone, if this node's list may be out of date.
     window: Window | None = None
     cached: Cached | None = None
     report_miss: bool = False  # Whether an empty cache is due a webhook.
@@ -153,7 +161,7 @@ class Broker(Protocol):
         """A client event, for every subscriber but its sender."""
 
     def join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
-        """The joiner is counted in `channel.joining` until `done` is called."""
+        """The joiner is counted in `channel.joining` until `done`, by when `channel.members` is complete."""
 
     def left(self, app: AppState, channel: Channel, user_id: str | None) -> None: ...
 
@@ -165,11 +173,15 @@ class Broker(Protocol):
 
     def terminate(self, app: AppState, user_id: str, done: Done[None]) -> None: ...
 
-    def occupied(self, app: AppState, prefix: str, done: Done[dict[str, Occupancy]]) -> None: ...
+    def occupied(self, app: AppState, prefix: str, cursor: Any, done: Done[Listing]) -> None:
+        """The first page has the cursor None."""
 
     def occupancy(self, app: AppState, channels: Sequence[str], done: Done[list[Occupancy]]) -> None: ...
 
-    def members(self, app: AppState, channel: str, done: Done[list[Member]]) -> None: ...
+    def member_ids(self, app: AppState, channel: str, done: Done[list[str]]) -> None: ...
+
+    def members(self, app: AppState, channel: str, ids: Sequence[str], done: Done[list[Member]]) -> None:
+        """Those of `ids`, at most MEMBERS_A_PAGE, who are still there."""
 
     def cached(self, app: AppState, channel: str, done: Done[Cached | None]) -> None: ...
 
@@ -182,6 +194,8 @@ class Broker(Protocol):
     def history_size(self, app_id: str) -> int: ...
 
     def counters(self) -> dict[str, int]: ...
+
+    def budgets(self) -> dict[str, Budget[str]]: ...
 
 
 def too_many_members(app: AppState) -> Refusal:

@@ -1,7 +1,8 @@
 """One channel, as this node knows it."""
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
+from keepwire.hub.members import NOBODY, Members
 from keepwire.net.fanout import Audience
 from keepwire.net.link import Link
 from keepwire.protocol.names import kind_of
@@ -29,7 +30,7 @@ class Channel(Audience):
         self.joining = 0  # Subscribes that wait for the broker.
         self.position: Position | None = None  # Of the last numbered event that was sent live.
         self.replaying: dict[Link, Cursor] = {}  # They get numbered events from history instead.
-        self.members: dict[str, Raw] = {}  # Each one's user_info, in the whole cluster.
+        self.members = Members() if self.kind.presence else NOBODY  # In the whole cluster.
         self.sockets: dict[str, int] = {}  # How many each member has on this node.
 
     def rule(self, policy: AppPolicy) -> Rule:

@@ -30,7 +30,7 @@ class Holds:
     def add(self, app: AppState, names: Iterable[str], release: Callable[[], None]) -> None:
         channels = (app.channels[name] for name in names if name in app.channels)
         if blocking := [each for each in channels if each.rule(app.policy).when_slow == "block"]:
-            self._scheduler.soon(partial(self._hold, blocking, release))  # Once the event is in the outboxes.
+            app.share.soon(partial(self._hold, blocking, release))  # Once the event is in the outboxes.
         else:
             release()
 

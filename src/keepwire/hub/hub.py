@@ -1,6 +1,6 @@
 """Connecting, joining, leaving, signing in and publishing: asks the broker, and applies what it answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,12 +8,16 @@ from keepwire.hub.broker import Broker, Done, Event, Hooks, Joined
 from keepwire.hub.channel import Channel, Cursor
 from keepwire.hub.delivery import Delivery
 from keepwire.hub.holds import Holds
+from keepwire.hub.pacing import JoinPacer
 from keepwire.hub.replay import Replay
 from keepwire.hub.state import Apps, AppState, Client
 from keepwire.net.scheduler import Scheduler
 from keepwire.protocol import outbound
 from keepwire.protocol.inbound import Member, Resume
 from keepwire.tenants.policy import Refusal
+
+_ONE_STEP = 256 * 1024  # A member list up to this size is joined into one message.
+_ANNOUNCEMENT = 130  # Bytes of a member_added beyond the member.
 
 
 class Join(NamedTuple):
@@ -25,7 +29,14 @@ class Join(NamedTuple):
 
 class Hub:
     def __init__(
-        self, scheduler: Scheduler, apps: Apps, delivery: Delivery, broker: Broker, hooks: Hooks, holds: Holds
+        self,
+        scheduler: Scheduler,
+        apps: Apps,
+        delivery: Delivery,
+        broker: Broker,
+        hooks: Hooks,
+        holds: Holds,
+        pacer: JoinPacer,
     ) -> None:
         self.scheduler = scheduler
         self.apps = apps
@@ -36,6 +47,7 @@ class Hub:
         self._delivery = delivery
         self._hooks = hooks
         self._holds = holds
+        self._pacer = pacer
         # A client does not ask again after a refusal, so while the broker is away its request waits here.
         self._parked: dict[Client, Callable[[], None]] = {}
 
@@ -46,8 +58,8 @@ class Hub:
     def retry_parked(self) -> None:
         if self._parked and self.broker.available:
             parked, self._parked = self._parked, {}
-            for retry in parked.values():
-                self.scheduler.guarded(retry)
+            for client, retry in parked.items():
+                client.app.share.soon(retry)
 
     def connect(self, client: Client) -> None:
         app = client.app
@@ -58,10 +70,15 @@ class Hub:
             app.monitor.note("connect", socket_id=client.socket_id, detail=client.link.address)
 
     def disconnect(self, client: Client) -> None:
-        app = client.app
         self._parked.pop(client, None)
+        self.scheduler.in_steps(client.app.share, self._disconnect(client))
+
+    def _disconnect(self, client: Client) -> Iterator[None]:
+        app = client.app
         for name in tuple(client.channels):
             self.leave(client, name)
+            if client.channels:
+                yield
         app.remove(client)
         if client.user and client.user.id not in app.users.links:
             self.broker.signed_out(app, client.user.id)
@@ -69,6 +86,17 @@ class Hub:
         app.monitor.counters.disconnects += 1
         if app.monitor.observed:
             app.monitor.note("disconnect", socket_id=client.socket_id)
+
+    def may_join(self, join: Join, retry: Callable[[], None]) -> bool:
+        """Whether it is this join's turn. If not, `retry` is called when it may be."""
+        link, app = join.client.link, join.client.app
+        if join.member is None or (channel := app.channels.get(join.channel)) is None:
+            return True
+        if channel.members.size > _ONE_STEP and link.lag:  # Such a list is outside the outbox's bound.
+            link.when_drained(retry)
+            return False
+        cost = channel.members.size + channel.size * (len(join.member.info) + _ANNOUNCEMENT)
+        return self._pacer.admits(app.share, cost, retry)
 
     def join(self, join: Join, done: Done[None]) -> None:
         client = join.client
@@ -85,7 +113,7 @@ class Hub:
     def acknowledge_again(self, client: Client, channel: Channel, resume: Resume | None) -> None:
         """For a client that subscribes to a channel which it has."""
         if client.link not in channel.replaying:
-            self.scheduler.fanout.seal(channel)
+            client.app.share.fanout.catch_up(channel, client.link)
             _acknowledge(client, channel, False if resume else None)
 
     def replay(self, client: Client, channel: Channel, cursor: Cursor) -> Replay:
@@ -93,7 +121,7 @@ class Hub:
 
     def leave(self, client: Client, name: str) -> None:
         app, channel = client.app, client.app.channels[name]
-        self.scheduler.fanout.seal(channel)
+        app.share.fanout.catch_up(channel, client.link)
         self.broker.left(app, channel, app.unsubscribe(client, channel))
         if app.monitor.observed:
             app.monitor.note("unsubscribe", socket_id=client.socket_id, channel=name)
@@ -139,11 +167,9 @@ class Hub:
             else:
                 self.join(join, done)
             return
-        if facts.members is not None:
-            self._delivery.set_members(channel, facts.members)
         if facts.member:
-            self._delivery.add_member(channel, *facts.member)
-        self._delivery.follow(channel, facts.window.position if facts.window else None)
+            self._delivery.add_member(app, channel, *facts.member)
+        self._delivery.follow(app, channel, facts.window.position if facts.window else None)
         if client.link.closing:
             app.close_if_empty(channel)
             self.broker.left(app, channel, facts.member.id if facts.member else None)
@@ -154,7 +180,6 @@ class Hub:
     def _admit(self, client: Client, channel: Channel, resume: Resume | None, facts: Joined) -> None:
         app, monitor = client.app, client.app.monitor
         recovered = (facts.window is not None and facts.window.covers(resume)) if resume else None
-        self.scheduler.fanout.seal(channel)
         app.subscribe(client, channel, facts.member.id if facts.member else None)
         _acknowledge(client, channel, recovered)
         if recovered and resume:
@@ -170,7 +195,7 @@ class Hub:
                 if facts.report_miss:
                     self._hooks.emit(app.policy, {"name": "cache_miss", "channel": channel.name})
         if facts.count is not None:
-            self._delivery.subscription_count(channel, facts.count)
+            self._delivery.subscription_count(app, channel, facts.count)
         if monitor.observed:
             monitor.note("subscribe", socket_id=client.socket_id, channel=channel.name)
 
@@ -215,8 +240,17 @@ class Hub:
 
 
 def _acknowledge(client: Client, channel: Channel, recovered: bool | None) -> None:
-    members = channel.members if channel.kind.presence else None
-    client.link.send(outbound.subscribed(channel.name, members, channel.position, recovered))
+    name, members, position = channel.name, channel.members, channel.position
+    if not channel.kind.presence:
+        client.link.send(outbound.subscribed(name, position, recovered))
+        return
+    pieces = outbound.subscribed_to_presence(
+        name, members.ids.values(), members.entries.values(), position, recovered
+    )
+    if members.size > _ONE_STEP:
+        client.link.send_pieces(pieces)
+    else:
+        client.link.send(b"".join(pieces))
 
 
 def _start_watching(client: Client, watchlist: tuple[str, ...], online: list[str]) -> None:

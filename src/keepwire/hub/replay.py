@@ -49,19 +49,19 @@ class Replay:
         return channel.position
 
     def _send(self, page: Page | Refusal) -> None:
-        client, cursor, scheduler = self._client, self._cursor, self._scheduler
+        client, cursor, share = self._client, self._cursor, self._client.app.share
         if (goal := self._goal()) is None:
             return
         if isinstance(page, Refusal):
-            scheduler.loop.call_later(_RETRY_SECONDS, scheduler.soon, self.step)
+            self._scheduler.loop.call_later(_RETRY_SECONDS, share.soon, self.step)
         elif page.window.epoch != goal.epoch or not page.events or page.events[0].seq != cursor.after + 1:
             # It was promised everything. When it comes back it is told that recovery has failed.
             client.app.monitor.counters.slow_disconnects += 1
             dismiss(client.link, 4100, "history was trimmed before this client had read it")
         elif client.link.lag:
             self.step()
-        elif scheduler.fanout.jobs:  # What is sent behind jobs would not show in the link's lag yet.
-            scheduler.soon(partial(self._send, page))
+        elif share.fanout.jobs:  # What is sent behind jobs would not show in the link's lag yet.
+            share.soon(partial(self._send, page))
         else:
             own = (client.socket_id, *cursor.senders)
             payloads = [e.payload for e in page.events if e.seq <= goal.seq and e.sender not in own]
@@ -69,4 +69,4 @@ class Replay:
             client.app.count_deliveries(len(payloads))
             client.link.send(*payloads)
             if self._goal():
-                scheduler.soon(self.step)
+                share.soon(self.step)

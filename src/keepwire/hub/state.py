@@ -1,5 +1,9 @@
-"""Each app's clients and channels on this node. These are only tables: changing one tells nobody."""
+"""Each app's clients and channels on this node. These are only tables: changing one tells nobody.
 
+Every entry is charged to the app's share, at about the memory that it takes.
+"""
+
+import sys
 from typing import Any
 
 from msgspec import structs
@@ -7,10 +11,17 @@ from msgspec import structs
 from keepwire.hub.channel import Channel
 from keepwire.hub.monitor import Monitor
 from keepwire.hub.users import Users
+from keepwire.limits.budget import Budget
 from keepwire.net.link import Link
+from keepwire.net.scheduler import Scheduler
+from keepwire.net.share import Share
 from keepwire.protocol import outbound
 from keepwire.protocol.inbound import Member
-from keepwire.tenants.policy import AppPolicy
+from keepwire.tenants.policy import AppPolicy, Refusal
+
+# In bytes, beyond any text that the tenant chooses.
+_CLIENT, _CHANNEL, _SUBSCRIPTION, _USER, _WATCH = 1100, 1000, 150, 500, 700
+NO_MEMORY = Refusal("memory_budget", "this account has all of the server's memory that it may", 503, 15)
 
 
 def dismiss(link: Link, code: int, reason: str) -> None:
@@ -43,9 +54,12 @@ class Client:
 
 
 class AppState:
-    def __init__(self, policy: AppPolicy, verbose: bool) -> None:
+    def __init__(self, policy: AppPolicy, share: Share, memory: Budget[Share], verbose: bool) -> None:
         self.id = policy.identity  # From here inwards, an app's id is its identity.
         self.policy = policy
+        self.share = share
+        self._memory = memory
+        self._size = 0  # This app's part of what the share holds of `memory`.
         self.clients: dict[str, Client] = {}
         self.channels: dict[str, Channel] = {}
         self.users = Users()
@@ -53,8 +67,27 @@ class AppState:
         self.subscriptions = 0
         self._presence_channels = self._presence_subscriptions = self._presence_members = 0
 
+    @property
+    def may_grow(self) -> bool:
+        return self._memory.admits(self.share, _CLIENT)
+
+    def move_to(self, share: Share) -> None:
+        size = self._size
+        self._charge(-size)
+        self.share = share
+        self._charge(size)
+
+    def shrink_tables(self) -> None:
+        """A dict keeps its room when entries leave it."""
+        for table in (self.clients, self.channels, self.users.links, self.users.watchers, self.users.online):
+            if len(table) < 10_000 and sys.getsizeof(table) > 65_536 + 400 * len(table):
+                entries = table.copy()
+                table.clear()
+                table.update(entries)  # type: ignore[arg-type]
+
     def add(self, client: Client) -> None:
         self.clients[client.socket_id] = client
+        self._charge(_CLIENT)
         self.policy.count_connections(1)
 
     def remove(self, client: Client) -> None:
@@ -64,33 +97,49 @@ class AppState:
         if client.user:
             self.users.sign_out(client.user.id, client.link)
             self.users.unwatch(client.watchlist, client.link)
+            self._charge(-_USER - len(client.user.info) - _WATCH * len(client.watchlist))
         del self.clients[client.socket_id]
+        self._charge(-_CLIENT)
         self.policy.count_connections(-1)
 
     def sign_in(self, client: Client, user: Member) -> None:
         client.user = user
         self.users.sign_in(user.id, client.link)
+        self._charge(_USER + len(user.info))
 
     def watch(self, client: Client, watchlist: tuple[str, ...]) -> None:
         client.watchlist = watchlist
         self.users.watch(watchlist, client.link)
+        self._charge(_WATCH * len(watchlist))
 
     def open(self, name: str) -> Channel:
         channel = self.channels.get(name)
         if channel is None:
             channel = self.channels[name] = Channel(name, self.policy)
             self._presence_channels += channel.kind.presence
+            self._charge(_CHANNEL + len(name))
         return channel
 
     def close_if_empty(self, channel: Channel) -> None:
         if not channel.size and not channel.joining:
             del self.channels[channel.name]
             self._presence_channels -= channel.kind.presence
+            self._charge(-_CHANNEL - len(channel.name) - channel.members.memory)
+
+    def set_member(self, channel: Channel, user_id: str, info: bytes | None) -> bool:
+        """None removes it. Returns whether that changed anything."""
+        members, before = channel.members, channel.members.memory
+        if (user_id in members) != (info is None) or self.channels.get(channel.name) is not channel:
+            return False
+        members.remove(user_id) if info is None else members.add(user_id, info)
+        self._charge(members.memory - before)
+        return True
 
     def subscribe(self, client: Client, channel: Channel, user_id: str | None) -> None:
         client.channels[channel.name] = user_id
         channel.add(client.link)
         self.subscriptions += 1
+        self._charge(_SUBSCRIPTION)
         if user_id is not None:
             self._presence_subscriptions += 1
             self._presence_members += user_id not in channel.sockets
@@ -101,6 +150,7 @@ class AppState:
         channel.remove(client.link)
         channel.replaying.pop(client.link, None)
         self.subscriptions -= 1
+        self._charge(-_SUBSCRIPTION)
         if user_id is not None:
             self._presence_subscriptions -= 1
             channel.sockets[user_id] -= 1
@@ -133,17 +183,24 @@ class AppState:
             "refusals": dict(self.monitor.refusals),
         }
 
+    def _charge(self, size: int) -> None:
+        self._size += size
+        self._memory.add(self.share, size)
+
 
 class Apps(dict[str, AppState]):
     """By identity, the apps that have been used on this node."""
 
-    def __init__(self, verbose: bool) -> None:
+    def __init__(self, scheduler: Scheduler, memory: int, verbose: bool) -> None:
+        self.memory: Budget[Share] = Budget(memory)
+        self._scheduler = scheduler
         self._verbose = verbose
 
     def of(self, policy: AppPolicy) -> AppState:
         app = self.get(policy.identity)
         if app is None:
-            app = self[policy.identity] = AppState(policy, self._verbose)
+            share = self._scheduler.share_of(policy.owner)
+            app = self[policy.identity] = AppState(policy, share, self.memory, self._verbose)
         elif app.policy is not policy:  # The app left the directory, and came back.
             policy.count_connections(len(app.clients))
             app.policy = policy

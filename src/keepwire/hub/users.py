@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from keepwire.net.fanout import Audience
 from keepwire.net.link import Link
 
 
@@ -9,7 +10,7 @@ class Users:
     def __init__(self) -> None:
         self.links: dict[str, set[Link]] = {}
         self.signed_in = 0  # Sockets.
-        self.watchers: dict[str, set[Link]] = {}  # By the user whom they watch.
+        self.watchers: dict[str, Audience] = {}  # By the user whom they watch.
         # What a user's watchers were last told, so that they hear of each change exactly once.
         self.online: dict[str, bool] = {}
 
@@ -25,11 +26,11 @@ class Users:
 
     def watch(self, user_ids: Iterable[str], link: Link) -> None:
         for user_id in user_ids:
-            self.watchers.setdefault(user_id, set()).add(link)
+            self.watchers.setdefault(user_id, Audience()).add(link)
 
     def unwatch(self, user_ids: Iterable[str], link: Link) -> None:
         for user_id in user_ids:
             self.watchers[user_id].remove(link)
-            if not self.watchers[user_id]:
+            if not self.watchers[user_id].size:
                 del self.watchers[user_id]
                 self.online.pop(user_id, None)

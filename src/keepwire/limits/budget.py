@@ -8,13 +8,13 @@ from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 Owner = TypeVar("Owner", bound=Hashable)
-# An owner may hold this many times what it leaves free: 8/9 of the budget alone, 8/17 each of two.
-_HELD_TO_FREE = 8
 
 
 class Budget(Generic[Owner]):
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, held_to_free: int = 8) -> None:
+        """An owner may hold `held_to_free` times what it leaves free: at 8, alone it gets 8/9."""
         self.limit = limit
+        self._held_to_free = held_to_free
         self.used = 0
         self.held: dict[Owner, int] = {}  # Only those who hold anything.
 
@@ -36,7 +36,7 @@ class Budget(Generic[Owner]):
         An empty budget admits anything, so that one item larger than the limit is not refused for ever.
         """
         free = self.limit - self.used - amount
-        return not self.used or self.held.get(owner, 0) <= _HELD_TO_FREE * free
+        return not self.used or self.held.get(owner, 0) <= self._held_to_free * free
 
     def largest(self) -> Owner:
         """Looks at every owner, so take back a good amount for each call."""

@@ -1,10 +1,13 @@
-"""The limit of the whole node: what to refuse while the loop keeps running late."""
+"""What to refuse while work keeps being late: a tenant's own, or everyone's if the whole loop is."""
 
 import math
+from collections.abc import Hashable, Mapping
 from enum import IntEnum
+from typing import Generic, TypeVar
 
 SUSTAINED_SECONDS = 2.0
 _DIP_SECONDS = 0.15
+Tenant = TypeVar("Tenant", bound=Hashable)
 
 
 class Shed(IntEnum):
@@ -30,6 +33,10 @@ class Overload:
         self._since = 0.0
         self._late_at = -math.inf
 
+    @property
+    def calm(self) -> bool:
+        return not (self._late or self.level)
+
     def observe(self, lag: float, now: float) -> None:
         if lag > self.max_lag:
             self._late_at = now
@@ -40,3 +47,26 @@ class Overload:
         elif now - self._since >= (SUSTAINED_SECONDS if late else SUSTAINED_SECONDS / 2):
             step = self.level + (1 if late else -1)
             self.level, self._since = Shed(min(max(step, Shed.NOTHING), Shed.PUBLISHES)), now
+
+
+class Shedding(Generic[Tenant]):
+    def __init__(self, max_lag: float) -> None:
+        self.everyone = Overload(max_lag)
+        self.tenants: dict[Tenant, Overload] = {}  # Only those that are late or shed.
+
+    @property
+    def worst(self) -> Shed:
+        return max(each.level for each in (self.everyone, *self.tenants.values()))
+
+    def level(self, tenant: Tenant) -> Shed:
+        level = self.everyone.level
+        return max(level, self.tenants[tenant].level) if tenant in self.tenants else level
+
+    def observe(self, loop_lag: float, lags: Mapping[Tenant, float], now: float) -> None:
+        """`lags` need not have tenants without work."""
+        self.everyone.observe(loop_lag, now)
+        for tenant in lags.keys() | self.tenants.keys():
+            overload = self.tenants.pop(tenant, None) or Overload(self.everyone.max_lag)
+            overload.observe(lags.get(tenant, 0.0), now)
+            if not overload.calm:
+                self.tenants[tenant] = overload

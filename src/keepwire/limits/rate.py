@@ -30,6 +30,7 @@ class Rate(NamedTuple):
 class Check(NamedTuple):
     key: str
     rate: Rate
+    owner: str = ""  # Who pays for the key, if it is of a kind that a tenant can have any number of.
 
 
 class Verdict(NamedTuple):
@@ -42,7 +43,7 @@ class Verdict(NamedTuple):
 
 
 class Limiter(Protocol):
-    def take(self, checks: Sequence[Check], done: Callable[[Verdict], None]) -> None:
+    def take(self, checks: Sequence[Check], done: Callable[[Verdict], None], app_id: str = "") -> None:
         """Counts one request against every check, or against none if any is full.
 
         Calls `done` exactly once, perhaps before returning.

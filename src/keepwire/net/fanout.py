@@ -1,8 +1,11 @@
-"""Joins the frames that an audience gets in one turn, and sends them to everyone in it.
+"""Joins the frames that an audience gets in one round, and sends them to everyone in it.
 
 An audience groups its links by encoding, so a message becomes one frame for each group. Sealing turns a
-group's pending frames into jobs, each with its own tuple of writers. Jobs run strictly in order, so
-whatever happens to the audience afterwards, everyone sees one order.
+group's pending frames into a job with its own tuple of writers. Jobs run strictly in order, so whatever
+happens to the audience afterwards, everyone sees one order.
+
+HTTP answers leave only together with a seal. So a publish that begins after another was answered cannot
+pass it, whatever their channels.
 """
 
 from collections import deque
@@ -12,21 +15,40 @@ from keepwire.net.link import Encoding, Link, Writer
 from keepwire.net.outbox import WRITE_SIZE, DropPolicy
 from keepwire.net.sending import Send
 
-SLICE = 2048  # Sends between two visits to the loop: some 15 ms.
+# A step sends to this many writers, or this many bytes: under a millisecond.
+_WRITERS_A_STEP, _BYTES_A_STEP = 128, 512 * 1024
+# A round stops gathering at this size, in which every frame counts for at least the overhead.
+_FULL, _FRAME_OVERHEAD = 4 * 1024 * 1024, 2048
+
+
+class _Batch:
+    """A group's pending frames, and the writers that do not get all of them."""
+
+    __slots__ = ("frames", "skips", "starts")
+
+    def __init__(self, frame: bytes) -> None:
+        self.frames = [frame]
+        self.starts: dict[Writer, int] = {}  # Where the frames begin for one that joined among them.
+        self.skips: dict[Writer, set[int]] = {}
+
+    def frames_for(self, writer: Writer) -> list[bytes]:
+        start = self.starts.get(writer, 0)
+        if skipped := self.skips.get(writer):
+            return [frame for at, frame in enumerate(self.frames[start:], start) if at not in skipped]
+        return self.frames[start:]
 
 
 class _Group:
-    __slots__ = ("encoding", "links", "pending", "skips")
+    __slots__ = ("encoding", "links", "pending")
 
     def __init__(self, encoding: Encoding) -> None:
         self.encoding = encoding
         self.links: dict[Writer, Link] = {}
-        self.pending: list[bytes] | None = None
-        self.skips: dict[Writer, set[int]] | None = None  # Indexes into `pending`.
+        self.pending: _Batch | None = None
 
 
 class Audience:
-    """The links that get a broadcast. Call `Fanout.seal` before changing them."""
+    """The links that get a broadcast."""
 
     __slots__ = ("groups", "size")
 
@@ -35,125 +57,155 @@ class Audience:
         self.size = 0
 
     def add(self, link: Link) -> None:
-        self._group(link.encoding).links[link.writer] = link
+        """It gets only what is broadcast from now on."""
+        group, writer = self.group_of(link), link.writer
+        group.links[writer] = link
+        if group.pending:
+            group.pending.starts[writer] = len(group.pending.frames)
         self.size += 1
 
     def remove(self, link: Link) -> None:
-        del self._group(link.encoding).links[link.writer]
+        """It misses what is not yet sealed, unless `Fanout.catch_up` comes first."""
+        del self.group_of(link).links[link.writer]
         self.size -= 1
+
+    def links(self) -> list[Link]:
+        return [link for group in self.groups for link in group.links.values()]
 
     def links_among(self, writers: KeysView[Writer]) -> list[Link]:
         return [group.links[writer] for group in self.groups for writer in group.links.keys() & writers]
 
-    def _group(self, encoding: Encoding) -> _Group:
+    def group_of(self, link: Link) -> _Group:
         for group in self.groups:
-            if group.encoding is encoding:
+            if group.encoding is link.encoding:
                 return group
-        self.groups += (_Group(encoding),)
+        self.groups += (_Group(link.encoding),)
         return self.groups[-1]
 
 
 class Fanout:
+    __slots__ = ("_gathered", "_send", "_unsealed", "_wake", "full", "jobs", "replies")
+
     def __init__(self, send: Send, wake: Callable[[], None]) -> None:
         self._send = send
         self._wake = wake
         self.replies: dict[Writer, bytes] = {}
-        self.unsealed: list[_Group] = []
-        self.jobs: deque[tuple[tuple[Writer, ...], Sequence[bytes]]] = deque()
+        self.jobs: deque[Iterator[None]] = deque()  # Each yields after a step's worth of writes.
+        self._unsealed: list[_Group] = []
+        self._gathered = 0
+        self.full = False  # It is time to send before taking more.
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.replies or self._unsealed or self.jobs)
 
     def broadcast(
         self, audience: Audience, message: bytes, skip: Collection[Link] = (), drop: DropPolicy | None = None
     ) -> None:
         for group in audience.groups:
             frame = group.encoding(message) if drop is None else drop.mark(group.encoding(message))
-            if group.pending is None:
-                group.pending = [frame]
-                if not self.unsealed:
-                    self._wake()
-                self.unsealed.append(group)
+            if (batch := group.pending) is None:
+                batch = group.pending = _Batch(frame)
+                self._unsealed.append(group)
+                self._wake()
             else:
-                group.pending.append(frame)
-            if skip:
-                skips = group.skips = group.skips or {}
-                for link in skip:
-                    skips.setdefault(link.writer, set()).add(len(group.pending) - 1)
+                batch.frames.append(frame)
+            for link in skip:
+                batch.skips.setdefault(link.writer, set()).add(len(batch.frames) - 1)
+            self._gathered += len(frame) + _FRAME_OVERHEAD
+            self.full = self._gathered > _FULL
 
     def send(self, writer: Writer, frames: Sequence[bytes]) -> None:
         """To one writer, behind whatever has been sealed for it."""
         if self.jobs:
-            self.jobs.append(((writer,), frames))
+            self.jobs.append(self._write((writer,), frames))
+        elif len(frames) == 1:
+            writer.write(frames[0])
         else:
-            self._write((writer,), frames)
+            for _ in self._write((writer,), frames):
+                pass
+
+    def send_pieces(self, writer: Writer, pieces: Sequence[bytes]) -> None:
+        """Likewise, one large frame."""
+        if self.jobs:
+            self.jobs.append(_commit(writer, pieces))
+        else:
+            writer.write_committed(*pieces)
+
+    def catch_up(self, audience: Audience, link: Link) -> None:
+        """Sends one link its part of the pending frames now, so that what it is sent next follows them."""
+        if (batch := audience.group_of(link).pending) and not link.closing:
+            self.send(link.writer, batch.frames_for(link.writer))
+            batch.starts[link.writer] = len(batch.frames)
 
     def reply(self, writer: Writer, data: bytes) -> None:
-        """An HTTP answer. Those of one turn leave together, ahead of its broadcasts."""
+        """An HTTP answer. Those of one round leave together, ahead of its broadcasts."""
         replies = self.replies
         if not replies:
             self._wake()
         replies[writer] = replies[writer] + data if writer in replies else data
 
-    def seal(self, audience: Audience) -> None:
-        for group in audience.groups:
-            self._seal(group)
+    def run(self) -> Iterator[None]:
+        jobs = self.jobs
+        self.flush()
+        while jobs:
+            for _ in jobs[0]:
+                yield
+                if self.replies:
+                    self.flush()
+            jobs.popleft()
 
-    def run(self) -> bool:
-        """Sends the replies, seals everything and runs a slice of the jobs. Returns whether all are done."""
+    def flush(self) -> None:
+        """Sends the replies, and seals every group."""
         if self.replies:
             replies, self.replies = self.replies, {}
             self._write_each(replies)
-        jobs, budget = self.jobs, SLICE
         lone: dict[Writer, bytes] = {}
-        for group in self.unsealed:
-            frames, links = group.pending, group.links
-            # A channel for each user is common. Their frames need no job, and go out in one call.
-            if frames and not jobs and len(frames) == len(links) == 1 and budget and not group.skips:
+        for group in self._unsealed:
+            batch, links, group.pending = group.pending, group.links, None
+            assert batch
+            # A channel for each user is common. Their frames go out in one call.
+            if len(batch.frames) == len(links) == 1 and not (batch.skips or batch.starts):
                 (writer,) = links
-                if writer not in lone:
-                    lone[writer], group.pending = frames[0], None
-                    budget -= 1
+                if writer not in lone and len(lone) < _WRITERS_A_STEP and len(batch.frames[0]) < 4096:
+                    lone[writer] = batch.frames[0]
                     continue
-            self._seal(group)
-        self.unsealed.clear()
+            self.jobs.append(self._write_batch(tuple(links), batch))
         if lone:
-            self._write_each(lone)
-        while jobs and budget > 0:
-            writers, frames_of_job = jobs.popleft()
-            budget -= len(writers)
-            self._write(writers, frames_of_job)
-        return not jobs
+            self.jobs.append(self._write_lone(lone))
+        self._unsealed.clear()
+        self._gathered, self.full = 0, False
 
-    def _seal(self, group: _Group) -> None:
-        frames, skips = group.pending, group.skips
-        if frames is None:
-            return
-        group.pending = group.skips = None
-        if skips is None:
-            everyone = tuple(group.links)
-        else:
-            everyone = tuple(each for each in group.links if each not in skips)
-            for writer, skipped in skips.items():
-                if len(skipped) < len(frames) and writer in group.links:
-                    self._add_jobs((writer,), [f for at, f in enumerate(frames) if at not in skipped])
-        if len(frames) == 1 and len(everyone) <= SLICE:
-            self.jobs.append((everyone, frames))
-        else:
-            self._add_jobs(everyone, frames)
+    def _write_lone(self, frames: dict[Writer, bytes]) -> Iterator[None]:
+        self._write_each(frames)
+        yield
 
     def _write_each(self, frames: dict[Writer, bytes]) -> None:
         for writer, sent in self._send(tuple(frames), tuple(frames.values())):
             writer.queue((frames[writer],), sent)
 
-    def _write(self, writers: tuple[Writer, ...], frames: Sequence[bytes]) -> None:
-        if len(writers) == len(frames) == 1:
-            writers[0].write(frames[0])
-        elif frames:
-            for writer, sent in self._send(writers, b"".join(frames)):
-                writer.queue(frames, sent)
+    def _write_batch(self, writers: tuple[Writer, ...], batch: _Batch) -> Iterator[None]:
+        if not (batch.starts or batch.skips):
+            yield from self._write(writers, batch.frames)
+            return
+        apart = batch.starts.keys() | batch.skips.keys()
+        yield from self._write(tuple([each for each in writers if each not in apart]), batch.frames)
+        for writer in apart.intersection(writers):
+            yield from self._write((writer,), batch.frames_for(writer))
 
-    def _add_jobs(self, writers: tuple[Writer, ...], frames: Sequence[bytes]) -> None:
-        slices = [writers[at : at + SLICE] for at in range(0, len(writers), SLICE)]
-        for write in _writes(frames):
-            self.jobs.extend((some, write) for some in slices)
+    def _write(self, writers: tuple[Writer, ...], frames: Sequence[bytes]) -> Iterator[None]:
+        for some in _writes(frames) if writers else ():
+            data = b"".join(some)
+            width = min(_WRITERS_A_STEP, _BYTES_A_STEP // len(data) + 1)
+            for at in range(0, len(writers), width):
+                for writer, sent in self._send(writers[at : at + width], data):
+                    writer.queue(some, sent)
+                yield
+
+
+def _commit(writer: Writer, pieces: Sequence[bytes]) -> Iterator[None]:
+    writer.write_committed(*pieces)
+    yield
 
 
 def _writes(frames: Sequence[bytes]) -> Iterator[Sequence[bytes]]:

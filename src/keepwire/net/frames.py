@@ -30,6 +30,11 @@ def encode(payload: bytes, opcode: int = TEXT) -> bytes:
     return b"%c\x7f%b%b" % (0x80 | opcode, size.to_bytes(8), payload)
 
 
+def text_header(size: int) -> bytes:
+    """For a text frame whose payload follows in pieces, and has 65,536 bytes or more."""
+    return b"%c\x7f%b" % (0x80 | TEXT, size.to_bytes(8))
+
+
 def encode_close(code: int, reason: str) -> bytes:
     return encode(code.to_bytes(2) + reason.encode()[:123].decode(errors="ignore").encode(), CLOSE)
 

@@ -13,6 +13,8 @@ from typing import Protocol
 import httptools
 from msgspec import Struct
 
+from keepwire.net.share import Share
+
 MAX_HEAD = 16 * 1024
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})(?:[ \t]*;[^\r\n]{0,200})?")
 _MAX_CHUNKS = 16_384
@@ -24,9 +26,15 @@ _known_heads: dict[str, "Head"] = {}
 def response(
     body: bytes, status: int = 200, content_type: str = "application/json", headers: Mapping[str, object] = {}
 ) -> bytes:
+    return response_head(len(body), status, content_type, headers) + body
+
+
+def response_head(
+    length: int, status: int = 200, content_type: str = "application/json", headers: Mapping[str, object] = {}
+) -> bytes:
     extra = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     start = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {content_type}\r\n"
-    return f"{start}Content-Length: {len(body)}\r\n{extra}\r\n".encode() + body
+    return f"{start}Content-Length: {length}\r\n{extra}\r\n".encode()
 
 
 class HttpError(Exception):
@@ -93,10 +101,16 @@ class Owner(Protocol):
     def count_refusal(self, cause: str, message: str, /) -> None: ...
 
 
+class Connection(Protocol):
+    def claim(self, owner: Share) -> bool:
+        """Says whose request this is. Returns whether the owner may keep the connection open for good."""
+
+
 class Request(Struct, gc=False):
     head: Head
     target: str
     peer: str  # The address at the socket's other end, which may be a proxy's.
+    connection: Connection
     body: bytes = b""
     owner: Owner | None = None  # Set by the handler, so that a refusal is counted for the right app.
 

@@ -8,20 +8,20 @@ from keepwire.net import http
 from keepwire.net.http import Chunks, HttpError, Request
 from keepwire.net.outbox import WRITE_SIZE
 from keepwire.net.records import HttpRecord
+from keepwire.net.share import Share
 from keepwire.net.stream import Handler, Stream
 
 _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
-_SMALL_BODY = 16 * 1024  # Needs no share of the inbox budget, so that large ones cannot crowd it out.
+_UNCOUNTED = 1024  # A request this small costs about as much as its connection does anyway.
 
 
 class Switch(NamedTuple):
     """An answer that ends HTTP on its stream."""
 
-    # Gets the stream, the earlier answers that it must send first, and the input that followed the request.
-    take_over: Callable[[Stream, bytes, bytes], None]
+    take_over: Callable[[Stream, bytes], None]  # Gets the stream, and the input that followed the request.
 
 
-Answer = bytes | HttpError | Switch
+Answer = bytes | list[bytes] | HttpError | Switch  # A list is a head, and then a large body in pieces.
 
 
 class Router(Protocol):
@@ -77,7 +77,14 @@ class HttpLink(Handler):
     def restore(self, record: HttpRecord) -> None:
         self.inbox = record.inbox
         self.continued, self.deadline, self.idle_since = record.continued, record.deadline, record.idle_since
-        self.stream.table.unfinished_requests.set(self.stream, len(self.inbox))
+        self.stream.table.unfinished_requests.set(self.stream, self._unfinished_size)
+
+    def claim(self, owner: Share) -> bool:
+        stream, earlier = self.stream, self.stream.owner
+        if owner is not earlier and stream in earlier.fanout.replies:
+            earlier.fanout.flush()  # Or this request's answer might leave before that one.
+        stream.table.scheduler.payer = owner
+        return stream.set_owner(owner)
 
     def on_data(self, data: bytes) -> None:
         if not self.inbox:
@@ -92,7 +99,7 @@ class HttpLink(Handler):
         stream = self.stream
         if not stream.reading:  # Only a failed socket is reported while we are not reading.
             stream.abort()
-        elif self.handling or stream.outbox is not None or stream in stream.table.scheduler.fanout.replies:
+        elif self.handling or stream.outbox is not None or stream in stream.owner.fanout.replies:
             self._wait()  # It has said all it will, and still wants its answers.
         else:
             stream.abort()
@@ -110,9 +117,15 @@ class HttpLink(Handler):
         else:
             stream.abort()
 
+    def on_inbox_full(self) -> None:
+        if self.handling:  # It may have taken effect, so a refusal could be untrue.
+            self.on_loss("inbox_disconnects")
+            self.stream.abort()
+        else:
+            self._fail(HttpError(503, "inbox_budget", "too many large requests are arriving at once", 1))
+
     def on_closed(self) -> None:
-        self.inbox = b""
-        self._forget_unfinished()
+        self.inbox, self.unfinished, self.handling = b"", None, None
 
     def resume(self) -> None:
         stream = self.stream
@@ -127,54 +140,65 @@ class HttpLink(Handler):
         if isinstance(answer, HttpError):
             self.router.count_refusal(answer, request, request.peer)
             answer = answer.response()
-        if self.stream.closing:
+        stream, head = self.stream, request.head
+        if stream.closing:
             return
         if isinstance(answer, Switch):
             self._switch(answer)
             return
-        head = request.head
+        body = None
+        if isinstance(answer, list):
+            answer, *body = answer if sum(map(len, answer)) > WRITE_SIZE else (b"".join(answer),)
         if head.method == "HEAD":
             answer = answer[: answer.index(b"\r\n\r\n") + 4]
         if head.connection:
             answer = answer.replace(b"\r\n", b"\r\nConnection: %b\r\n" % head.connection, 1)
-        scheduler = self.stream.table.scheduler
-        scheduler.fanout.reply(self.stream, answer)
+        stream.owner.fanout.reply(stream, answer)
+        if body:
+            stream.owner.fanout.flush()
+            stream.write_committed(*body)
         if head.connection == b"close":
             self._stop()
-        elif self.inbox or not self.stream.reading:
-            scheduler.soon(self.resume)
+        elif not stream.reading:
+            stream.share.soon(self.resume)
+        if stream in stream.table.unfinished_requests.sizes:
+            self._count_input()
 
     def _switch(self, switch: Switch) -> None:
         stream, rest, self.inbox = self.stream, bytes(self.inbox), b""
         stream.set_reading(True)
-        switch.take_over(stream, stream.table.scheduler.fanout.replies.pop(stream, b""), rest)
+        if stream in stream.table.unfinished_requests.sizes:
+            self._count_input()
+        if stream in stream.owner.fanout.replies:
+            stream.owner.fanout.flush()
+        switch.take_over(stream, rest)
 
     def _take_requests(self) -> None:
-        stream = self.stream
-        scheduler = stream.table.scheduler
-        replies = scheduler.fanout.replies
+        stream, scheduler = self.stream, self.stream.table.scheduler
         while self.inbox and not stream.closing:
-            if (
-                self.handling
-                or stream.outbox is not None
-                or (stream in replies and len(replies[stream]) > WRITE_SIZE)
-            ):
+            unsent = stream.owner.fanout.replies.get(stream, b"")
+            if self.handling or stream.outbox is not None or len(unsent) > WRITE_SIZE:
                 self._wait()
-                return
+                break
             try:
                 request = self._next_request()
             except HttpError as error:
                 self._fail(error)
-                return
+                break
             if request is None:
                 if self.inbox and not self.deadline:
                     self._set_deadline()
-                return
+                break
             self.handling, self.deadline, self.idle_since = request, 0.0, scheduler.now
             try:
                 self.router.route(request, self._respond)
             except HttpError as error:
                 self._respond(error)
+            if self.inbox and not self.handling and scheduler.step_is_over:
+                stream.interrupt()
+                break
+        if (self.busy and self._unfinished_size) or stream in stream.table.unfinished_requests.sizes:
+            self._count_input()
 
     def _next_request(self) -> Request | None:
         buffer = self.inbox
@@ -186,18 +210,19 @@ class HttpLink(Handler):
             request, start, _ = self.unfinished
         elif parsed := http.parse_head(buffer):
             head, target, start = parsed
-            request = Request(head, target, self.stream.address)
+            request = Request(head, target, self.stream.address, self)
         else:
             return None
         end = start + request.head.length
         if request.head.chunked or len(buffer) < end:
             chunks = (self.unfinished or self._admit_body(request, start)).chunks
             if (found := chunks.read(buffer) if chunks else None) is None:
-                self._reserve(request.head.length or len(buffer))
                 return None
             request.body, end = found
         else:
-            request.body = bytes(buffer[start:end])
+            request.body = (
+                buffer[start:end] if type(buffer) is bytes else bytes(memoryview(buffer)[start:end])
+            )
         if self.unfinished:
             self._forget_unfinished()
         self.inbox = buffer[end:] if end < len(buffer) else b""
@@ -209,24 +234,26 @@ class HttpLink(Handler):
         limit = self.router.body_limit(request)
         if head.length > limit:
             raise http.too_large(limit)
-        self._reserve(head.length)
+        if request.owner:
+            self.stream.share = self.stream.owner
         if head.chunked:
             self.unfinished = _Unfinished(request, start, Chunks(start, limit))
         if not self.continued and head.headers.get(b"expect", b"").lower() == b"100-continue":
             self.continued = True
-            self.stream.table.scheduler.fanout.reply(self.stream, _CONTINUE)
+            self.stream.owner.fanout.reply(self.stream, _CONTINUE)
         return self.unfinished
 
-    def _reserve(self, size: int) -> None:
-        budget = self.stream.table.unfinished_requests
-        reserved = budget.sizes.get(self.stream, 0)
-        if size > max(_SMALL_BODY, reserved):
-            if (others := budget.size - reserved) and others + size > budget.limit:
-                raise HttpError(503, "inbox_budget", "too many large requests are arriving at once", 1)
-            budget.set(self.stream, size)
+    @property
+    def _unfinished_size(self) -> int:
+        size = len(self.inbox) + (len(self.handling.body) if self.handling else 0)
+        return size if size > _UNCOUNTED else 0
+
+    def _count_input(self) -> None:
+        self.stream.hold(self.stream.table.unfinished_requests, self._unfinished_size)
 
     def _forget_unfinished(self) -> None:
-        self.stream.table.unfinished_requests.set(self.stream, 0)
+        # A proxy may send another tenant's request next.
+        self.stream.share = self.stream.table.scheduler.share_of_address(self.stream.address)
         self.unfinished, self.continued = None, False
 
     def _set_deadline(self) -> None:
@@ -243,10 +270,10 @@ class HttpLink(Handler):
         """Refuses a request whose end we cannot find, or will not wait for."""
         stream = self.stream
         self.router.count_refusal(error, self.unfinished.request if self.unfinished else None, stream.address)
-        stream.table.scheduler.fanout.reply(stream, error.response(closing=True))
+        stream.owner.fanout.reply(stream, error.response(closing=True))
         self._stop()
 
     def _stop(self) -> None:
         self.inbox = b""
         self.stream.set_reading(False)
-        self.stream.table.scheduler.soon(self.stream.finish)
+        self.stream.owner.soon(self.stream.finish)

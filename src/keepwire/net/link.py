@@ -16,6 +16,9 @@ class Writer(Protocol):
 
     def write(self, frame: bytes) -> None: ...
 
+    def write_committed(self, *pieces: bytes) -> None:
+        """One frame of any size, which nothing later may pass or discard."""
+
     def queue(self, frames: Sequence[bytes], sent: int) -> None:
         """Keeps what is left of `frames` after a write that took only `sent` bytes of them."""
 
@@ -55,6 +58,9 @@ class Link(Protocol):
     def send(self, *messages: bytes) -> None:
         """Behind every broadcast that has been sealed for this link."""
 
+    def send_pieces(self, pieces: Sequence[bytes]) -> None:
+        """Likewise, one message of over 64 KB, too large to join in one step. Its pieces may be shared."""
+
     def send_ahead(self, message: bytes) -> None:
         """Ahead of everything that is queued."""
 
@@ -62,10 +68,16 @@ class Link(Protocol):
         """Asks for a sign of life, which moves `heard_at`."""
 
     def close(self, code: int, reason: str, last_message: bytes = b"") -> None:
-        """Discards what is queued. The receiver's `on_closed` follows at the end of the turn."""
+        """Discards what is queued. The receiver's `on_closed` follows in a later step."""
 
     def when_drained(self, callback: Callable[[], None]) -> None:
         """Calls back once, when nothing is queued any more or the link has closed."""
+
+    def hold(self, size: int) -> None:
+        """Says how many bytes of input the receiver keeps for later. They count as unfinished input."""
+
+    def move_to(self, owner: str) -> None:
+        """From now on that tenant pays for it."""
 
     def set_timer(self, deadline: float) -> None:
         """For the receiver's `on_timer`. It replaces any earlier deadline."""
@@ -77,7 +89,7 @@ class Receiver(Protocol):
         """Whether it has input that it has not finished with."""
 
     def resume(self) -> None:
-        """Handles input that had to wait for an upgrade."""
+        """Handles input that had to wait."""
 
     def on_message(self, payload: bytes, is_text: bool) -> None: ...
 

@@ -12,7 +12,7 @@ from keepwire.net.poller import READ
 from keepwire.net.reactor import Reactor
 from keepwire.net.stream import Stream
 
-_ACCEPTS_A_TURN = 64
+_ACCEPTS_A_TURN = 32
 _TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25
 _KERNEL_QUEUE = 16 * 1024  # Without this a client that stops reading holds megabytes in the kernel.
 _FULL = HttpError(503, "descriptor_limit", "this server has no descriptor left", 15).response(closing=True)
@@ -28,14 +28,16 @@ class Listener:
         self._is_tcp = sock.family != socket.AF_UNIX
         # Some descriptors are kept back for the disk, webhooks, the console's questions and an upgrade.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.capacity = limit - min(256, max(48, limit // 8))
+        self.capacity = self._streams.descriptors.limit = limit - min(256, max(48, limit // 8))
         self.defer: Callable[[], bool] | None = None  # Whether to leave the next one to another worker.
         reactor.acceptors[sock.fileno()] = self._accept
         reactor.streams.poller.register(sock.fileno(), READ)
 
     @property
     def full(self) -> bool:
-        return len(self._streams) >= self.capacity
+        """For a worker with siblings: whether a new client is better off with one of them."""
+        streams = self._streams
+        return len(streams) >= self.capacity or streams.descriptors.used >= self.capacity * 31 // 33
 
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_A_TURN):
@@ -53,7 +55,7 @@ class Listener:
                 return
             with suppress(OSError), sock:
                 sock.setblocking(False)
-                if self.full:
+                if len(self._streams) >= self.capacity and not self._make_room():
                     self._refuse(sock)
                 else:
                     self._admit(sock, peer[0].removeprefix("::ffff:") if self._is_tcp else "unix")
@@ -63,6 +65,12 @@ class Listener:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _KERNEL_QUEUE)
         self._on_stream(self._streams.open(sock.detach(), sys.intern(address)))
+
+    def _make_room(self) -> bool:
+        if oldest := next(iter(self._streams.spare), None):
+            self._scheduler.counters["descriptor_evictions"] += 1
+            oldest.abort()
+        return oldest is not None
 
     def _refuse(self, sock: socket.socket) -> None:
         self._scheduler.counters["descriptor_refusals"] += 1

@@ -4,12 +4,12 @@ Frames are shared between all their subscribers, and a frame's type says what ma
 """
 
 from collections import deque
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 WRITE_SIZE = 64 * 1024
-_FRAMES_A_WRITE = 512
+_PIECES_A_WRITE = 512
 # Events that may be discarded leave the last quarter free for frames that may not.
 _DROPPABLE_SHARE = 0.75
 
@@ -42,10 +42,11 @@ class DropPolicy(NamedTuple):
 class Outbox:
     """`head` is committed to the wire and ends at a frame boundary. `frames` can still be changed."""
 
-    __slots__ = ("frames", "head", "in_kernel", "latest", "progress_at", "size", "waiters")
+    __slots__ = ("frames", "head", "head_size", "in_kernel", "latest", "progress_at", "size", "waiters")
 
-    def __init__(self, head: bytes, now: float) -> None:
-        self.head = head
+    def __init__(self, now: float) -> None:
+        self.head: deque[bytes | memoryview] = deque()  # In pieces, so that nothing large is ever copied.
+        self.head_size = 0
         self.frames: deque[bytes] = deque()
         self.size = 0  # Of `frames`.
         self.latest: dict[str, Latest] = {}
@@ -54,7 +55,7 @@ class Outbox:
         self.waiters: list[Callable[[], None]] = []
 
     def __len__(self) -> int:
-        return len(self.head) + self.size
+        return self.head_size + self.size
 
     def fill(self, max_bytes: int, max_frames: int) -> float:
         return min(1.0, max(self.size / max_bytes, len(self.frames) / max_frames))
@@ -72,10 +73,18 @@ class Outbox:
         if type(frame) is Latest:
             self.latest[frame.key] = frame
 
-    def extend(self, frames: list[bytes]) -> None:
+    def push_all(self, frames: Sequence[bytes], max_bytes: int, max_frames: int) -> bool:
+        """The quick way, if all of them fit and none may be dropped. Returns whether it took them."""
+        size = self.size + sum(map(len, frames))
+        if (
+            size > max_bytes
+            or len(self.frames) + len(frames) > max_frames
+            or set(map(type, frames)) - {bytes}
+        ):
+            return False
         self.frames += frames
-        self.size += sum(map(len, frames))
-        self.latest |= {frame.key: frame for frame in frames if type(frame) is Latest}
+        self.size = size
+        return True
 
     def supersede(self, frame: Latest) -> bool:
         """Takes out the queued frame that this one replaces, if there is one."""
@@ -90,24 +99,34 @@ class Outbox:
         self.latest.clear()
         self.size = 0
 
-    def commit_frames(self) -> None:
-        self.head += b"".join(self.frames)
-        self.discard_frames()
+    def commit(self, pieces: Collection[bytes | memoryview]) -> None:
+        """Adds to the head, which is ahead of all `frames`."""
+        self.head += pieces
+        self.head_size += sum(map(len, pieces))
 
     def next_write(self) -> bytes:
-        parts, room = [self.head], WRITE_SIZE - len(self.head)
-        for frame in islice(self.frames, _FRAMES_A_WRITE):
-            if room <= 0:
+        parts: list[bytes | memoryview] = []
+        room = WRITE_SIZE
+        for piece in islice(chain(self.head, self.frames), _PIECES_A_WRITE):
+            if len(piece) >= room:
+                parts.append(memoryview(piece)[:room])
                 break
-            parts.append(frame)
-            room -= len(frame)
+            parts.append(piece)
+            room -= len(piece)
         return b"".join(parts)
 
     def advance(self, sent: int) -> None:
-        self.head, sent = self.head[sent:], sent - len(self.head)
         while sent > 0:
-            frame = self.frames.popleft()
-            self.size -= len(frame)
-            if type(frame) is Latest:
-                del self.latest[frame.key]
-            self.head, sent = frame[sent:], sent - len(frame)
+            piece: bytes | memoryview
+            if self.head:
+                piece = self.head.popleft()
+                self.head_size -= len(piece)
+            else:
+                piece = self.frames.popleft()
+                self.size -= len(piece)
+                if type(piece) is Latest:
+                    del self.latest[piece.key]
+            if sent < len(piece):
+                self.head.appendleft(memoryview(piece)[sent:])
+                self.head_size += len(piece) - sent
+            sent -= len(piece)

@@ -1,9 +1,9 @@
 """Every stream of a worker under one poller, which the event loop watches as a single reader.
 
-A turn reads what is ready, and the scheduler then sends the HTTP answers and fans out.
+A turn gives each stream that is ready to its share, and the scheduler then serves the shares.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic
 
@@ -12,8 +12,9 @@ from keepwire.net.scheduler import Scheduler
 from keepwire.net.stream import StreamTable
 from keepwire.settings.server import Settings
 
-_READS_A_TURN = 1024
-_TIMERS_A_TURN = 256
+_EVENTS_A_TURN = 1024
+# The poller reports a waiting stream in every turn. Those beyond this place in a queue are taken out of it.
+_WATCHED_WHILE_WAITING = 128
 _SWEEP_SECONDS = 0.5
 
 
@@ -23,13 +24,14 @@ class Reactor:
         self.streams = StreamTable(settings, scheduler)
         self.acceptors: dict[int, Callable[[], None]] = {}  # By the listener's descriptor.
         self._timers_from = self._sweep_at = scheduler.now
+        self._ticking = False
 
     def start(self, paused_for: float = 0.0) -> None:
         """Timers wait as long again as we were paused, so that nobody times out because of the pause."""
         scheduler = self.scheduler
         scheduler.running, scheduler.now = True, monotonic()
         self._timers_from = scheduler.now + paused_for
-        scheduler.loop.add_reader(self.streams.poller.fileno(), scheduler.turn, self._read_ready)
+        scheduler.loop.add_reader(self.streams.poller.fileno(), scheduler.turn, self._poll)
 
     def pause(self) -> None:
         """Reads nothing and fires no timer, but finishes the work that it has."""
@@ -40,7 +42,7 @@ class Reactor:
         """Has every handler take up the input that it left for a successor."""
         for stream in self.streams.by_fd.values():
             if stream.busy:
-                self.scheduler.soon(stream.handler.resume)
+                stream.share.soon(stream.handler.resume)
 
     def close(self) -> None:
         for stream in tuple(self.streams.by_fd.values()):
@@ -48,34 +50,41 @@ class Reactor:
         self.streams.poller.close()
 
     def tick(self) -> None:
-        scheduler, streams = self.scheduler, self.streams
-        scheduler.now = now = monotonic()
-        if not scheduler.running or now < self._timers_from:
-            return
-        if now >= self._sweep_at:
-            self._sweep_at = now + _SWEEP_SECONDS
-            streams.backlog.sample(len(streams))
-            for stream in tuple(streams.backlog.outboxes):
-                scheduler.guarded(partial(stream.check_progress, now))
-        for _ in range(_TIMERS_A_TURN):
-            if (due := streams.wheel.pop_due(now)) is None:
-                return
-            scheduler.guarded(due.on_timer)
-        scheduler.loop.call_soon(self.tick)
+        scheduler = self.scheduler
+        if monotonic() >= self._timers_from and not self._ticking:
+            self._ticking = True
+            scheduler.soon(partial(scheduler.in_steps, scheduler.own, self._run_timers()))
 
-    def _read_ready(self) -> None:
+    def _run_timers(self) -> Iterator[None]:
+        scheduler, streams, now = self.scheduler, self.streams, self.scheduler.now
+        try:
+            if now >= self._sweep_at:
+                self._sweep_at = now + _SWEEP_SECONDS
+                for stream in streams.backlog.sample(len(streams)):
+                    if not scheduler.running:
+                        return
+                    scheduler.guarded(partial(stream.check_progress, now))
+                    yield
+            while scheduler.running and (due := streams.wheel.pop_due(now)):
+                scheduler.guarded(due.on_timer)
+                yield
+        finally:
+            self._ticking = False
+
+    def _poll(self) -> None:
         streams = self.streams.by_fd
-        for fd, mask in self.streams.poller.poll(0, _READS_A_TURN):
+        for fd, events in self.streams.poller.poll(0, _EVENTS_A_TURN):
             stream = streams.get(fd)
             if stream is None:
                 if accept := self.acceptors.get(fd):
                     self.scheduler.guarded(accept)
-                continue
-            try:
-                if mask != WRITE:
-                    stream.read()
-                if mask & WRITE:
-                    stream.flush()
-            except Exception:  # noqa: BLE001 - a fault of ours must cost one client, not all of them
-                self.scheduler.count_fault()
-                stream.abort()
+            elif stream.events:
+                stream.events |= events
+            else:
+                stream.events = events
+                share = stream.owner if events & WRITE else stream.share
+                share.ready.append(stream.serve)
+                if share.steps is None:
+                    share.wake()
+                elif len(share.ready) > _WATCHED_WHILE_WAITING:
+                    stream.unwatch()

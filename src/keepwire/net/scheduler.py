@@ -1,19 +1,27 @@
-"""The second half of a turn: HTTP answers, then fan-outs, then the callbacks that waited for those.
+"""Divides the loop's time among shares: one for each tenant, some for clients that have named none yet.
 
-A long fan-out returns to the loop between slices, but nothing more is read until it has finished: that
-keeps events in order, and makes publishers wait in the kernel instead of in our memory.
+It is fair queuing. Each step is timed and charged to a share, and the share that has used least goes next.
+So one that asks for little is served at once, those that ask for much get equal parts, and one that is
+alone gets everything. A share that was idle has saved up only `_CREDIT`.
 """
 
 import asyncio
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count, takewhile
 from time import monotonic
 
 from keepwire.logs import log
 from keepwire.net import sending
-from keepwire.net.fanout import Fanout
+from keepwire.net.share import Share
 
-_CALLBACKS_A_TURN = 256
+_STEP = 0.000_25  # Work that can be divided stops after this long, and queues the rest.
+_TURN = 0.001  # How long shares are served before the sockets are polled again.
+_CREDIT = 0.002
+# Addresses are hashed to a fixed number of shares, so that having many addresses gains little.
+_ADDRESS_SHARES = 64
 
 
 class Scheduler:
@@ -22,63 +30,116 @@ class Scheduler:
         self.now = monotonic()  # As of the start of the turn.
         self.running = False  # Whether input is being read. Work that has begun is finished either way.
         self.counters: Counter[str] = Counter()  # The worker's own, which belong to no app.
-        self.send_path, send = sending.choose(send_path)
-        self.fanout = Fanout(send, self._wake)
-        self._callbacks: deque[Callable[[], None]] = deque()
+        self.send_path, self._send = sending.choose(send_path)
+        self.own = self._new_share("worker")
+        self.addresses = [self._new_share("anonymous") for _ in range(_ADDRESS_SHARES)]
+        self.tenants: dict[str, Share] = {}
+        self.payer = self._serving = self.own  # A step that finds out whose work it is changes `payer`.
+        # Shares with work: the clock, a number that breaks ties, and since when it has waited.
+        self._queue: list[tuple[float, int, float, Share]] = []
+        self._numbers = count()
+        self._floor = 0.0  # The lowest clock of any share with work. It never falls.
+        self._step_began = 0.0
         self._awake = False
-        self._unread_since = 0.0
 
     @property
     def idle(self) -> bool:
         return not self._awake
 
     @property
-    def lag(self) -> float:
-        """For how long a fan-out has kept us from reading."""
-        return monotonic() - self._unread_since if self._unread_since else 0.0
+    def step_is_over(self) -> bool:
+        return monotonic() - self._step_began > _STEP
 
-    def turn(self, read: Callable[[], None]) -> None:
-        if self._unread_since:
-            return
+    def share_of(self, owner: str) -> Share:
+        return self.tenants.get(owner) or self.tenants.setdefault(owner, self._new_share(owner))
+
+    def share_of_address(self, address: str) -> Share:
+        return self.addresses[hash(address) % _ADDRESS_SHARES]
+
+    def with_work(self) -> list[Share]:
+        return [share for *_, share in self._queue]
+
+    def may_go_on(self, share: Share) -> bool:
+        """Whether the running step may do work of `share`, or must queue it there."""
+        fanout = share.fanout
+        return share is self._serving or not (
+            fanout.jobs or fanout.full or share.clock > self._floor + _CREDIT
+        )
+
+    def turn(self, poll: Callable[[], None]) -> None:
         was_awake, self._awake = self._awake, True
-        self.now = monotonic()
-        read()
-        if not was_awake:  # Otherwise the loop is about to end the turn.
-            self._end_turn()
+        try:
+            poll()
+        finally:
+            if not was_awake:  # Otherwise the loop is about to.
+                self._serve_shares()
 
     def soon(self, callback: Callable[[], None]) -> None:
-        """Runs after the fan-outs that are under way."""
-        self._callbacks.append(callback)
-        self._wake()
+        """For the worker's own work. A tenant's goes to its share."""
+        self.own.soon(callback)
+
+    def in_steps(self, share: Share, work: Iterator[object]) -> None:
+        """Begins now. Wherever `work` yields, the rest may be left for the share's next round."""
+        for _ in work:
+            if self.step_is_over:
+                share.soon(partial(self.in_steps, share, work))
+                return
+
+    def in_background(self, work: Iterator[object]) -> None:
+        """For the worker's own upkeep, which an upgrade need not wait for: it is dropped in a pause."""
+        self.soon(partial(self.in_steps, self.own, takewhile(lambda _: self.running, work)))
 
     def guarded(self, step: Callable[[], object]) -> None:
         """Runs a step whose failure must not stop the steps after it."""
         try:
             step()
         except Exception:  # noqa: BLE001
-            self.count_fault()
+            self._count_fault()
 
-    def count_fault(self) -> None:
+    def _count_fault(self) -> None:
         self.counters["internal_errors"] += 1
         log.exception("internal error")
 
-    def _wake(self) -> None:
-        """Sees that a turn ends, when work was added outside one."""
+    def _new_share(self, name: str) -> Share:
+        return Share(name, self._send, self._wake)
+
+    def _wake(self, share: Share) -> None:
+        share.steps, share.clock = share.work(), max(share.clock, self._floor - _CREDIT)
+        heappush(self._queue, (share.clock, next(self._numbers), monotonic(), share))
         if not self._awake:
             self._awake = True
-            self.loop.call_soon(self._end_turn)
+            self.loop.call_soon(self._serve_shares)
 
-    def _end_turn(self) -> None:
-        fanout = self.fanout
+    def _serve_shares(self) -> None:
+        queue = self._queue
+        self.now = self._step_began = monotonic()
+        until = self.now + _TURN
+        while queue and self._step_began < until:
+            _, _, since, share = heappop(queue)
+            share.waited += max(0.0, self._step_began - since)
+            self._serve(share, until)
+            if share.steps is not None:
+                heappush(queue, (share.clock, next(self._numbers), self._step_began, share))
+            self._floor = max(self._floor, queue[0][0] if queue else share.clock)
+        self.payer = self._serving = self.own
+        if queue:
+            self.loop.call_soon(self._serve_shares)
+        else:
+            self._awake = False
+
+    def _serve(self, share: Share, until: float) -> None:
+        self.payer = self._serving = share
         try:
-            if fanout.run() and self._callbacks:
-                self.now = monotonic()
-                for _ in range(min(len(self._callbacks), _CALLBACKS_A_TURN)):
-                    self.guarded(self._callbacks.popleft())
-                fanout.run()
-        finally:
-            self._unread_since = (self._unread_since or monotonic()) if fanout.jobs else 0.0
-            if self._unread_since or self._callbacks or fanout.replies or fanout.unsealed:
-                self.loop.call_soon(self._end_turn)
-            else:
-                self._awake = False
+            for _ in share.steps or ():
+                now, payer = monotonic(), self.payer
+                used, self._step_began, self.payer = now - self._step_began, now, share
+                payer.clock += used
+                payer.seconds += used
+                if now >= until:
+                    return
+            share.steps = None
+        except Exception:  # noqa: BLE001 - a fault of ours must cost one step, not the share
+            self._count_fault()
+            share.steps = share.work()
+            share.clock += _TURN
+            self._step_began = monotonic()

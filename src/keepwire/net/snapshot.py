@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from sys import maxsize
 from typing import Any
 
-from keepwire.net.outbox import Droppable, DropPolicy, Outbox
+from keepwire.net.outbox import Droppable, DropPolicy
 from keepwire.net.records import FrameRecord, OutboxRecord, StreamRecord
 from keepwire.net.stream import Handler, Stream, StreamTable
 
@@ -40,7 +41,7 @@ class StreamCapture:
             ids = list(map(id, queued.frames))
             if not all(map(self._frames.__contains__, ids)):
                 frames = list(self._new_frames(queued.frames))
-            outbox = OutboxRecord(bytes(queued.head), ids, queued.progress_at)
+            outbox = OutboxRecord(b"".join(queued.head), ids, queued.progress_at)
         return frames, {
             "id": stream.id,
             "address": stream.address,
@@ -93,9 +94,15 @@ class StreamRestore:
         if record.due:
             self._table.wheel.place(stream, record.due)
         if record.outbox:
-            outbox = Outbox(record.outbox.head, record.outbox.progress_at)
-            outbox.extend([self._frames[frame_id] for frame_id in record.outbox.frames])
-            stream.open_outbox(outbox)
+            outbox = stream.open_outbox()
+            outbox.progress_at = record.outbox.progress_at
+            outbox.commit((record.outbox.head,))
+            if not outbox.push_all(
+                frames := [self._frames[each] for each in record.outbox.frames], maxsize, maxsize
+            ):
+                for frame in frames:
+                    outbox.push(frame)
+            self._table.backlog.budget.set(stream, len(outbox))
         return stream
 
     def note_if_busy(self, stream: Stream) -> None:
@@ -108,4 +115,5 @@ class StreamRestore:
 
     def resume(self) -> None:
         for stream_id in self._busy & self._streams.keys():
-            self._table.scheduler.soon(self._streams[stream_id].handler.resume)
+            stream = self._streams[stream_id]
+            stream.share.soon(stream.handler.resume)

@@ -1,8 +1,8 @@
 """A socket, and the rules for reading, writing and closing it. No other code touches its bytes.
 
 What the bytes mean is up to the stream's handler, which can be replaced: HTTP becomes a WebSocket on the
-same stream. The handler is never told of a close while it may be walking a table: `on_closed` runs at the
-end of the turn.
+same stream. The handler is never told of a close while it may be walking a table: `on_closed` runs in a
+later step.
 """
 
 import fcntl
@@ -11,21 +11,26 @@ import socket
 import struct
 import sys
 import termios
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any, ClassVar
 
+from keepwire.limits.budget import Budget
 from keepwire.net.backlog import Backlog
-from keepwire.net.inbox import InboxBudget
+from keepwire.net.holdings import Holdings
 from keepwire.net.outbox import Droppable, Latest, Outbox
 from keepwire.net.poller import READ, WRITE, open_poller
 from keepwire.net.scheduler import Scheduler
+from keepwire.net.share import Share
 from keepwire.net.wheel import Wheel
 from keepwire.settings.server import Settings
 
 LINGER_SECONDS = 2.0
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_WRITES_A_STEP = 4
+_UNWATCHED = 0x080  # Among `Stream.events`. The poller never reports this bit.
 
 
 class Handler:
@@ -62,11 +67,19 @@ class Handler:
         """The outbox is full. Must close the stream."""
         self.stream.abort(reset=True)
 
+    def on_inbox_full(self) -> None:
+        """It holds too much of the budget for unfinished input. Must give that up."""
+        self.stream.abort()
+
     def on_loss(self, counter: str) -> None:
         self.stream.table.scheduler.counters[counter] += 1
 
     def on_closed(self) -> None:
         """Called once, after the stream began to close."""
+
+
+# For streams that are closing. It refers to none, so that they are freed without the cycle collector.
+_NO_HANDLER = Handler.__new__(Handler)
 
 
 class StreamTable:
@@ -80,8 +93,12 @@ class StreamTable:
         self.wheel: Wheel[Stream] = Wheel(scheduler.now)
         self.backlog: Backlog[Stream] = Backlog(settings)
         # Anyone may open a WebSocket, so their messages must not use up the room for back ends' requests.
-        self.unfinished_requests = InboxBudget(settings.inbox_budget)
-        self.unfinished_messages = InboxBudget(settings.inbox_budget)
+        self.unfinished_requests: Holdings[Stream] = Holdings(settings.memory.inboxes)
+        self.unfinished_messages: Holdings[Stream] = Holdings(settings.memory.inboxes)
+        # A tenant that is alone may have 32 of every 33. The listener sets the limit.
+        self.descriptors: Budget[Share] = Budget(sys.maxsize, held_to_free=32)
+        # Streams that no tenant's part of that covers, oldest first. They make way for new ones.
+        self.spare: OrderedDict[Stream, None] = OrderedDict()
         self.last_id = 0
 
     def __len__(self) -> int:
@@ -97,7 +114,21 @@ class StreamTable:
 
 
 class Stream:
-    __slots__ = ("address", "closing", "direct", "due", "fd", "handler", "id", "outbox", "reading", "table")
+    __slots__ = (
+        "address",
+        "closing",
+        "direct",
+        "due",
+        "events",
+        "fd",
+        "handler",
+        "id",
+        "outbox",
+        "owner",
+        "reading",
+        "share",
+        "table",
+    )
     handler: Handler  # Making a handler sets it.
 
     def __init__(self, table: StreamTable, stream_id: int, fd: int, address: str) -> None:
@@ -110,6 +141,10 @@ class Stream:
         self.reading = True
         self.closing = False
         self.due = 0
+        self.events = 0  # What the poller has reported, while the stream waits for its turn.
+        # `owner` pays for its descriptor, its buffers and its writes. It is read in the time of `share`.
+        self.owner = self.share = table.scheduler.share_of_address(address)
+        table.spare[self] = None
         table.poller.register(fd, READ)
         table.by_fd[fd] = self
 
@@ -117,7 +152,73 @@ class Stream:
     def busy(self) -> bool:
         return not self.reading or self.handler.busy
 
-    def read(self) -> None:
+    def set_owner(self, owner: Share, *, regardless: bool = False) -> bool:
+        """Returns whether the owner's part of the descriptors covers it. If not, it is spare."""
+        table = self.table
+        if self.fd < 0:
+            return False
+        if self in table.spare:
+            del table.spare[self]
+        elif owner is self.owner:
+            return True
+        else:
+            table.descriptors.add(self.owner, -1)
+        for budget in (table.backlog.budget, table.unfinished_requests, table.unfinished_messages):
+            if self in budget.sizes:
+                budget.move(self, owner)
+        self.owner = owner
+        if covered := regardless or table.descriptors.admits(owner, 1):
+            table.descriptors.add(owner, 1)
+        else:
+            table.spare[self] = None
+        return covered
+
+    def hold(self, budget: "Holdings[Stream]", size: int) -> None:
+        """Counts input that its handler keeps. This stream or another may be closed to make room."""
+        budget.set(self, size if self.fd >= 0 else 0)
+        if size and budget.over:
+            for stream in budget.victims():
+                budget.set(stream, 0)
+                if not stream.closing:
+                    stream.handler.on_inbox_full()
+
+    def unwatch(self) -> None:
+        """Until it is served."""
+        self.events |= _UNWATCHED
+        self.table.poller.unregister(self.fd)
+
+    def serve(self) -> None:
+        events, self.events = self.events, 0
+        if self.fd < 0:
+            return
+        if events & _UNWATCHED:
+            self.table.poller.register(self.fd, self._wanted_events())
+        if not self.table.scheduler.running:  # The poller will report it again, to us or to our successor.
+            return
+        try:
+            # A failure is reported even while we are not reading.
+            if events & ~(READ | WRITE | _UNWATCHED) or (events & READ and self.reading):
+                self._read()
+            if events & WRITE:
+                self.flush()
+        except Exception:
+            self.abort()
+            raise
+
+    def interrupt(self) -> None:
+        """Reads no more until the handler has been resumed, after the share's other streams' turn."""
+        self.set_reading(False)
+        self.share.interrupted.append(self._resume)
+        self.share.wake()
+
+    def _resume(self) -> None:
+        try:
+            self.handler.resume()
+        except Exception:
+            self.abort()
+            raise
+
+    def _read(self) -> None:
         try:
             data = os.read(self.fd, self.handler.read_size)
         except BlockingIOError:
@@ -159,14 +260,18 @@ class Stream:
         if outbox is None:
             self.write(frame)
         elif not self.closing:
-            outbox.head += frame
-            self.table.backlog.size += len(frame)
+            outbox.commit((frame,))
+            self.table.backlog.budget.set(self, len(outbox))
 
-    def write_committed(self, data: bytes) -> None:
-        """Sends it behind everything queued, and lets nothing later pass or discard any of that."""
-        if self.outbox is not None:
-            self.outbox.commit_frames()
-        self.write_ahead(data)
+    def write_committed(self, *pieces: bytes) -> None:
+        """Sends them behind everything queued, and lets nothing later pass or discard any of that."""
+        if self.outbox is None and len(pieces) == 1:
+            self.write(pieces[0])
+        elif not self.closing:
+            outbox = self.open_outbox()
+            outbox.commit((*outbox.frames, *pieces))
+            outbox.discard_frames()
+            self._count_outbox(outbox)
 
     def queue(self, frames: Sequence[bytes], sent: int) -> None:
         """Keeps what is left of `frames` after a write that took only `sent` bytes of them."""
@@ -177,11 +282,11 @@ class Stream:
             while sent >= len(frames[at]):
                 sent -= len(frames[at])
                 at += 1
-            outbox = self.open_outbox(Outbox(frames[at][sent:], self.table.scheduler.now))
-            at += 1
-        before = len(outbox)
+            outbox = self.open_outbox()
+            outbox.commit((memoryview(frames[at])[sent:],))
+            frames = frames[at + 1 :]
         overflowed = False
-        for frame in frames[at:]:
+        for frame in () if outbox.push_all(frames, backlog.max_bytes, backlog.max_frames) else frames:
             if replaces := type(frame) is Latest and outbox.supersede(frame):
                 self.handler.on_loss("dropped_events")
             if outbox.has_room(frame, backlog.max_bytes, backlog.max_frames, replaces):
@@ -194,23 +299,22 @@ class Stream:
                 if overflowed := not outbox.has_room(frame, backlog.max_bytes, backlog.max_frames):
                     break
                 outbox.push(frame)
-        backlog.size += len(outbox) - before
         if overflowed:
             self.handler.on_overflow("its outbox is full")
-        backlog.enforce_budget()
+        self._count_outbox(outbox)
 
-    def open_outbox(self, outbox: Outbox) -> Outbox:
-        self.outbox, self.direct = outbox, -1
-        self.table.backlog.add(self, outbox)
-        self._watch()
-        return outbox
+    def open_outbox(self) -> Outbox:
+        if self.outbox is None:
+            self.outbox = self.table.backlog.outboxes[self] = Outbox(self.table.scheduler.now)
+            self.direct = -1
+            self._watch()
+        return self.outbox
 
     def flush(self) -> None:
         if (outbox := self.outbox) is None:
             return
-        before = len(outbox)
         self._write_queued(outbox)
-        self.table.backlog.size += len(outbox) - before
+        self.table.backlog.budget.set(self, len(outbox))
         if not outbox:
             self._drop_outbox()
             self._watch()
@@ -221,7 +325,7 @@ class Stream:
 
     def when_drained(self, callback: Callable[[], None]) -> None:
         if self.outbox is None:
-            self.table.scheduler.soon(callback)
+            self.owner.soon(callback)
         elif callback not in self.outbox.waiters:
             self.outbox.waiters.append(callback)
 
@@ -234,22 +338,17 @@ class Stream:
         if in_kernel < outbox.in_kernel:
             outbox.progress_at = now
         outbox.in_kernel = in_kernel
+        if self.events & WRITE:  # It has room, and is only waiting for its turn.
+            outbox.progress_at = now
         if now - outbox.progress_at >= self.table.settings.write_timeout:
             if not self.closing:
                 self.handler.on_loss("write_timeouts")
             self.abort(reset=True)
 
-    def evict(self, cause: str) -> None:
-        only_head = self.outbox is not None and not self.outbox.frames
-        if not self.closing:
-            self.handler.on_overflow(cause)
-        if only_head:  # A polite close would free nothing.
-            self.abort(reset=True)
-
     def discard_queued(self) -> None:
         if self.outbox is not None:
-            self.table.backlog.size -= self.outbox.size
             self.outbox.discard_frames()
+            self.table.backlog.budget.set(self, len(self.outbox))
 
     def finish(self) -> None:
         """Sends what is queued, then the end of the stream. Takes nothing more in or out."""
@@ -277,18 +376,38 @@ class Stream:
         table, fd = self.table, self.fd
         self._drop_outbox()
         table.wheel.cancel(self)
-        table.unfinished_requests.set(self, 0)
-        table.unfinished_messages.set(self, 0)
-        # Before any close: epoll would keep a socket that another process shares.
-        table.poller.unregister(fd)
+        for budget in (table.unfinished_requests, table.unfinished_messages):
+            if self in budget.sizes:
+                budget.set(self, 0)
+        if self in table.spare:
+            del table.spare[self]
+        else:
+            table.descriptors.add(self.owner, -1)
+        if not self.events & _UNWATCHED:
+            # Before any close: epoll would keep a socket that another process shares.
+            table.poller.unregister(fd)
         del table.by_fd[fd]
         self.fd = self.direct = -1
-        self.closing = True
+        self.closing, self.handler = True, _NO_HANDLER
         return fd
 
     def _begin_closing(self) -> None:
         self.closing, self.direct = True, -1
-        self.table.scheduler.soon(self.handler.on_closed)
+        self.owner.soon(self.handler.on_closed)
+
+    def _count_outbox(self, outbox: Outbox) -> None:
+        budget = self.table.backlog.budget
+        budget.set(self, len(outbox) if outbox is self.outbox else 0)
+        if budget.over:
+            for stream in budget.victims():
+                stream._evict()
+
+    def _evict(self) -> None:
+        mostly_head = self.outbox is not None and self.outbox.head_size > self.outbox.size
+        if not self.closing:
+            self.handler.on_overflow("all outboxes are over their budget, and it is furthest behind")
+        if mostly_head:  # A polite close would free little.
+            self.abort(reset=True)
 
     def _linger(self) -> None:
         """Reads on for a moment: closing with unread input would reset, and could lose our last words."""
@@ -300,14 +419,16 @@ class Stream:
 
     def _drop_outbox(self) -> None:
         if (outbox := self.outbox) is not None:
-            self.table.backlog.remove(self)
+            del self.table.backlog.outboxes[self]
+            self.table.backlog.budget.set(self, 0)
             self.outbox = None
             for waiter in outbox.waiters:
-                self.table.scheduler.soon(waiter)
+                self.owner.soon(waiter)
 
     def _write_queued(self, outbox: Outbox) -> None:
-        while outbox:
-            data = outbox.next_write()
+        for _ in range(_WRITES_A_STEP):
+            if not (data := outbox.next_write()):
+                return
             if sent := self._try_write(data):
                 outbox.advance(sent)
                 outbox.progress_at = self.table.scheduler.now
@@ -321,8 +442,11 @@ class Stream:
             return 0
 
     def _watch(self) -> None:
-        mask = (READ if self.reading else 0) | (0 if self.outbox is None else WRITE)
-        self.table.poller.modify(self.fd, mask)
+        if not self.events & _UNWATCHED:
+            self.table.poller.modify(self.fd, self._wanted_events())
+
+    def _wanted_events(self) -> int:
+        return (READ if self.reading else 0) | (0 if self.outbox is None else WRITE)
 
 
 def _unacknowledged(fd: int) -> int:

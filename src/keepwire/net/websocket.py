@@ -1,7 +1,7 @@
 """The WebSocket link (RFC 6455): the handshake, messages out of frames, control frames and closing."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +14,6 @@ from keepwire.net.records import WebSocketRecord
 from keepwire.net.stream import Handler, Stream
 
 MAX_FRAGMENTS = 2048  # Empty ones would otherwise cost us time without limit.
-_SMALL_MESSAGE = 4096
 _PING = frames.encode(b"", PING)
 _KEY = re.compile(rb"[A-Za-z0-9+/]{22}==")
 
@@ -41,10 +40,10 @@ class Handshake:
     def accept(self, address: str, opened: Callable[[Link], tuple[Receiver, bytes]]) -> Switch:
         """`opened` gives the link's receiver, and a first message to go in one write with the answer."""
 
-        def take_over(stream: Stream, unsent: bytes, early: bytes) -> None:
-            stream.address, link = address, WebSocket(stream)
+        def take_over(stream: Stream, early: bytes) -> None:
+            stream.address, stream.share, link = address, stream.owner, WebSocket(stream)
             link.receiver, greeting = opened(link)
-            stream.write_committed(unsent + self._response + frames.encode(greeting))
+            stream.write_committed(self._response + frames.encode(greeting))
             if early:
                 link.on_data(early)
 
@@ -53,16 +52,16 @@ class Handshake:
     def reject(self, code: int, reason: str, last_message: bytes) -> Switch:
         """Opens and closes at once: that is the only way to give a client a close code."""
 
-        def take_over(stream: Stream, unsent: bytes, _: bytes) -> None:
+        def take_over(stream: Stream, _: bytes) -> None:
             Handler(stream)
-            stream.write_committed(unsent + self._response + _goodbye(code, reason, last_message))
+            stream.write_committed(self._response + _goodbye(code, reason, last_message))
             stream.finish()
 
         return Switch(take_over)
 
 
 class WebSocket(Handler):
-    __slots__ = ("fragment_count", "fragment_opcode", "fragments", "heard_at", "inbox", "receiver")
+    __slots__ = ("fragment_count", "fragment_opcode", "fragments", "heard_at", "held", "inbox", "receiver")
     read_size = 16 * 1024
     activity = attrgetter("handler.heard_at", "due", "direct")
     encoding = staticmethod(frames.encode)
@@ -75,6 +74,7 @@ class WebSocket(Handler):
         self.fragments = b""
         self.fragment_opcode = 0
         self.fragment_count = 0
+        self.held = 0  # By the receiver.
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -85,10 +85,12 @@ class WebSocket(Handler):
             "heard_at": self.heard_at,
         }
 
-    def restore(self, record: WebSocketRecord) -> None:
+    def restore(self, record: WebSocketRecord, held: int) -> None:
         self.fragment_opcode, self.fragment_count = record.fragment_opcode, record.fragment_count
         self.fragments, self.heard_at = record.fragments, record.heard_at
-        self._keep(bytearray(record.inbox) if record.inbox else b"")
+        self.inbox = bytearray(record.inbox) if record.inbox else b""
+        self.held = held
+        self.stream.table.unfinished_messages.set(self.stream, self._unfinished_size)
 
     # As a `Link`.
 
@@ -116,7 +118,12 @@ class WebSocket(Handler):
         return self.stream
 
     def send(self, *messages: bytes) -> None:
-        self.stream.table.scheduler.fanout.send(self.stream, list(map(frames.encode, messages)))
+        self.stream.owner.fanout.send(self.stream, list(map(frames.encode, messages)))
+
+    def send_pieces(self, pieces: Sequence[bytes]) -> None:
+        self.stream.owner.fanout.send_pieces(
+            self.stream, (frames.text_header(sum(map(len, pieces))), *pieces)
+        )
 
     def send_ahead(self, message: bytes) -> None:
         self.stream.write_ahead(frames.encode(message))
@@ -125,12 +132,23 @@ class WebSocket(Handler):
         self.stream.write_ahead(_PING)
 
     def close(self, code: int, reason: str, last_message: bytes = b"") -> None:
+        self.inbox, self.fragments, self.held = b"", b"", 0
+        self._count_input()
         self.stream.discard_queued()
         self.stream.write_ahead(_goodbye(code, reason, last_message))
         self.stream.finish()
 
     def when_drained(self, callback: Callable[[], None]) -> None:
         self.stream.when_drained(callback)
+
+    def hold(self, size: int) -> None:
+        if not self.stream.closing:
+            self.held = size
+            self._count_input()
+
+    def move_to(self, owner: str) -> None:
+        self.stream.share = self.stream.table.scheduler.share_of(owner)
+        self.stream.set_owner(self.stream.share, regardless=True)
 
     def set_timer(self, deadline: float) -> None:
         self.stream.set_timer(deadline)
@@ -142,7 +160,10 @@ class WebSocket(Handler):
         return bool(self.inbox) or self.receiver.busy
 
     def resume(self) -> None:
-        self.receiver.resume()
+        if not self.stream.closing:
+            self.receiver.resume()
+        if not self.stream.closing and not self.stream.reading:
+            self._take_frames(self.inbox)
 
     def on_timer(self) -> None:
         self.receiver.on_timer()
@@ -150,21 +171,25 @@ class WebSocket(Handler):
     def on_overflow(self, cause: str) -> None:
         self.receiver.on_overflow(cause)
 
+    def on_inbox_full(self) -> None:
+        self._fail(FrameError("too many large messages are arriving at once", 4100, "inbox_budget"))
+
     def on_loss(self, counter: str) -> None:
         self.receiver.on_loss(counter)
 
     def on_closed(self) -> None:
-        self.fragments = b""
-        self._keep(b"")
         self.receiver.on_closed()
+        del self.receiver  # It refers to us, and a cycle would outlive the connection.
 
     def on_data(self, data: bytes) -> None:
-        stream = self.stream
-        table, budget = stream.table, stream.table.unfinished_messages
-        self.heard_at = table.scheduler.now
+        self.heard_at = self.stream.table.scheduler.now
         if self.inbox:
             self.inbox += data
-        buffer, at, limit = self.inbox or data, 0, table.settings.max_message_size
+        self._take_frames(self.inbox or data)
+
+    def _take_frames(self, buffer: bytes | bytearray) -> None:
+        stream, table = self.stream, self.stream.table
+        at, limit, interrupted = 0, table.settings.max_message_size, False
         try:
             while not stream.closing and (frame := frames.parse(buffer, at, limit - len(self.fragments))):
                 final, opcode, payload, at = frame
@@ -174,20 +199,31 @@ class WebSocket(Handler):
                     self.close(frames.parse_close(payload), "")
                 elif self.receiver.on_heartbeat() and opcode == PING:
                     stream.write_ahead(frames.encode(payload, frames.PONG))
-            if stream.closing or not (at < len(buffer) or self.fragments or stream in budget.sizes):
-                return
-            rest = buffer if at == 0 and buffer is self.inbox else bytearray(buffer[at:])
-            if self._keep(rest or b"") > _SMALL_MESSAGE and budget.size > budget.limit:
-                raise FrameError("too many large messages are arriving at once", 4100, "inbox_budget")
+                if at == len(buffer) or (interrupted := table.scheduler.step_is_over):
+                    break
         except FrameError as error:
-            self.receiver.on_error(error.cause, str(error))
-            self.close(error.code, str(error))
+            self._fail(error)
+        if stream.closing:
+            return
+        if at or buffer is not self.inbox:
+            self.inbox = bytearray(buffer[at:]) if at < len(buffer) else b""
+        if interrupted:
+            stream.interrupt()
+        elif not stream.reading:
+            stream.set_reading(True)
+        if self.inbox or self.fragments or stream in table.unfinished_messages.sizes:
+            self._count_input()
 
-    def _keep(self, unparsed: bytes | bytearray) -> int:
-        """The only way to hold input, so that the budget knows of all of it. Returns how much is held."""
-        self.inbox, size = unparsed, len(unparsed) + len(self.fragments)
-        self.stream.table.unfinished_messages.set(self.stream, size)
-        return size
+    @property
+    def _unfinished_size(self) -> int:
+        return len(self.inbox) + len(self.fragments) + self.held
+
+    def _count_input(self) -> None:
+        self.stream.hold(self.stream.table.unfinished_messages, self._unfinished_size)
+
+    def _fail(self, error: FrameError) -> None:
+        self.receiver.on_error(error.cause, str(error))
+        self.close(error.code, str(error))
 
     def _on_data_frame(self, final: bool, opcode: int, payload: bytes) -> None:
         if self.fragment_count:

@@ -28,11 +28,16 @@ _KINDS = (
     ("presence-", Kind(signed=True, presence=True)),
     ("cache-", Kind(cache=True)),
 )
+_PREFIXES = tuple(prefix for prefix, _ in _KINDS)
 CACHE_PREFIXES = tuple(prefix for prefix, kind in _KINDS if kind.cache)
 
 
 def kind_of(channel: str) -> Kind:
-    return next((kind for prefix, kind in _KINDS if channel.startswith(prefix)), _PUBLIC)
+    if channel.startswith(_PREFIXES):
+        for prefix, kind in _KINDS:
+            if channel.startswith(prefix):
+                return kind
+    return _PUBLIC
 
 
 def check_channel(name: str) -> None:

@@ -1,10 +1,10 @@
 """The JSON that clients receive. `data` is a string except in two frames, as the strictest SDK wants it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from msgspec import Raw, Struct
-from msgspec.json import Encoder
+from msgspec.json import Encoder, decode
 
 _encode = Encoder().encode
 
@@ -56,15 +56,36 @@ def subscription_error(channel: str, kind: str, message: str, status: int) -> by
     )
 
 
-def subscribed(
-    channel: str, members: Mapping[str, Raw] | None, position: Position | None, recovered: bool | None
-) -> bytes:
-    data = (
-        {} if members is None else {"presence": {"ids": [*members], "hash": members, "count": len(members)}}
-    )
+def subscribed(channel: str, position: Position | None, recovered: bool | None, data: str = "{}") -> bytes:
     epoch, seq = position or (None, None)
     name = "pusher_internal:subscription_succeeded"
-    return _encode(_Message(name, channel, _encode(data).decode(), None, epoch, seq, recovered))
+    return _encode(_Message(name, channel, data, None, epoch, seq, recovered))
+
+
+def member_pieces(user_id: str, info: bytes) -> tuple[bytes, bytes]:
+    """A member as it stands in `ids` and in `hash`: after a comma, and escaped for the string `data`."""
+    quoted = b",%b" % _encode(user_id)
+    return _encode(quoted.decode())[1:-1], _encode((b"%b:%b" % (quoted, info)).decode())[1:-1]
+
+
+def info_in(id_piece: bytes, entry: bytes) -> bytes:
+    return decode(b'"%b"' % entry[len(id_piece) + 1 :], type=str).encode()
+
+
+def subscribed_to_presence(
+    channel: str,
+    ids: Collection[bytes],
+    entries: Collection[bytes],
+    position: Position | None,
+    recovered: bool | None,
+) -> list[bytes]:
+    """In pieces. `ids` and `entries` are from `member_pieces`."""
+    data = f'{{"presence":{{"ids":[\0],"hash":{{\0}},"count":{len(ids)}}}}}'
+    start, middle, end = subscribed(channel, position, recovered, data).split(rb"\u0000")
+    pieces = [start, b"".join(ids)[1:], middle, *entries, end]
+    if entries:
+        pieces[3] = pieces[3][1:]
+    return pieces
 
 
 def member_added(channel: str, user_id: str, info: bytes) -> bytes:

@@ -9,7 +9,7 @@ import time
 from functools import partial
 from urllib.parse import unquote
 
-from keepwire.hub.state import AppState
+from keepwire.hub.state import NO_MEMORY, AppState
 from keepwire.limits.overload import Shed
 from keepwire.net.http import HttpError, Request
 from keepwire.protocol.patterns import origin_allowed
@@ -26,6 +26,12 @@ class Rejection(HttpError):
 async def admit(gateway: Gateway, request: Request, path: str, query: str) -> AppState:
     """Raises Rejection or HttpError. Open the session at once, before another client takes its place."""
     app, broker = _find_app(gateway, request, path, query), gateway.hub.broker
+    if not request.connection.claim(app.share):
+        raise HttpError(
+            503, "descriptor_limit", "this account has all of the connections that the server can give it", 15
+        )
+    if not gateway.hub.scheduler.may_go_on(app.share):
+        await gateway.wait_for_turn(app)
     if reserved := app.policy.has_connection_quota:
         await result_of(partial(broker.reserve_connection, app))
     try:
@@ -65,4 +71,6 @@ def _check_room(gateway: Gateway, app: AppState) -> None:
         raise refusal_error(refusal, 429 if refusal.status == 429 else 503)
     if gateway.phase is Phase.CLOSING:  # Not 4200, at which it would come straight back.
         raise Rejection(4100, "stopping", "the server is stopping")
-    gateway.check_load(Shed.CONNECTS)
+    if not app.may_grow:
+        raise refusal_error(NO_MEMORY)
+    gateway.check_load(app, Shed.CONNECTS)

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from msgspec.json import encode
 
 from keepwire.limits.overload import Shed
-from keepwire.net.http import HttpError, Request, response
+from keepwire.net.http import HttpError, Request, response, response_head
 from keepwire.protocol.names import Invalid
 from keepwire.protocol.signing import SignatureError, check_request, parse_query
 from keepwire.pusher import publishing, queries
@@ -20,7 +20,7 @@ from keepwire.tenants.policy import Action
 
 
 class _Route(NamedTuple):
-    handler: Callable[[Call], Awaitable[Json]]
+    handler: Callable[[Call], Awaitable[Json | list[bytes]]]  # A list is JSON text, in pieces.
     action: Action = Action.READ  # What the app must be allowed to do.
     rate: str = "read"  # Which of its rates the request counts against.
     work: Shed = Shed.READS  # From which level of overload it is refused.
@@ -45,19 +45,23 @@ _ROUTES = {
     ("GET", "stats"): _Route(queries.stats),
 }
 _EMPTY = response(b"{}")
+_ONE_STEP = 256 * 1024  # Checking a larger body's signature is enough for one step.
 
 
-async def answer(gateway: Gateway, request: Request, path: str, query: str) -> bytes | HttpError:
+async def answer(
+    gateway: Gateway, request: Request, path: str, query: str
+) -> bytes | list[bytes] | HttpError:
     try:
         call = authenticate(gateway, request, path, query, request.body)
         if (route := _ROUTES.get((request.head.method, call.route))) is None:
             return _no_route(request.head.method, call.route)
         app = call.app
         app.monitor.counters.api_requests += 1
+        gateway.check_load(app, route.work)
+        if len(request.body) > _ONE_STEP or not gateway.hub.scheduler.may_go_on(app.share):
+            await gateway.wait_for_turn(app)
         if refusal := app.policy.refusal(route.action, time.time()):
             return refusal_error(refusal)
-        if gateway.overload.level:
-            gateway.check_load(route.work)
         if app.policy.has_rates:
             await gateway.check_rates(app, route.rate, request)
         result = await route.handler(call)
@@ -67,6 +71,8 @@ async def answer(gateway: Gateway, request: Request, path: str, query: str) -> b
         return refusal_error(refused.refusal)
     except HttpError as error:
         return error
+    if isinstance(result, list):
+        return [response_head(sum(map(len, result))), *result]
     return response(encode(result), route.status) if result or route.status != 200 else _EMPTY
 
 
@@ -87,6 +93,7 @@ def authenticate(gateway: Gateway, request: Request, path: str, query: str, body
         )
     except SignatureError as error:
         raise HttpError(401, error.cause, str(error)) from None
+    request.connection.claim(app.share)
     return Call(gateway, app, request, route, subject, params)
 
 

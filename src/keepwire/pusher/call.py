@@ -22,5 +22,10 @@ class Call(Struct, gc=False):
     subject: str  # The channel or the user that the path names.
     params: Pairs
 
+    async def pause(self) -> None:
+        """Call it between the parts of a long piece of work."""
+        if self.gateway.hub.scheduler.step_is_over:
+            await self.gateway.turns.next_round(self.app)
+
     def param(self, name: str) -> str:
         return next((value for given, value in self.params if given == name), "")

@@ -1,10 +1,11 @@
 """What a client can ask for. A mistake gets an error message, and never closes the socket."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 from keepwire.hub.hub import Join
-from keepwire.hub.state import Client
+from keepwire.hub.state import NO_MEMORY, Client
 from keepwire.limits.overload import Shed
 from keepwire.limits.rate import Check, Verdict
 from keepwire.protocol import inbound, names, outbound
@@ -19,16 +20,24 @@ from keepwire.tenants.policy import Action, Refusal
 _UNRECOVERABLE = Resume("", 0)  # No epoch is empty.
 
 
+class _NotYet(Exception):
+    pass
+
+
 class Command:
     """The handling of one message."""
 
-    __slots__ = ("_allowance", "_client", "_gateway", "_hub", "_settings")
+    __slots__ = ("_allowance", "_client", "_gateway", "_hub", "_retry", "_settings")
 
-    def __init__(self, gateway: Gateway, client: Client, allowance: Allowance) -> None:
+    def __init__(
+        self, gateway: Gateway, client: Client, allowance: Allowance, retry: Callable[[], None]
+    ) -> None:
+        self._retry = retry
         self._gateway, self._client, self._allowance = gateway, client, allowance
         self._hub, self._settings = gateway.hub, client.app.policy.settings
 
-    async def run(self, message: Message) -> None:
+    async def run(self, message: Message) -> bool:
+        """False if nothing was done, and the message must be handled again when `retry` is called."""
         try:
             if message.event == "pusher:subscribe":
                 await self._subscribe(inbound.data_of(message, inbound.SUBSCRIBE))
@@ -46,12 +55,17 @@ class Command:
             self._client.refuse("bad_message", str(error))
         except Refused as refused:
             self._client.refuse(refused.refusal.cause, refused.refusal.message)
+        except _NotYet:
+            return False
+        return True
 
     async def _subscribe(self, request: Subscribe) -> None:
         client, name, resume, now = self._client, request.channel, request.resume, self._hub.scheduler.now
         try:
             names.check_channel(name)
-            member = self._authorize(request)
+            join = Join(client, name, self._authorize(request), resume)
+            if join.member and not self._hub.may_join(join, self._retry):
+                raise _NotYet
             if name in client.channels:  # The Swift client can ask twice.
                 self._allowance.charge_for(client, now, client.app.channels[name])
                 self._hub.acknowledge_again(client, client.app.channels[name], resume)
@@ -60,9 +74,11 @@ class Command:
                 raise _refused("too_many_channels", f"a socket may have {limit} channels")
             if client.app.subscriptions >= self._settings.max_subscriptions:
                 raise _refused("too_many_subscriptions", "this app has all of its max_subscriptions")
+            if not client.app.may_grow:
+                raise Refused(NO_MEMORY)
             if resume and not self._allowance.may_resume(client, now):
-                resume = _UNRECOVERABLE
-            await result_of(partial(self._hub.join, Join(client, name, member, resume)))
+                join = join._replace(resume=_UNRECOVERABLE)
+            await result_of(partial(self._hub.join, join))
         except Invalid as error:
             self._refuse_subscribe(name, Refusal("bad_subscribe", str(error), 400))
         except Refused as refused:
@@ -81,6 +97,8 @@ class Command:
         self._check_size(user.info, "user_info")
         if client.user and client.user.id != user.id:
             raise _refused("already_signed_in", "this socket has signed in as another user")
+        if not client.user and not client.app.may_grow:
+            raise Refused(NO_MEMORY)
         client.link.send(outbound.signed_in(data))
         if client.user:
             return
@@ -105,11 +123,15 @@ class Command:
             raise _refused("event_too_large", f"the event's data is over {settings.max_event_size} bytes")
         if refusal := app.policy.refusal(Action.PUBLISH, time.time()):
             raise Refused(refusal)
-        if self._gateway.overload.level >= Shed.CLIENT_EVENTS:
+        if self._gateway.shedding.level(app.share) >= Shed.CLIENT_EVENTS:
             raise _refused("overloaded", "the server is overloaded and sheds client events")
         if client.user:
-            check = Check(f"user:{len(app.id)}:{app.id}:{client.user.id}", settings.user_rate)
-            verdict: Verdict = await result_of(partial(self._hub.broker.limiter.take, (check,)))
+            check = Check(
+                f"user:{len(app.id)}:{app.id}:{client.user.id}", settings.user_rate, app.policy.owner
+            )
+            verdict: Verdict = await result_of(
+                partial(self._hub.broker.limiter.take, (check,), app_id=app.id)
+            )
             if not verdict.allowed:
                 message = f"this user's sockets are over their limit of {check.rate}"
                 self._allowance.violate(client, self._hub.scheduler.now, "user_rate", message)

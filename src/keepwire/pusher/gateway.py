@@ -7,11 +7,14 @@ from typing import Any
 
 from keepwire.hub.hub import Hub
 from keepwire.hub.state import AppState
-from keepwire.limits.overload import Overload, Shed
+from keepwire.limits.budget import Budget
+from keepwire.limits.overload import Shed, Shedding
 from keepwire.limits.rate import Check, Verdict
 from keepwire.net.http import HttpError, Request
+from keepwire.net.share import Share
 from keepwire.pusher.proxies import Proxies
 from keepwire.pusher.steps import result_of
+from keepwire.pusher.turns import Turns
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.policy import Refusal
@@ -30,29 +33,39 @@ class Gateway:
         hub: Hub,
         directory: Directory,
         figures: Callable[[AppState], dict[str, Any]],
+        requests: Budget[Share],
     ) -> None:
         self.settings = settings
         self.hub = hub
         self.directory = directory
         self.figures = figures
         self.proxies = Proxies(settings.trusted_proxies)
-        self.overload = Overload(settings.overload_lag)
+        self.turns = Turns(hub.scheduler)
+        self.shedding: Shedding[Share] = Shedding(settings.overload_lag)
+        self._requests = requests
         self.phase = Phase.SERVING
 
     @property
     def ready(self) -> bool:
         return self.phase is Phase.SERVING and self.hub.broker.available
 
-    def check_load(self, work: Shed) -> None:
-        if self.overload.level >= work:
+    def check_load(self, app: AppState, work: Shed) -> None:
+        if self.shedding.level(app.share) >= work:
             raise HttpError(503, "overloaded", f"the server is overloaded and sheds {work.name.lower()}", 2)
+
+    async def wait_for_turn(self, app: AppState) -> None:
+        """For a request that was read in its address's time, and may not go on in its tenant's just now."""
+        if self._requests.over and self._requests.largest() is app.share:
+            raise HttpError(503, "inbox_budget", "too many of this account's requests are waiting", 1)
+        await self.turns.next_round(app)
 
     async def check_rates(self, app: AppState, action: str, request: Request) -> None:
         checks: Sequence[Check] = app.policy.rates[action]
         if rate := app.policy.settings.address_rate:
-            checks = (*checks, Check(f"address:{app.id}:{self.proxies.client_address(request)}", rate))
+            key = f"address:{app.id}:{self.proxies.client_address(request)}"
+            checks = (*checks, Check(key, rate, app.policy.owner))
         if checks:
-            verdict: Verdict = await result_of(partial(self.hub.broker.limiter.take, checks))
+            verdict: Verdict = await result_of(partial(self.hub.broker.limiter.take, checks, app_id=app.id))
             if not verdict.allowed:
                 raise _rate_error(verdict)
 

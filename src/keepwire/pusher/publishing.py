@@ -1,6 +1,5 @@
 """The API's writes. Everything in a request is checked before any of it is published."""
 
-from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
@@ -35,7 +34,11 @@ async def batch_events(call: Call) -> Json:
         raise Invalid(f"a batch may have {app.max_batch} events, and this has {len(batch)}")
     if any(request.channels is not None for request in batch):
         raise Invalid('each event of a batch has one "channel", not "channels"')
-    await _publish(call, [event for request in batch for event in checked(app, request)])
+    to_send = []
+    for request in batch:
+        to_send += checked(app, request)
+        await call.pause()
+    await _publish(call, to_send)
     if not any(request.info for request in batch):
         return {}
     return {"batch": await _describe(call, [(each.channel or "", each.info or "") for each in batch])}
@@ -85,11 +88,15 @@ def _from_query(call: Call) -> Publish:
     )
 
 
-def _publish(call: Call, to_send: list[Event]) -> Awaitable[None]:
+async def _publish(call: Call, to_send: list[Event]) -> None:
     head, key = call.request.head, None
     if b"idempotency-key" in head.headers and len(key := head.text(b"idempotency-key")) > _MAX_KEY:
         raise Invalid(f"an Idempotency-Key may have {_MAX_KEY} characters")
-    return result_of(partial(call.gateway.hub.publish, call.app, to_send, key))
+    if len(to_send) > 1 and call.app.policy.rules:
+        for event in to_send:  # Matching can be costly, and the broker will find it cached.
+            call.app.policy.rule(event.channel)
+            await call.pause()
+    await result_of(partial(call.gateway.hub.publish, call.app, to_send, key))
 
 
 async def _describe(call: Call, wanted: list[tuple[str, str]]) -> list[Json]:

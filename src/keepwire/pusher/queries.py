@@ -17,13 +17,25 @@ MAX_PAGE = 100
 _MAX_PAGE_SIZE = 1024 * 1024
 
 
-async def channels(call: Call) -> Json:
+async def channels(call: Call) -> list[bytes]:
     prefix, info = call.param("filter_by_prefix"), call.param("info")
     wanted = _wanted(call, "user_count", "subscription_count")
     if "user_count" in wanted and not prefix.startswith("presence-"):
         raise Invalid("user_count needs filter_by_prefix=presence-")
-    found = await result_of(partial(call.gateway.hub.broker.occupied, call.app, prefix))
-    return {"channels": {name: attributes(name, info, each) for name, each in found.items()}}
+    pieces, seen, cursor = [b'{"channels":{'], set[str](), None
+    async with call.gateway.turns.listing(call.app):
+        while True:
+            found, cursor = await result_of(
+                partial(call.gateway.hub.broker.occupied, call.app, prefix, cursor)
+            )
+            if page := {
+                name: attributes(name, info, each) for name, each in found.items() if name not in seen
+            }:
+                pieces.append((b"," if seen else b"") + json.encode(page)[1:-1])
+                seen.update(page)
+            if cursor is None:
+                return [*pieces, b"}}"]
+            await call.gateway.turns.next_round(call.app)
 
 
 async def channel(call: Call) -> Json:
@@ -45,8 +57,8 @@ async def users(call: Call) -> Json:
     names.check_channel(call.subject)
     if not names.kind_of(call.subject).presence:
         raise Invalid("only a presence channel has users")
-    members = await result_of(partial(call.gateway.hub.broker.members, call.app, call.subject))
-    return {"users": [{"id": member.id} for member in members]}
+    ids = await result_of(partial(call.gateway.hub.broker.member_ids, call.app, call.subject))
+    return {"users": [{"id": user_id} for user_id in ids]}
 
 
 async def history(call: Call) -> Json:
@@ -66,6 +78,7 @@ async def history(call: Call) -> Json:
         if not more or len(events) >= limit or sum(len(each.payload) for each in events) >= _MAX_PAGE_SIZE:
             break
         after = events[-1].seq
+        await call.pause()
     return {
         **window._asdict(),
         "events": list(map(_stored, events)),

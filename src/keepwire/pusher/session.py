@@ -1,6 +1,9 @@
 """One client's life on its link: its timers, and the order in which its messages are handled."""
 
 import secrets
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
 from typing import Self
 
 from keepwire.hub.state import AppState, Client, dismiss
@@ -22,6 +25,16 @@ _LOSSES = {
 }
 
 
+class Waiting:
+    """Messages that came while an earlier one was being handled."""
+
+    __slots__ = ("messages", "size")
+
+    def __init__(self, messages: Iterable[bytes] = ()) -> None:
+        self.messages = deque(messages)
+        self.size = sum(map(_memory, self.messages))
+
+
 class Session(Client):
     """The `Receiver` of its link."""
 
@@ -32,8 +45,8 @@ class Session(Client):
         self.gateway = gateway
         self.allowance = Allowance()
         self.pinged_at = 0.0
-        self.handling = False  # While a command waits for the broker or the limiter.
-        self.waiting: list[bytes] | None = None  # Messages that came meanwhile.
+        self.handling = False  # While a command waits for the broker, the limiter or its turn.
+        self.waiting: Waiting | None = None
 
     @classmethod
     def open(cls, gateway: Gateway, app: AppState, link: Link) -> tuple[Self, bytes]:
@@ -48,12 +61,18 @@ class Session(Client):
 
     @property
     def busy(self) -> bool:
-        return self.handling or bool(self.waiting)
+        return self.handling or self.waiting is not None
 
     def resume(self) -> None:
-        while self.waiting and not (self.handling or self.link.closing or self.gateway.hub.deferring):
-            self._handle(inbound.message(self.waiting.pop(0)))
-        self.waiting = self.waiting or None
+        """Handles the next waiting message. When that has ended, the one after it is due."""
+        if (waiting := self.waiting) and not (
+            self.handling or self.link.closing or self.gateway.hub.deferring
+        ):
+            payload = waiting.messages.popleft()
+            waiting.size -= _memory(payload)
+            self.waiting = waiting if waiting.messages else None
+            self.link.hold(waiting.size)
+            self._handle(inbound.message(payload), payload)
 
     def on_message(self, payload: bytes, is_text: bool) -> None:
         hub = self.gateway.hub
@@ -72,7 +91,7 @@ class Session(Client):
             if self.handling or self.waiting or hub.deferring:
                 self._keep_waiting(payload)
             else:
-                self._handle(message)
+                self._handle(message, payload)
 
     def on_heartbeat(self) -> bool:
         return self.allowance.may_ping(self, self.gateway.hub.scheduler.now)
@@ -105,27 +124,42 @@ class Session(Client):
             self._set_timer()
 
     def on_closed(self) -> None:
+        self.waiting = None
         self.gateway.hub.disconnect(self)
 
-    def _handle(self, message: Message) -> None:
+    def _handle(self, message: Message, payload: bytes) -> None:
         """Later messages wait until this one has ended, so that they take effect in order."""
         self.handling = True
-        run(Command(self.gateway, self, self.allowance).run(message), self._handled)
+        run(
+            Command(self.gateway, self, self.allowance, self._retry).run(message),
+            partial(self._handled, payload),
+        )
 
-    def _handled(self, _: None) -> None:
+    def _handled(self, payload: bytes, finished: bool) -> None:
+        if not finished:  # It goes back among the waiting ones, where an upgrade finds it.
+            self._keep_waiting(payload, first=True)
+            return
         self.handling = False
         if self.waiting:
-            self.gateway.hub.scheduler.soon(self.resume)
+            self.app.share.soon(self.resume)
+
+    def _retry(self) -> None:
+        self.handling = False
+        self.resume()
 
     def _may_send(self, event: str, now: float) -> bool:
         if event in ("pusher:subscribe", "pusher:unsubscribe"):
             return self.allowance.may_subscribe(self, now, leaving=event == "pusher:unsubscribe")
         return self.allowance.may_send(self, now)
 
-    def _keep_waiting(self, payload: bytes) -> None:
-        self.waiting = [*(self.waiting or ()), payload]
-        if sum(map(len, self.waiting)) > _MAX_WAITING_BYTES:
+    def _keep_waiting(self, payload: bytes, *, first: bool = False) -> None:
+        waiting = self.waiting = self.waiting or Waiting()
+        waiting.messages.appendleft(payload) if first else waiting.messages.append(payload)
+        waiting.size += _memory(payload)
+        if waiting.size > _MAX_WAITING_BYTES:
             self.expel("too_many_waiting", 4100, "too many messages are waiting for earlier ones")
+        else:
+            self.link.hold(waiting.size)
 
     def _set_timer(self) -> None:
         settings, heard_at = self.gateway.settings, self.link.heard_at
@@ -135,3 +169,7 @@ class Session(Client):
             if self.gateway.hub.scheduler.now < next_ping:  # In case the pong comes, and a ping is due first.
                 due = min(due, next_ping)
         self.link.set_timer(min(due, self.allowance.auth_by or due))
+
+
+def _memory(payload: bytes) -> int:
+    return len(payload) + 48

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from keepwire.settings.addresses import parse_listener, parse_proxy
 from keepwire.settings.intake import Intake
+from keepwire.settings.memory import MIN_BUDGET, MemoryParts, default_budget, divide
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.settings.values import (
     KB,
@@ -67,14 +68,20 @@ class Settings(Section):
     max_message_size: Size = 64 * KB
     outbox_size: Size = 1 * MB
     outbox_messages: Count | None = None
-    outbox_budget: Size = 256 * MB
-    inbox_budget: Size = 128 * MB
-    cache_budget: Size = 64 * MB
+    memory_budget: Size | None = None
+    outbox_budget: Size | None = None
+    inbox_budget: Size | None = None
+    cache_budget: Size | None = None
 
     intake: Intake | None = None
     plans: tuple[Plan, ...] = ()
     accounts: tuple[Account, ...] = ()
     apps: tuple[App, ...] = ()
+
+    @property
+    def memory(self) -> MemoryParts:
+        total = self.memory_budget or default_budget(self.workers)
+        return divide(total, self.outbox_budget, self.inbox_budget, self.cache_budget)
 
     @field_validator("listen")
     @classmethod
@@ -125,6 +132,13 @@ class Settings(Section):
             raise ValueError("a token appears twice in intake_tokens and read_tokens; each use needs its own")
         if self.workers > 1 and not self.redis:
             raise ValueError(f"workers = {self.workers} needs redis, through which workers share channels")
+        if self.memory_budget and self.memory_budget < MIN_BUDGET:
+            raise ValueError(f"memory_budget must be at least {MIN_BUDGET // MB}MB")
+        if self.memory_budget and not self.memory.fits:
+            raise ValueError(
+                "outbox_budget, twice inbox_budget and cache_budget leave too little of memory_budget for "
+                "connections and channels; lower them, or leave them out"
+            )
         if self.drain_delay + self.drain_window >= self.stop_grace:
             raise ValueError("drain_delay and drain_window together must be shorter than stop_grace")
         return self

@@ -21,6 +21,11 @@ class Directory:
     def __iter__(self) -> Iterator[AppPolicy]:
         return iter(self.by_id.values())
 
+    def owner_of(self, identity: str) -> str:
+        """Who pays for an app, which may have been deleted."""
+        policy = self.by_identity.get(identity)
+        return policy.owner if policy else f"app:{identity}"
+
     def replace_stored(
         self, plans: Iterable[Plan], accounts: Iterable[Account], apps: Iterable[App]
     ) -> list[AppPolicy]:

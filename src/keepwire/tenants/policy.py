@@ -4,6 +4,7 @@ import math
 import sys
 from datetime import UTC, datetime, time, timedelta
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 from keepwire.limits.rate import Check
@@ -100,6 +101,7 @@ class AppPolicy:
         ]
         self.history_rules = repr([(pattern, rule.history > 0) for pattern, rule in self.rules])
         self._other_channels = Rule(app.when_slow, 0, 0)
+        self._matcher = _Matcher(self.rules)
         self.rates: dict[str, tuple[Check, ...]] = {}
         for action in ("connect", "publish", "read"):
             owners = ((f"app:{self.identity}", app), (f"account:{account}", plan))
@@ -157,7 +159,16 @@ class AppPolicy:
         return (app.secret,)
 
     def rule(self, channel: str) -> Rule:
-        for pattern, rule in self.rules:
-            if matches(pattern, channel):
-                return rule
-        return self._other_channels
+        return (_first_match(self._matcher, channel) if self.rules else None) or self._other_channels
+
+
+class _Matcher:
+    """Stands for one version of an app's rules in the cache, which hashes it by identity."""
+
+    def __init__(self, rules: list[tuple[str, Rule]]) -> None:
+        self.rules = rules
+
+
+@lru_cache(maxsize=4096)
+def _first_match(matcher: _Matcher, channel: str) -> Rule | None:
+    return next((rule for pattern, rule in matcher.rules if matches(pattern, channel)), None)

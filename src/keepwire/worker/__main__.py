@@ -12,6 +12,7 @@ from keepwire.logs import log
 from keepwire.system.control import serve_control
 from keepwire.system.handover import End
 from keepwire.worker.handover import Giving, take_over
+from keepwire.worker.heap import Heap
 from keepwire.worker.node import Node
 from keepwire.worker.selftest import self_test
 
@@ -20,15 +21,13 @@ async def _work(child: Child) -> None:
     if child.handover:
         await self_test(child.settings)
     node = Node(child.settings, child.index, child.listeners["public"])
-    gc.disable()
+    heap = Heap()
     if child.handover:
         await take_over(node, End(*child.handover))
     else:
         await node.open()
-    # Little of what we make is cyclic, and every collection is a pause in which nobody is served.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 50)
-    gc.enable()
+    node.heap = heap
     log.info("serving", version=__version__, pid=os.getpid(), send_path=node.scheduler.send_path)
 
     giving = Giving(node, child)

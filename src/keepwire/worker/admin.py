@@ -5,12 +5,13 @@ import heapq
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from keepwire import __version__
-from keepwire.hub.broker import Done
+from keepwire.hub.broker import MEMBERS_A_PAGE, Done, Occupancy
 from keepwire.hub.state import AppState
 from keepwire.logs import log
 from keepwire.net.backlog import FILL_BOUNDS
@@ -25,10 +26,20 @@ from keepwire.pusher.router import PublicRouter
 from keepwire.pusher.session import Session
 from keepwire.tenants.policy import Action, Refusal
 from keepwire.webhooks.service import Webhooks
+from keepwire.worker.shares import Shares
 
 T = TypeVar("T")
 Json = dict[str, Any]
-_COUNTERS = ("internal_errors", "accept_errors", "descriptor_refusals", "held_publishes", "history_failures")
+_COUNTERS = (
+    "internal_errors",
+    "accept_errors",
+    "descriptor_refusals",
+    "descriptor_evictions",
+    "inbox_disconnects",
+    "held_publishes",
+    "paced_joins",
+    "history_failures",
+)
 _SLOWEST = 20
 
 
@@ -40,10 +51,10 @@ class Admin:
         router: PublicRouter,
         reactor: Reactor,
         webhooks: Webhooks,
-        lags: Sequence[float],
+        shares: Shares,
     ) -> None:
         self._name, self._gateway, self._hub, self._router = name, gateway, gateway.hub, router
-        self._streams, self._webhooks, self._lags = reactor.streams, webhooks, lags
+        self._streams, self._webhooks, self._shares = reactor.streams, webhooks, shares
 
     async def answer(self, request: Json) -> Json:
         """Requests name apps by identity."""
@@ -92,44 +103,60 @@ class Admin:
             "version": __version__,
             "send_path": hub.scheduler.send_path,
             "ready": gateway.ready,
-            "loop_lag": max(0.0, *self._lags),
-            "shedding": gateway.overload.level.name.lower(),
+            "loop_lag": self._shares.loop_lag,
+            "shedding": gateway.shedding.worst.name.lower(),
             "sockets": len(self._streams),
             "timers": len(self._streams.wheel),
             "channels": sum(len(app.channels) for app in hub.apps.values()),
             "outbox": {
                 "count": len(backlog.outboxes),
-                "bytes": backlog.size,
-                "budget": backlog.budget,
+                "bytes": backlog.budget.used,
+                "budget": backlog.budget.limit,
                 "fill": {"bounds": FILL_BOUNDS, "counts": backlog.fill_counts, "sum": backlog.fill_sum},
                 "p99": backlog.recent_p99(),
             },
             "counters": counters | {"dropped_log_lines": log.dropped},
             "refusals": self._router.refusals,
+            **self._shares.report(),
             "apps": figures,
         }
 
     async def _channels(self, app: AppState, prefix: str, limit: int) -> Json:
-        found = await _ask(partial(self._hub.broker.occupied, app, prefix))
+        busiest: dict[str, Occupancy] = {}
+        seen, cursor = set[str](), None
+        while True:
+            page, cursor = await _ask(partial(self._hub.broker.occupied, app, prefix, cursor))
+            busiest = dict(heapq.nlargest(limit, (busiest | page).items(), key=lambda item: item[1]))
+            seen.update(page)
+            if cursor is None:
+                break
+            await _next_round(app)
         channels = [
             {
                 "name": name,
                 "subscription_count": count,
                 "user_count": users if kind_of(name).presence else None,
             }
-            for name, (count, users) in heapq.nlargest(limit, found.items(), key=lambda item: item[1])
+            for name, (count, users) in busiest.items()
         ]
-        return {"channels": channels, "total": len(found)}
+        return {"channels": channels, "total": len(seen)}
 
     async def _members(self, app: AppState, channel: str, limit: int) -> Json:
-        found = await _ask(partial(self._hub.broker.members, app, channel))
-        members = [
-            {"id": each.id, "info": json.loads(each.info, parse_float=_finite)} for each in found[:limit]
-        ]
-        return {"members": members, "total": len(found)}
+        ids, members = await _ask(partial(self._hub.broker.member_ids, app, channel)), []
+        for at in range(0, min(limit, len(ids)), MEMBERS_A_PAGE):
+            page = await _ask(
+                partial(self._hub.broker.members, app, channel, ids[at : min(limit, at + MEMBERS_A_PAGE)])
+            )
+            members += [{"id": each.id, "info": json.loads(each.info, parse_float=_finite)} for each in page]
+            await _next_round(app)
+        return {"members": members, "total": len(ids)}
 
     def _slowest(self, app: AppState) -> Json:
-        links = (stream.handler for stream in self._streams.backlog.outboxes)
+        sizes = self._streams.backlog.budget.sizes
+        streams = sorted(
+            (each for each in sizes if each.owner is app.share), key=sizes.__getitem__, reverse=True
+        )
+        links = (stream.handler for stream in streams if not stream.closing)
         receivers = (link.receiver for link in links if isinstance(link, WebSocket))
         sessions = (each for each in receivers if isinstance(each, Session) and each.app is app)
         behind = [
@@ -139,10 +166,10 @@ class Admin:
                 "user_id": session.user and session.user.id,
                 **lag._asdict(),
             }
-            for session in sessions
+            for session in islice(sessions, _SLOWEST)
             if (lag := session.link.lag)
         ]
-        return {"connections": heapq.nlargest(_SLOWEST, behind, key=lambda each: each["queued_bytes"])}
+        return {"connections": behind}
 
     async def _publish(self, app: AppState, request: Publish) -> Json:
         if refusal := app.policy.refusal(Action.PUBLISH, time.time()):
@@ -157,6 +184,12 @@ async def _ask(operation: Callable[[Done[T]], None]) -> T:
     if isinstance(result := await future, Refusal):
         raise Invalid(result.message)
     return result
+
+
+async def _next_round(app: AppState) -> None:
+    reached = asyncio.Event()
+    app.share.soon(reached.set)
+    await reached.wait()
 
 
 def _finite(number: str) -> float | str:

@@ -19,7 +19,7 @@ from keepwire.net.stream import Stream
 from keepwire.net.websocket import WebSocket
 from keepwire.pusher.session import Session
 from keepwire.worker.node import Node
-from keepwire.worker.records import AppRecord, Batch, ChannelRecord, NodeRecord, SessionRecord
+from keepwire.worker.records import AppRecord, Batch, ChannelRecord, NodeRecord, SessionRecord, ShareRecord
 from keepwire.worker.sessions import session_fields
 
 # A slice ends after this many records, or this many things compared: a few milliseconds.
@@ -64,7 +64,9 @@ class Capture:
             yield
         for app in tuple(node.hub.apps.values()):
             for channel in [each for each in app.channels.values() if each.members or each.position]:
-                if channel.replaying or (channel.position, channel.members) != self._channels.get(channel):
+                if channel.replaying or (channel.position, channel.members.entries) != self._channels.get(
+                    channel
+                ):
                     self._add_channel(app, channel)
                 yield
             if app.users.online != (sent := self._watched.get(app.id, {})):
@@ -94,13 +96,15 @@ class Capture:
         self._batch.records += *frames, record
 
     def _add_channel(self, app: AppState, channel: Channel) -> None:
-        self._channels[channel] = None if channel.replaying else (channel.position, channel.members.copy())
-        members = {user_id: bytes(info) for user_id, info in channel.members.items()}
+        self._channels[channel] = (
+            None if channel.replaying else (channel.position, channel.members.entries.copy())
+        )
+        members = {user_id: channel.members.info(user_id) for user_id in channel.members}
         replaying = [(link.id, each.after, each.senders) for link, each in channel.replaying.items()]
         self._batch.records.append(ChannelRecord(app.id, channel.name, channel.position, members, replaying))
 
     def _other_records(self, paused_at: float) -> Iterator[tuple[Hashable, Any]]:
-        node, streams = self._node, self._node.reactor.streams
+        node, streams, shedding = self._node, self._node.reactor.streams, self._node.gateway.shedding
         for app in tuple(node.hub.apps.values()):
             yield ("app", app.id), AppRecord(app.id, copy(app.monitor.counters), dict(app.monitor.refusals))
         yield from node.broker.handover.capture(self._records)
@@ -111,7 +115,11 @@ class Capture:
             refusals=dict(node.router.refusals),
             fill_counts=list(streams.backlog.fill_counts),
             fill_sum=streams.backlog.fill_sum,
-            shedding=int(node.gateway.overload.level),
+            shedding=int(shedding.everyone.level),
             paused_at=paused_at,
+            shares={
+                name: ShareRecord(share.seconds, share.waited, int(shedding.level(share)))
+                for name, share in node.scheduler.tenants.items()
+            },
         )
         yield "node", record

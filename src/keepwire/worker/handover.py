@@ -1,7 +1,6 @@
 """The two workers of an upgrade. The keeper sets the pace."""
 
 import asyncio
-import gc
 import os
 import time
 from time import monotonic
@@ -48,7 +47,6 @@ class Giving:
         try:
             if earlier:
                 await asyncio.wait([earlier])
-            gc.disable()
             node.broker.handover.begin()
             capacity = (await giver.greet(FORMATS)).info["capacity"]
             if len(node.reactor.streams) > capacity:
@@ -74,7 +72,6 @@ class Giving:
             giver.close()
             node.broker.handover.cancel()
             node.webhooks.resume()
-            gc.enable()
             self._thaw()
 
     @staticmethod

@@ -4,8 +4,7 @@ import asyncio
 import random
 import socket
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -15,8 +14,8 @@ from keepwire.hub.broker import Broker
 from keepwire.hub.delivery import Delivery
 from keepwire.hub.holds import Holds
 from keepwire.hub.hub import Hub
+from keepwire.hub.pacing import JoinPacer
 from keepwire.hub.state import Apps, AppState, dismiss
-from keepwire.logs import log
 from keepwire.net.http_link import HttpLink
 from keepwire.net.listener import Listener
 from keepwire.net.reactor import Reactor
@@ -27,11 +26,13 @@ from keepwire.settings.addresses import machine_name
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.meter import Meter
-from keepwire.tenants.policy import Action
+from keepwire.tenants.policy import Action, Refusal
 from keepwire.tenants.roster import Roster
 from keepwire.webhooks.service import Webhooks
 from keepwire.worker.admin import Admin
 from keepwire.worker.balance import Balance
+from keepwire.worker.heap import Heap
+from keepwire.worker.shares import Shares
 
 _TICK = 0.1
 _TICKS_A_SECOND = 10
@@ -48,18 +49,23 @@ class Node:
         self.webhooks = Webhooks(settings, self.directory, index)
         self.scheduler = scheduler = Scheduler(settings.send_path)
         self.reactor = Reactor(settings, scheduler)
-        apps, delivery = Apps(settings.verbose), Delivery(scheduler)
+        apps, delivery = Apps(scheduler, settings.memory.tables, settings.verbose), Delivery(scheduler)
         self.broker = self._choose_broker(apps, delivery, index)
-        holds = Holds(scheduler, self.reactor.streams.backlog.outboxes.keys())
-        self.hub = Hub(scheduler, apps, delivery, self.broker, self.webhooks, holds)
-        self.gateway = Gateway(settings, self.hub, self.directory, self.figures)
+        streams = self.reactor.streams
+        holds, pacer = (
+            Holds(scheduler, streams.backlog.outboxes.keys()),
+            JoinPacer(scheduler, streams.backlog.budget),
+        )
+        self.hub = Hub(scheduler, apps, delivery, self.broker, self.webhooks, holds, pacer)
+        self.gateway = Gateway(settings, self.hub, self.directory, self.figures, streams.unfinished_requests)
+        self.shares = Shares(self.gateway, streams, self.webhooks)
+        self.heap: Heap | None = None  # Only for the process's own node.
         self.router = PublicRouter(self.gateway)
         self.listeners = [
             Listener(self.reactor, sock, partial(HttpLink.accept, self.router)) for sock in listeners
         ]
-        self._lags: deque[float] = deque([0.0], maxlen=10 * _TICKS_A_SECOND)
         self.admin: Admin = Admin(
-            self.name, self.gateway, self.router, self.reactor, self.webhooks, self._lags
+            self.name, self.gateway, self.router, self.reactor, self.webhooks, self.shares
         )
         self._balance = None
         if settings.workers > 1:
@@ -67,6 +73,7 @@ class Node:
             for listener in self.listeners:
                 listener.defer = self._should_leave_accepting
         self._ticks = 0
+        self._expelling: set[AppState] = set()
         self._tick_due = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -116,12 +123,14 @@ class Node:
         self.gateway.phase = Phase.UNREADY
         await asyncio.sleep(settings.drain_delay)
         self.gateway.phase = Phase.CLOSING
-        links = [client.link for app in self.hub.apps.values() for client in app.clients.values()]
+        links = [
+            (client.link, app.share) for app in self.hub.apps.values() for client in app.clients.values()
+        ]
         random.shuffle(links)
         began = monotonic()
-        for place, link in enumerate(links):
+        for place, (link, share) in enumerate(links):
             await asyncio.sleep(max(0.0, began + settings.drain_window * place / len(links) - monotonic()))
-            self.scheduler.soon(partial(dismiss, link, 4200, "the server is stopping; connect again"))
+            share.soon(partial(dismiss, link, 4200, "the server is stopping; connect again"))
         patience = min(deadline, monotonic() + 1)
         while monotonic() < patience and not (self.idle and self.reactor.streams.at_rest):
             await asyncio.sleep(0.01)
@@ -149,11 +158,11 @@ class Node:
 
     def _tick(self) -> None:
         now = monotonic()
-        self._lags.append(max(now - self._tick_due, self.scheduler.lag))
+        lag = now - self._tick_due
         self._schedule_tick()
         self._ticks += 1
         steps: list[Callable[[], object]] = [
-            partial(self._observe_load, now),
+            partial(self.shares.observe_load, lag, now),
             self._should_leave_accepting,  # Which also tells the other workers that we are here.
             self.reactor.tick,
             partial(self.webhooks.tick, now),
@@ -161,28 +170,42 @@ class Node:
         ]
         if not self.hub.deferring:  # An upgrade is waiting for the broker to fall idle.
             steps += partial(self.broker.tick, now), self.hub.retry_parked
+        if self.heap:
+            steps.append(partial(self.heap.tick, now, self.shares.memory_in_use))
         if self._ticks % _TICKS_A_SECOND == 0:
-            steps += self.meter.tick, self.broker.sweep
-            steps += (partial(self._sweep_app, app) for app in self.hub.apps.values())
+            steps += (
+                self.meter.tick,
+                self.broker.sweep,
+                partial(self.scheduler.in_background, self._sweep_apps()),
+            )
         for step in steps:
             self.scheduler.guarded(step)
 
-    def _observe_load(self, now: float) -> None:
-        overload, level, lag = self.gateway.overload, self.gateway.overload.level, self._lags[-1]
-        overload.observe(lag, now)
-        if overload.level != level:
-            log.warning("overload has changed", shedding=overload.level.name.lower(), lag=round(lag, 3))
+    def _sweep_apps(self) -> Iterator[None]:
+        for app in tuple(self.hub.apps.values()):
+            self.scheduler.guarded(partial(self._sweep_app, app))
+            yield
+        self.shares.forget_unused()
 
     def _sweep_app(self, app: AppState) -> None:
         app.monitor.close_unused_tap()
+        app.shrink_tables()
+        self.shares.follow_account(app)
         self._enforce_policy(app)
 
     def _enforce_policy(self, app: AppState) -> None:
         if not app.clients:
-            if app.id not in self.directory.by_identity:
+            if app.id not in self.directory.by_identity and not app.channels:
                 self.hub.apps.pop(app.id, None)
-        elif refusal := app.policy.refusal(Action.STAY, time.time()):
-            # After 4100 they keep trying, so a renewal brings them back.
-            code = 4003 if refusal.retry_after is None else 4100
-            for client in app.clients.values():
-                self.scheduler.soon(partial(client.expel, refusal.cause, code, refusal.message))
+        elif app not in self._expelling and (refusal := app.policy.refusal(Action.STAY, time.time())):
+            self._expelling.add(app)
+            app.share.soon(partial(self.scheduler.in_steps, app.share, self._expel_all(app, refusal)))
+
+    def _expel_all(self, app: AppState, refusal: Refusal) -> Iterator[None]:
+        code = 4003 if refusal.retry_after is None else 4100  # After 4100 they keep trying, until a renewal.
+        try:
+            for client in tuple(app.clients.values()):
+                client.expel(refusal.cause, code, refusal.message)
+                yield
+        finally:
+            self._expelling.discard(app)

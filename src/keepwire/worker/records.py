@@ -51,6 +51,12 @@ class AppRecord(Struct, gc=False, tag="space"):
     refusals: dict[str, int]
 
 
+class ShareRecord(Struct, gc=False):
+    seconds: float
+    waited: float
+    shedding: int
+
+
 class NodeRecord(Struct, tag="node"):
     last_id: int
     counters: dict[str, int]
@@ -59,6 +65,7 @@ class NodeRecord(Struct, tag="node"):
     fill_sum: float
     shedding: int
     paused_at: float
+    shares: dict[str, ShareRecord] = {}
 
 
 Record = (

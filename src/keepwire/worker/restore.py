@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from msgspec import Raw, msgpack
+from msgspec import msgpack
 
 from keepwire.hub.channel import Cursor
 from keepwire.hub.state import AppState
-from keepwire.limits.overload import Shed
+from keepwire.limits.overload import Overload, Shed
 from keepwire.net.http_link import HttpLink
 from keepwire.net.records import FrameRecord, HttpRecord, StreamRecord
 from keepwire.net.snapshot import StreamRestore
@@ -70,7 +70,7 @@ class Restore:
             for link_id, after, senders in self._channels[app_id, name].replaying:
                 if (session := self._sessions.get(link_id)) and name in session.channels:
                     replay = hub.replay(session, session.app.channels[name], Cursor(after, senders))
-                    hub.scheduler.soon(replay.step)
+                    session.app.share.soon(replay.step)
 
     def _apply_record(self, record: Record) -> None:
         node = self._node
@@ -96,20 +96,32 @@ class Restore:
                 node.scheduler.counters.clear()  # In place, since several parts hold it.
                 node.scheduler.counters.update(record.counters)
                 node.router.refusals = Counter(record.refusals)
-                node.gateway.overload.level = Shed(record.shedding)
+                self._apply_shares(record)
             case _:
                 node.broker.handover.restore(record)
+
+    def _apply_shares(self, record: NodeRecord) -> None:
+        shedding = self._node.gateway.shedding
+        shedding.everyone.level, shedding.tenants = Shed(record.shedding), {}
+        for name, each in record.shares.items():
+            share = self._node.scheduler.share_of(name)
+            share.seconds, share.waited = each.seconds, each.waited
+            if each.shedding > record.shedding:
+                shedding.tenants[share] = overload = Overload(shedding.everyone.max_lag)
+                overload.level = Shed(each.shedding)
 
     def _apply_stream(self, record: StreamRecord) -> None:
         self._remove_session(record.id)
         stream = self._streams.restore(record)
         if isinstance(record, SessionRecord):
             app, link = self._app(record.app), WebSocket(stream)
-            link.restore(record)
+            link.move_to(app.share.name)
             self._stale_channels.update(
                 (app.id, name) for name in record.channels if name not in app.channels
             )
-            link.receiver = self._sessions[record.id] = restore_session(self._node.gateway, app, link, record)
+            session = self._sessions[record.id] = restore_session(self._node.gateway, app, link, record)
+            link.receiver = session
+            link.restore(record, session.waiting.size if session.waiting else 0)
         elif isinstance(record, HttpRecord):
             HttpLink(stream, self._node.router).restore(record)
         self._streams.note_if_busy(stream)
@@ -117,11 +129,17 @@ class Restore:
     def _remove_session(self, link_id: int) -> None:
         if session := self._sessions.pop(link_id, None):
             session.app.remove(session)
+            del session.link  # It refers back, and a cycle would never be freed.
 
     def _apply_channel(self, record: ChannelRecord) -> None:
         if channel := self._node.hub.apps.channel(record.app, record.name):
             channel.position = record.position
-            channel.members = {user_id: Raw(info) for user_id, info in record.members.items()}
+            app, members = self._node.hub.apps[record.app], channel.members
+            for user_id in tuple(members):
+                if user_id not in record.members or members.info(user_id) != record.members[user_id]:
+                    app.set_member(channel, user_id, None)
+            for user_id, info in record.members.items():
+                app.set_member(channel, user_id, info)
 
     def _app(self, app_id: str) -> AppState:
         node, apps = self._node, self._node.hub.apps

@@ -6,7 +6,7 @@ from keepwire.hub.state import AppState
 from keepwire.net.link import Link
 from keepwire.pusher.allowance import Allowance
 from keepwire.pusher.gateway import Gateway
-from keepwire.pusher.session import Session
+from keepwire.pusher.session import Session, Waiting
 from keepwire.worker.records import SessionRecord
 
 
@@ -18,7 +18,7 @@ def session_fields(session: Session) -> dict[str, Any]:
         "channels": session.channels.copy(),
         "user": session.user,
         "watchlist": session.watchlist,
-        "waiting": session.waiting and list(session.waiting),
+        "waiting": session.waiting and list(session.waiting.messages),
         "pinged_at": session.pinged_at,
         "auth_by": allowance.auth_by,
         "frames_full_at": allowance.frames_full_at,
@@ -32,7 +32,7 @@ def session_fields(session: Session) -> dict[str, Any]:
 def restore_session(gateway: Gateway, app: AppState, link: Link, record: SessionRecord) -> Session:
     """Enters it in the app's tables too. `AppState.remove` undoes that."""
     session = Session(gateway, app, link, record.socket_id)
-    session.waiting, session.pinged_at = record.waiting, record.pinged_at
+    session.waiting, session.pinged_at = Waiting(record.waiting) if record.waiting else None, record.pinged_at
     session.allowance = Allowance(
         auth_by=record.auth_by,
         frames_full_at=record.frames_full_at,

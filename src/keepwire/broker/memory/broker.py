@@ -1,8 +1,9 @@
 """The broker of a node on its own: the hub's tables are the truth, and only history makes anyone wait."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ from keepwire.broker.memory.handover import MemoryHandover
 from keepwire.broker.memory.history.history import History
 from keepwire.broker.memory.history.writer import Numbered
 from keepwire.broker.records import CacheEntry
-from keepwire.hub.broker import Cached, Done, Event, Hooks, Joined, Occupancy, Page, too_many_members
+from keepwire.hub.broker import Cached, Done, Event, Hooks, Joined, Listing, Occupancy, Page, too_many_members
 from keepwire.hub.channel import Channel
 from keepwire.hub.delivery import Delivery
+from keepwire.hub.members import NOBODY
 from keepwire.hub.state import Apps, AppState
+from keepwire.limits.budget import Budget
 from keepwire.limits.window import SlidingWindows
 from keepwire.net.scheduler import Scheduler
 from keepwire.protocol import outbound
@@ -25,6 +28,8 @@ from keepwire.protocol.names import CACHE_PREFIXES
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.policy import Refusal
+
+_CHANNELS_A_PAGE = 400
 
 
 class MemoryBroker:
@@ -40,13 +45,16 @@ class MemoryBroker:
         hooks: Hooks,
         history_path: Path,
     ) -> None:
-        self._apps, self._delivery, self._hooks = apps, delivery, hooks
-        self.keys = idempotency.Keys()
+        self._scheduler, self._apps, self._delivery, self._hooks = scheduler, apps, delivery, hooks
+        memory = settings.memory
+        self.keys = idempotency.Keys(memory.keys)
         self.store = History(history_path, scheduler, directory, apps, self.keys)
-        self.limiter = SlidingWindows()
-        self.cache = Cache(settings.cache_budget)
+        self.limiter = SlidingWindows(memory.rates)
+        self.cache = Cache(memory.cache)
         self.counts = CountThrottle()
-        self.handover = MemoryHandover(self.store, self.keys, self.limiter, self.cache, self.counts)
+        self.handover = MemoryHandover(
+            self.store, self.keys, self.limiter, self.cache, self.counts, directory
+        )
 
     @property
     def idle(self) -> bool:
@@ -66,9 +74,8 @@ class MemoryBroker:
         self.store.tick()
 
     def sweep(self) -> None:
-        self.limiter.free_idle_keys()
-        self.cache.expire()
-        self.keys.expire()
+        expiry = chain(self.limiter.free_idle_keys(), self.cache.expire(), self.keys.expire())
+        self._scheduler.in_background(expiry)
         self.store.sweep()
 
     def reserve_connection(self, app: AppState, done: Callable[[None], None]) -> None:
@@ -88,10 +95,12 @@ class MemoryBroker:
             done(False)
         else:
             if digest:
-                self.keys.add(digest, time.time())
-            for event in events:
-                self._deliver(app, event, None)
-            done(True)
+                self.keys.add(digest, time.time(), policy.owner)
+            if len(events) == 1:
+                self._deliver(app, events[0], None)
+                done(True)
+            else:
+                self._scheduler.in_steps(app.share, self._deliver_each(app, events, done))
 
     def relay(
         self, app: AppState, channel: Channel, name: str, payload: bytes, sender: str, done: Done[None]
@@ -122,7 +131,7 @@ class MemoryBroker:
     def left(self, app: AppState, channel: Channel, user_id: str | None) -> None:
         hooked = app.policy.settings.webhooks
         if user_id is not None and user_id not in channel.sockets:
-            self._delivery.remove_member(channel, user_id)
+            self._delivery.remove_member(app, channel, user_id)
             if hooked:
                 self._hooks.presence(app.policy, channel.name, user_id, False)
         if hooked and not channel.size:
@@ -142,15 +151,22 @@ class MemoryBroker:
         self._delivery.terminate(app, user_id)
         done(None)
 
-    def occupied(self, app: AppState, prefix: str, done: Done[dict[str, Occupancy]]) -> None:
-        done({name: _occupancy(channel) for name, channel in app.channels.items() if name.startswith(prefix)})
+    def occupied(self, app: AppState, prefix: str, cursor: Any, done: Done[Listing]) -> None:
+        names, at = cursor or (tuple(app.channels), 0)
+        end = at + _CHANNELS_A_PAGE
+        page = [name for name in names[at:end] if name.startswith(prefix) and name in app.channels]
+        found = {name: _occupancy(app.channels[name]) for name in page}
+        done(Listing(found, (names, end) if end < len(names) else None))
 
     def occupancy(self, app: AppState, channels: Sequence[str], done: Done[list[Occupancy]]) -> None:
         done([_occupancy(app.channels.get(name)) for name in channels])
 
-    def members(self, app: AppState, channel: str, done: Done[list[Member]]) -> None:
-        members = app.channels[channel].members if channel in app.channels else {}
-        done([Member(user_id, bytes(info)) for user_id, info in members.items()])
+    def member_ids(self, app: AppState, channel: str, done: Done[list[str]]) -> None:
+        done(list(app.channels[channel].members) if channel in app.channels else [])
+
+    def members(self, app: AppState, channel: str, ids: Sequence[str], done: Done[list[Member]]) -> None:
+        members = app.channels[channel].members if channel in app.channels else NOBODY
+        done([Member(user_id, members.info(user_id)) for user_id in ids if user_id in members])
 
     def cached(self, app: AppState, channel: str, done: Done[Cached | None]) -> None:
         done(self._cached(app, channel))
@@ -167,6 +183,16 @@ class MemoryBroker:
     def counters(self) -> dict[str, int]:
         return self.handover.counters()
 
+    def budgets(self) -> dict[str, Budget[str]]:
+        return {"cache": self.cache.budget, "keys": self.keys.budget, "rates": self.limiter.budget}
+
+    def _deliver_each(self, app: AppState, events: Sequence[Event], done: Done[bool]) -> Iterator[None]:
+        for event in events:
+            self._deliver(app, event, None)
+            if event is not events[-1]:
+                yield
+        done(True)
+
     def _committed(
         self, app: AppState, events: Sequence[Event], done: Done[bool], numbered: list[Numbered] | Refusal
     ) -> None:
@@ -182,7 +208,7 @@ class MemoryBroker:
         name = event.channel
         if name.startswith(CACHE_PREFIXES):
             expires = time.time() + app.policy.settings.cache_ttl
-            self.cache.put(CacheEntry(app.id, name, event.name, event.data, expires))
+            self.cache.put(CacheEntry(app.id, name, event.name, event.data, expires), app.policy.owner)
         if (channel := app.channels.get(name)) is None:
             return
         if numbered:
@@ -201,7 +227,7 @@ class MemoryBroker:
 
     def _send_count(self, app: AppState, name: str) -> None:
         if channel := app.channels.get(name):
-            self._delivery.subscription_count(channel, channel.size)
+            self._delivery.subscription_count(app, channel, channel.size)
         self._report_count(app, name, channel.size if channel else 0)
 
     def _report_count(self, app: AppState, name: str, count: int) -> None:

@@ -1,22 +1,21 @@
-"""The last event of each cache channel."""
+"""The last event of each cache channel. Over its budget, the owner that holds most loses its oldest."""
 
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
 
 from keepwire.broker.records import CacheEntry
+from keepwire.limits.budget import Budget
 
 _OVERHEAD = 400  # Bytes that an entry costs beyond its text.
 
 
 class Cache:
-    """Over its budget it evicts from the app that holds most, so one tenant cannot empty another's."""
-
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
+    def __init__(self, limit: int) -> None:
+        self.budget: Budget[str] = Budget(limit)
         self._apps: dict[str, OrderedDict[str, CacheEntry]] = {}
-        self._sizes: dict[str, int] = {}
-        self.size = 0
+        self._owners: dict[str, str] = {}  # Of each app that has entries, as of its first.
+        self._sizes: dict[str, dict[str, int]] = {}  # By owner and app.
         self.evicted = 0
 
     def newest_first(self) -> Iterator[Iterator[CacheEntry]]:
@@ -27,33 +26,41 @@ class Cache:
         entry = self._apps[app].get(channel) if app in self._apps else None
         return entry if entry and entry.expires > time.time() else None
 
-    def put(self, entry: CacheEntry) -> None:
+    def put(self, entry: CacheEntry, owner: str) -> None:
         if entry.app in self._apps and (stale := self._apps[entry.app].get(entry.channel)):
             self._remove(stale)
         self._apps.setdefault(entry.app, OrderedDict())[entry.channel] = entry
-        self._sizes[entry.app] = self._sizes.get(entry.app, 0) + _size(entry)
-        self.size += _size(entry)
-        while self.size > self._budget:
-            self._remove(self._oldest(max(self._sizes, key=self._sizes.__getitem__)))
-            self.evicted += 1
+        owner = self._owners.setdefault(entry.app, owner)
+        sizes = self._sizes.setdefault(owner, {})
+        sizes[entry.app] = sizes.get(entry.app, 0) + _size(entry)
+        self.budget.add(owner, _size(entry))
+        while self.budget.over:
+            sizes = self._sizes[self.budget.largest()]
+            app = max(sizes, key=sizes.__getitem__)
+            while self.budget.over and app in self._apps:
+                self._remove(self._oldest(app))
+                self.evicted += 1
 
-    def expire(self) -> None:
+    def expire(self) -> Iterator[None]:
         now = time.time()
         for app in tuple(self._apps):
-            for _ in range(1000):
-                if app not in self._apps or self._oldest(app).expires > now:
-                    break
+            while app in self._apps and self._oldest(app).expires <= now:
                 self._remove(self._oldest(app))
+                yield
+            yield
 
     def _oldest(self, app: str) -> CacheEntry:
         return next(iter(self._apps[app].values()))
 
     def _remove(self, entry: CacheEntry) -> None:
-        del self._apps[entry.app][entry.channel]
-        self._sizes[entry.app] -= _size(entry)
-        self.size -= _size(entry)
-        if not self._apps[entry.app]:
-            del self._apps[entry.app], self._sizes[entry.app]
+        app, owner = entry.app, self._owners[entry.app]
+        del self._apps[app][entry.channel]
+        self._sizes[owner][app] -= _size(entry)
+        self.budget.add(owner, -_size(entry))
+        if not self._apps[app]:
+            del self._apps[app], self._owners[app], self._sizes[owner][app]
+            if not self._sizes[owner]:
+                del self._sizes[owner]
 
 
 def _size(entry: CacheEntry) -> int:

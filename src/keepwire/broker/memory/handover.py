@@ -4,28 +4,30 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any, TypeVar
 
-from keepwire.broker.idempotency import DIGEST_SIZE, Keys
+from keepwire.broker.idempotency import Keys
 from keepwire.broker.memory.cache import Cache
 from keepwire.broker.memory.counts import CountThrottle
 from keepwire.broker.memory.history.history import History
 from keepwire.broker.records import CacheEntry, KeysRecord, MemoryRecord, RateRecord, Record
 from keepwire.limits.window import SlidingWindows
 from keepwire.system.errors import UpgradeError
+from keepwire.tenants.directory import Directory
 
 T = TypeVar("T")
 
 
 class MemoryHandover:
     def __init__(
-        self, history: History, keys: Keys, limiter: SlidingWindows, cache: Cache, counts: CountThrottle
+        self,
+        history: History,
+        keys: Keys,
+        limiter: SlidingWindows,
+        cache: Cache,
+        counts: CountThrottle,
+        directory: Directory,
     ) -> None:
-        self._history, self._keys, self._limiter, self._cache, self._counts = (
-            history,
-            keys,
-            limiter,
-            cache,
-            counts,
-        )
+        self._history, self._keys, self._limiter = history, keys, limiter
+        self._cache, self._counts, self._directory = cache, counts, directory
 
     def counters(self) -> dict[str, int]:
         return {
@@ -46,9 +48,12 @@ class MemoryHandover:
             yield from _changed(entries, lambda each: (("cached", each.app, each.channel), each), sent)
         for windows in self._limiter.newest_first():
             yield from _changed(windows, lambda each: (("window", *each[:2]), RateRecord(*each)), sent)
-        for slot, keys in tuple(self._keys.slots.items()):
-            if ("keys", slot) not in sent or len(sent["keys", slot].digests) != len(keys) * DIGEST_SIZE:
-                yield ("keys", slot), KeysRecord(slot, b"".join(keys))
+        for slot, by_owner in tuple(self._keys.slots.items()):
+            owners = tuple((owner, len(digests)) for owner, digests in by_owner.items())
+            record = sent.get(("keys", slot))
+            # A slot that is still filling can lose as many keys as it gains.
+            if record is None or record.owners != owners or slot == max(self._keys.slots, default=slot):
+                yield ("keys", slot), KeysRecord(slot, b"".join(by_owner.values()), owners)
         yield "memory", MemoryRecord(list(self._counts.quiet.items()), self.counters(), self._history.usable)
 
     def cancel(self) -> None:
@@ -60,12 +65,15 @@ class MemoryHandover:
     def restore(self, record: Record) -> None:
         match record:
             case CacheEntry():
-                self._cache.put(record)
-            case KeysRecord(slot, digests):
-                keys = {digests[at : at + DIGEST_SIZE] for at in range(0, len(digests), DIGEST_SIZE)}
-                self._keys.slots[slot] = keys
-            case RateRecord(key, seconds, stamps):
-                self._limiter.restore(key, seconds, stamps)
+                self._cache.put(record, self._directory.owner_of(record.app))
+            case KeysRecord(slot, digests, owners):
+                for owner, size in owners or (("", len(digests)),):
+                    self._keys.restore(slot, owner, digests[:size])
+                    digests = digests[size:]
+            case RateRecord(key, seconds, stamps, owner):
+                self._limiter.restore(
+                    key, seconds, stamps, self._owner_of_rate(key) if owner is None else owner
+                )
             case MemoryRecord(quiet_counts, counters, history_usable):
                 if not history_usable:
                     self._history.give_up()
@@ -81,6 +89,13 @@ class MemoryHandover:
 
     def take_over(self) -> None:
         """The old worker has already marked the history file as open."""
+
+    def _owner_of_rate(self, key: str) -> str:
+        """Reads the app out of `user:LENGTH:APP:USER` or `address:APP:ADDRESS`."""
+        kind, first, rest = key.split(":", 2)
+        if kind == "user":
+            return self._directory.owner_of(rest[: int(first)])
+        return self._directory.owner_of(first) if kind == "address" else ""
 
 
 def _changed(

@@ -5,35 +5,41 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from keepwire.broker import idempotency
 from keepwire.broker.redis import messages, names, replies
 from keepwire.broker.redis.handover import RedisHandover
 from keepwire.broker.redis.limiter import SharedWindows
+from keepwire.broker.redis.members import MemberLoader
 from keepwire.broker.redis.membership import Membership
-from keepwire.broker.redis.names import PUBLISH_SCRIPT, app_keys, history_bounds
+from keepwire.broker.redis.names import history_bounds
+from keepwire.broker.redis.publisher import Publisher
 from keepwire.broker.redis.quotas import ConnectionQuotas
-from keepwire.broker.redis.registration import AWAY, Registration, entry
+from keepwire.broker.redis.registration import AWAY, BEHIND, Registration, entry
 from keepwire.broker.redis.replica import Replica
 from keepwire.broker.redis.replies import Json
 from keepwire.broker.redis.responder import Responder
 from keepwire.broker.redis.resync import Resync
 from keepwire.broker.redis.upkeep import Upkeep
 from keepwire.broker.redis.wire import Argument, Dialer, Failed, Reply
-from keepwire.hub.broker import Cached, Done, Event, Hooks, Joined, Occupancy, Page, too_many_members
+from keepwire.hub.broker import Cached, Done, Event, Hooks, Joined, Listing, Occupancy, Page, too_many_members
 from keepwire.hub.channel import Channel
 from keepwire.hub.delivery import Delivery
 from keepwire.hub.state import Apps, AppState
-from keepwire.logs import log
+from keepwire.limits.budget import Budget
 from keepwire.net.scheduler import Scheduler
-from keepwire.protocol import outbound
 from keepwire.protocol.inbound import Member
-from keepwire.protocol.names import CACHE_PREFIXES
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 
 T = TypeVar("T")
 _SCRIPTS = names.APP_SCRIPT, names.PUBLISH_SCRIPT, names.NODES_SCRIPT, names.LIMIT_SCRIPT
-_COUNTERS = "redis_outages", "buried_nodes", "history_gaps", "unknown_cluster_messages", "unremembered_leaves"
+_COUNTERS = (
+    "redis_outages",
+    "buried_nodes",
+    "history_gaps",
+    "unknown_cluster_messages",
+    "unremembered_leaves",
+    "dropped_cluster_events",
+)
 
 
 class RedisBroker:
@@ -50,17 +56,19 @@ class RedisBroker:
         answer_console: Callable[[Json], Awaitable[Json]],
     ) -> None:
         dialer = Dialer(settings.redis or "", *_SCRIPTS)
-        self._cache_budget, self._counters = settings.cache_budget, scheduler.counters
-        self._redis = redis = Registration(
-            node, dialer.location.db, settings, directory, hooks, self._counters
-        )
+        self._scheduler, self._counters = scheduler, scheduler.counters
+        self._redis = redis = Registration(node, dialer.location.db, settings, directory, hooks, scheduler)
         self._responder = Responder(redis, answer_console)
         self._quotas = ConnectionQuotas(redis, scheduler)
         self._upkeep = Upkeep(redis, directory, apps, self._quotas, figures)
         replica = Replica(redis, apps, delivery, self._responder, self._counters)
-        resync = Resync(redis, apps, delivery, replica, self._quotas)
+        self._publisher, self._members = (
+            Publisher(redis, settings.memory.cache),
+            MemberLoader(redis, delivery),
+        )
+        resync = Resync(redis, apps, delivery, replica, self._quotas, self._members)
         self._membership = Membership(redis, dialer, scheduler, replica, resync)
-        self.limiter = SharedWindows(lambda: redis.wire)
+        self.limiter = SharedWindows(lambda app_id: redis.lanes[app_id], settings.memory.rates)
         self.handover = RedisHandover(redis, dialer, scheduler, apps, replica, self._membership)
         self._joining: Counter[tuple[Channel, str]] = Counter()  # Members whose join awaits its reply.
         self._reads: dict[tuple[str, str, int, int], list[Done[Page]]] = {}
@@ -71,7 +79,7 @@ class RedisBroker:
 
     @property
     def idle(self) -> bool:
-        return self._redis.wire.idle and self._responder.idle
+        return self._redis.lanes.idle and self._responder.idle
 
     async def open(self) -> None:
         await self._membership.open()
@@ -84,7 +92,7 @@ class RedisBroker:
             self._upkeep.tick(now)
 
     def sweep(self) -> None:
-        self.limiter.alone.free_idle_keys()
+        self._scheduler.in_background(self.limiter.alone.free_idle_keys())
 
     def reserve_connection(self, app: AppState, done: Callable[[None], None]) -> None:
         self._quotas.reserve(app, done)
@@ -96,47 +104,30 @@ class RedisBroker:
         self._quotas.changed(app)
 
     def publish(self, app: AppState, events: Sequence[Event], key: str | None, done: Done[bool]) -> None:
-        redis, policy = self._redis, app.policy
-        if not self.available or redis.wire.crowded:
-            done(AWAY)
-            return
-        rows: list[Argument] = []
-        needs_script = bool(key) or len(events) != 1
-        for event in events:
-            count, age = history_bounds(policy.rule(event.channel)) if policy.rules else (0, 0)
-            ttl = (
-                max(1, int(policy.settings.cache_ttl * 1000))
-                if event.channel.startswith(CACHE_PREFIXES)
-                else 0
-            )
-            payload = outbound.event(event.name, event.channel, event.data)
-            rows += event.channel, event.name, event.sender or "", payload, count, age, ttl
-            needs_script |= bool(count or ttl)
-        if needs_script:
-            head = "EVALSHA", PUBLISH_SCRIPT.sha, 1, app_keys(app.id), redis.topic(app.id), redis.era
-            digest = idempotency.digest(app.id, key).hex() if key else ""
-            reply = partial(_published, done, False)
-            redis.wire.call(reply, *head, digest, policy.history_size, self._cache_budget, *rows)
-        else:
-            # As publish.lua does: an event without a number ends the channel's epoch, if it has one.
-            redis.wire.call(redis.drop_on_failure, "DEL", f"{app_keys(app.id)}head:{event.channel}")
-            message = messages.Plain(event.name, event.sender or "", payload.decode())
-            self._tell(partial(_published, done, True), app, event.channel, message)
+        self._publisher.publish(app, events, key, done)
 
     def relay(
         self, app: AppState, channel: Channel, name: str, payload: bytes, sender: str, done: Done[None]
     ) -> None:
-        self._tell(
-            _then(done, lambda _: None), app, channel.name, messages.Plain(name, sender, payload.decode())
-        )
+        self._tell(app, channel.name, messages.Plain(name, sender, payload.decode()), done)
 
     def terminate(self, app: AppState, user_id: str, done: Done[None]) -> None:
-        self._tell(_then(done, lambda _: None), app, "", messages.Terminate(user_id))
+        self._tell(app, "", messages.Terminate(user_id), done)
 
     def join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
-        redis, kind, (user_id, info) = self._redis, channel.kind, member or ("", b"")
-        # With a subscriber here, the channel's messages have kept its members up to date.
-        wants_members = kind.presence and not channel.size
+        self._redis.attach(app.id)
+        self._redis.subscribe(app.id, channel.name)
+        # Once anyone is here or has got past this, the channel's messages keep its members up to date.
+        is_first = not channel.size and channel.joining == 1
+        if channel.kind.presence and (is_first or channel in self._members.loading):
+            self._members.load(
+                app, channel, lambda ok: self._join(app, channel, member, done) if ok else done(AWAY)
+            )
+        else:
+            self._join(app, channel, member, done)
+
+    def _join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
+        redis, (user_id, info) = self._redis, member or ("", b"")
 
         def joined(answer: Any) -> None:
             redis.drop_on_failure(answer)
@@ -146,22 +137,20 @@ class RedisBroker:
             if isinstance(answer, Failed):  # Nothing to release: all of this name's entries will be reaped.
                 done(AWAY)
             elif answer:
-                done(replies.joined(answer, user_id, wants_members))
+                done(replies.joined(answer, user_id))
             else:
                 done(too_many_members(app))
                 self.left(app, channel, user_id)  # Later joins have counted this one.
 
         self._joining[channel, user_id] += 1
-        redis.attach(app.id)
-        redis.subscribe(app.id, channel.name)
         redis.run(
             joined,
             app.id,
             "join",
             *(channel.name, channel.size + channel.joining, user_id, info),
-            *(app.policy.settings.max_presence_members, int(kind.cache), int(wants_members)),
+            *(app.policy.settings.max_presence_members, int(channel.kind.cache)),
             *history_bounds(channel.rule(app.policy)),
-            large=kind.cache or wants_members,
+            large=channel.kind.cache,
         )
 
     def left(self, app: AppState, channel: Channel, user_id: str | None) -> None:
@@ -183,28 +172,19 @@ class RedisBroker:
     def signed_out(self, app: AppState, user_id: str) -> None:
         self._redis.release(app.id, {f"u{user_id}": 0})
 
-    def occupied(self, app: AppState, prefix: str, done: Done[dict[str, Occupancy]]) -> None:
-        found: dict[str, Occupancy] = {}
-
-        def gather(answer: Any) -> None:
-            if isinstance(answer, Failed):
-                done(AWAY)
-                return
-            found.update({name.decode(): Occupancy(*counts) for name, *counts in answer[1]})
-            if answer[0] == b"0":
-                done(found)
-            else:
-                self._read(gather, app, "occupied", prefix, answer[0])
-
-        self._read(gather, app, "occupied", prefix, 0)
+    def occupied(self, app: AppState, prefix: str, cursor: Any, done: Done[Listing]) -> None:
+        self._read(_then(done, replies.listing), app, "occupied", prefix, cursor or 0)
 
     def occupancy(self, app: AppState, channels: Sequence[str], done: Done[list[Occupancy]]) -> None:
         reply = _then(done, lambda rows: [Occupancy(*counts) for _, *counts in rows])
         self._read(reply, app, "occupancy", *channels)
 
-    def members(self, app: AppState, channel: str, done: Done[list[Member]]) -> None:
-        reply = _then(done, lambda state: [Member(*each) for each in replies.members(state[0]).items()])
-        self._read(reply, app, "look", channel, 1, 0, 0)
+    def member_ids(self, app: AppState, channel: str, done: Done[list[str]]) -> None:
+        self._read(_then(done, lambda ids: list(map(bytes.decode, ids))), app, "member_ids", channel)
+
+    def members(self, app: AppState, channel: str, ids: Sequence[str], done: Done[list[Member]]) -> None:
+        reply = _then(done, lambda infos: [Member(*each) for each in zip(ids, infos, strict=True) if each[1]])
+        self._read(reply, app, "member_infos", channel, *ids)
 
     def cached(self, app: AppState, channel: str, done: Done[Cached | None]) -> None:
         self._read(_then(done, replies.cached), app, "cached", channel)
@@ -233,13 +213,17 @@ class RedisBroker:
     def counters(self) -> dict[str, int]:
         return {name: self._counters[name] for name in _COUNTERS}
 
-    def _tell(self, reply: Reply, app: AppState, channel: str, message: object) -> None:
-        if self.available:
-            self._redis.wire.call(
-                reply, "PUBLISH", self._redis.topic(app.id, channel), messages.encode(message)
-            )
+    def budgets(self) -> dict[str, Budget[str]]:
+        return {"redis": self._redis.budget, "rates": self.limiter.alone.budget}
+
+    def _tell(self, app: AppState, channel: str, message: object, done: Done[None]) -> None:
+        lane, data = self._redis.lanes[app.id], messages.encode(message)
+        if not self.available:
+            done(AWAY)
+        elif not lane.has_room(len(data)):
+            done(BEHIND)
         else:
-            reply(Failed(self._redis.wire.cause))
+            lane.call(_then(done, lambda _: None), "PUBLISH", self._redis.topic(app.id, channel), data)
 
     def _read(self, reply: Reply, app: AppState, operation: str, *arguments: Argument) -> None:
         if self.available:
@@ -250,12 +234,3 @@ class RedisBroker:
 
 def _then(done: Done[T], convert: Callable[[Any], T]) -> Reply:
     return lambda answer: done(AWAY if isinstance(answer, Failed) else convert(answer))
-
-
-def _published(done: Done[bool], is_plain: bool, answer: Any) -> None:
-    """The script answers whether the key was new. A plain PUBLISH answers how many nodes heard it."""
-    if isinstance(answer, Failed):
-        log.occasionally("Redis did not take a publish", error=str(answer))
-        done(AWAY)
-    else:
-        done(is_plain or bool(answer))

@@ -92,7 +92,7 @@ class RedisHandover:
             redis.subscribe(app_id)
         for app_id, name in opened:
             redis.subscribe(app_id, name)
-        await redis.wire.ask("PING")
+        await redis.lanes.settle()
 
     def take_over(self) -> None:
         redis = self._redis

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
+from keepwire.broker.redis.lanes import Lane
 from keepwire.broker.redis.names import LIMIT_SCRIPT, LIMITS
 from keepwire.broker.redis.wire import Failed, Wire
 from keepwire.limits.rate import Check, Verdict
@@ -12,15 +13,17 @@ from keepwire.limits.window import SlidingWindows
 
 
 class SharedWindows:
-    """`wire` gives the current wire, dialled with LIMIT_SCRIPT. Without Redis each node limits alone."""
+    """`lane_of` gives an app's way to Redis, with LIMIT_SCRIPT loaded. Without Redis each limits alone."""
 
-    def __init__(self, wire: Callable[[], Wire], clock: Callable[[], float] | None = None) -> None:
-        self._wire = wire
+    def __init__(
+        self, lane_of: Callable[[str], Lane | Wire], limit: int, clock: Callable[[], float] | None = None
+    ) -> None:
+        self._lane_of = lane_of
         self._clock = clock  # Redis's own, unless a test has one.
         self._name, self._requests = secrets.token_hex(6), count()
-        self.alone = SlidingWindows()
+        self.alone = SlidingWindows(limit)
 
-    def take(self, checks: Sequence[Check], done: Callable[[Verdict], None]) -> None:
+    def take(self, checks: Sequence[Check], done: Callable[[Verdict], None], app_id: str = "") -> None:
         def decided(answer: Any) -> None:
             if isinstance(answer, Failed):
                 done(self.alone.decide(checks))
@@ -34,4 +37,6 @@ class SharedWindows:
             round(self._clock() * 1e6) if self._clock else "",
         )
         rates = [number for check in checks for number in check.rate]
-        self._wire().call(decided, "EVALSHA", LIMIT_SCRIPT.sha, len(keys), *keys, request, now, *rates)
+        self._lane_of(app_id).call(
+            decided, "EVALSHA", LIMIT_SCRIPT.sha, len(keys), *keys, request, now, *rates
+        )

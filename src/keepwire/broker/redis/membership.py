@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from collections.abc import Coroutine
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 
 from keepwire.broker.redis import names, timings
@@ -51,16 +50,9 @@ class Membership:
         self._redis.wire.drop("the node has stopped")
 
     def adopt(self, wire: Wire) -> None:
-        redis, scheduler = self._redis, self._scheduler
-        redis.wire, redis.topics, redis.attached = wire, {}, set()
+        redis = self._redis
+        redis.use(wire)
         wire.on_message = self._replica.on_message
-
-        def wait_for_fanout() -> None:  # What we cannot send yet is better left in Redis.
-            if scheduler.fanout.jobs and scheduler.lag:
-                wire.set_reading(False)
-                scheduler.soon(partial(wire.set_reading, True))
-
-        wire.after_input = wait_for_fanout
         wire.call(redis.drop_on_failure, "SUBSCRIBE", redis.own_topic)
 
     async def _run(self) -> None:
@@ -82,6 +74,8 @@ class Membership:
             for chore in self._chores:
                 chore.cancel()
             await asyncio.sleep(timings.REDIAL)
+            while not redis.lanes.idle:  # A failure that is handled late would drop the next wire.
+                await asyncio.sleep(_POLL_SECONDS)
 
     async def _leave(self) -> None:
         """Another node reaps its name, and so takes on the webhooks that are not yet due."""
@@ -97,8 +91,10 @@ class Membership:
         era, born, earlier_names = await wire.ask(*redis.nodes_command("enter", LEASE_MS, server))
         redis.era = era.decode()
         self.restoring = self.data not in (None, (redis.era, born))
-        self._resync.register(restoring=self.restoring)
+        await self._resync.subscribe()
+        await redis.lanes.settle()  # Before any renewal: see `_wait_for_others`.
         renewing = self._start(self._renew_while_entering())
+        await self._resync.register(restoring=self.restoring)
         for name in earlier_names:
             # Data from an old copy lists members who left long ago. Their removal is due no webhook.
             await self._reap(name.decode(), quietly=self.restoring)
@@ -108,12 +104,12 @@ class Membership:
                 redis.attach(app_id)
                 redis.run(redis.drop_on_failure, app_id, "forgotten", entry)
         else:
-            self._resync.refresh()
+            await self._resync.refresh()
             if not earlier_names:  # Otherwise reaping those has just sent the counts.
-                self._resync.recount(restoring=False)
+                await self._resync.recount(restoring=False)
         await self._resync.fill_history()
         await self._wait_for_others()
-        await wire.ask("PING")
+        await redis.lanes.settle()
         renewing.cancel()
         redis.unreported.difference_update(ended)
         if self.restoring:
@@ -138,9 +134,9 @@ class Membership:
 
     async def _finish_restoring(self, born: bytes) -> None:
         await asyncio.sleep(timings.SETTLE)
-        self._resync.refresh()
-        self._resync.recount(restoring=True)
-        await self._redis.wire.ask("PING")
+        await self._resync.refresh()
+        await self._resync.recount(restoring=True)
+        await self._redis.lanes.settle()
         self.data, self.restoring = (self._redis.era, born), False
 
     async def _renew_while_entering(self) -> None:
@@ -149,7 +145,7 @@ class Membership:
             await self._renew(reaping=False)
 
     def _renew(self, *, reaping: bool) -> "asyncio.Future[list[list[bytes]]]":
-        return self._redis.wire.ask(*self._redis.renewal(reaping=reaping), urgent=True)
+        return self._redis.wire.ask(*self._redis.renewal(reaping=reaping))
 
     async def _stay(self) -> None:
         wire, since = self._redis.wire, monotonic()

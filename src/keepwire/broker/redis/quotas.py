@@ -48,7 +48,7 @@ class ConnectionQuotas:
             done(None)  # What the others had when we last heard is the best that we know.
             return
         own = app.id, app.policy.quota.identity, len(app.clients) + self._reserved[app]
-        redis.wire.call(partial(self._counted, app, done), *redis.nodes_command("connections", *own))
+        redis.lanes[app.id].call(partial(self._counted, app, done), *redis.nodes_command("connections", *own))
 
     def _counted(self, app: AppState, done: Callable[[None], None], others: Any) -> None:
         self._redis.drop_on_failure(others)

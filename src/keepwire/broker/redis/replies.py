@@ -5,17 +5,16 @@ from typing import Any
 from msgspec import json
 
 from keepwire.broker.redis.messages import numbered_payload
-from keepwire.hub.broker import Cached, Joined, Page, Stored, Window
+from keepwire.hub.broker import Cached, Joined, Listing, Occupancy, Page, Stored, Window
 from keepwire.protocol.inbound import Member
 
 Json = dict[str, Any]
 
 
-def joined(answer: Any, user_id: str, with_members: bool) -> Joined:
-    (everyone, history), info, count, last, missed = answer
+def joined(answer: Any, user_id: str) -> Joined:
+    history, info, count, last, missed = answer
     return Joined(
         member=Member(user_id, info) if user_id else None,
-        members=members(everyone) if with_members else None,
         window=_window(history) if history else None,
         cached=cached(last),
         report_miss=bool(missed),
@@ -23,8 +22,11 @@ def joined(answer: Any, user_id: str, with_members: bool) -> Joined:
     )
 
 
-def members(flat: list[bytes]) -> dict[str, bytes]:
-    return dict(zip(map(bytes.decode, flat[::2]), flat[1::2], strict=True))
+def listing(answer: Any) -> Listing:
+    cursor, rows = answer
+    return Listing(
+        {name.decode(): Occupancy(*counts) for name, *counts in rows}, None if cursor == b"0" else cursor
+    )
 
 
 def cached(last: Any) -> Cached | None:

@@ -8,7 +8,6 @@ rests on that. Calls are pipelined, and answered by callbacks, which redis-py do
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from hashlib import sha1
 from typing import Any, cast
 
@@ -21,10 +20,6 @@ from keepwire.logs import log
 
 Argument = str | bytes | int | float
 Reply = Callable[[Any], None]  # Gets a `Failed` if there is no answer, or an error.
-_MAX_UNSENT = 32 * 1024 * 1024
-# Redis cuts a subscriber's link when 32 MB wait for it, replies included. So few large ones are asked for at
-# a time: a crowd that returns together would otherwise cut the link, and then ask again.
-_MAX_LARGE = 16
 _SILENT_CHECKS = 6  # Counted rather than timed, so that a stall of our own is not blamed on Redis.
 
 
@@ -47,7 +42,6 @@ class Wire(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.on_message: Callable[[bytes, bytes], None] = lambda topic, message: None
-        self.after_input: Callable[[], None] = lambda: None
         self.address: tuple[str, int] | None = None
         self.lost = asyncio.Event()
         self.cause = "not connected yet"
@@ -56,11 +50,6 @@ class Wire(asyncio.Protocol):
         self._reader = Reader(replyError=Failed, notEnoughData=...)
         self._unsent: list[bytes] = []
         self._waiting: deque[Reply] = deque()
-        self._large = 0  # How many of the calls in `_waiting` may get a large reply.
-        self._held: deque[tuple[Reply, bytes, bool]] = (
-            deque()
-        )  # Not yet sent, because the first is one large call too many.
-        self._held_size = 0
         self._silence = 0
 
     @property
@@ -71,31 +60,23 @@ class Wire(asyncio.Protocol):
     def open(self) -> bool:
         return self._transport is not None
 
-    @property
-    def crowded(self) -> bool:
-        transport = self._transport
-        return transport is not None and transport.get_write_buffer_size() + self._held_size > _MAX_UNSENT
+    def call(self, reply: Reply, *command: Argument) -> None:
+        """For the node's own calls. A tenant's go through its lane."""
+        self.send(reply, pack_command(command))  # type: ignore[arg-type]
 
-    def call(self, reply: Reply, *command: Argument, large: bool = False, urgent: bool = False) -> None:
-        """A SUBSCRIBE or UNSUBSCRIBE must name exactly one topic. An `urgent` call may pass earlier ones."""
-        if self._transport is None:
-            reply(Failed(self.cause))
-            return
-        packed = pack_command(command)  # type: ignore[arg-type]
-        if (self._held and not urgent) or (large and self._large >= _MAX_LARGE):
-            self._held.append((reply, packed, large))
-            self._held_size += len(packed)
-        else:
-            self._send(reply, packed, large)
-
-    def ask(self, *command: Argument, urgent: bool = False) -> "asyncio.Future[Any]":
+    def ask(self, *command: Argument) -> "asyncio.Future[Any]":
         future = self._loop.create_future()
-        self.call(settler(future), *command, urgent=urgent)
+        self.call(settler(future), *command)
         return future
 
-    def set_reading(self, reading: bool) -> None:
-        if self._transport:
-            self._transport.resume_reading() if reading else self._transport.pause_reading()
+    def send(self, reply: Reply, packed: bytes) -> None:
+        if self._transport is None and not self._waiting:
+            reply(Failed(self.cause))
+            return
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append(packed)
+        self._waiting.append(reply)
 
     def drop(self, cause: str) -> None:
         if self._transport is None:
@@ -104,8 +85,6 @@ class Wire(asyncio.Protocol):
         self._transport, self.cause = None, cause
         self.lost.set()
         self._unsent.clear()
-        self._waiting.extend(reply for reply, _, _ in self._held)
-        self._held.clear()
         self._loop.call_soon(self._fail_waiting)  # Not now: our caller may be walking a table.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -129,21 +108,6 @@ class Wire(asyncio.Protocol):
         except Exception as error:  # noqa: BLE001 - starting afresh puts any state right
             log.exception("cannot handle what Redis sent")
             self.drop(repr(error))
-        self.after_input()
-
-    def _send(self, reply: Reply, packed: bytes, large: bool) -> None:
-        if not self._unsent:
-            self._loop.call_soon(self._flush)
-        self._unsent.append(packed)
-        self._large += large
-        self._waiting.append(partial(self._after_large, reply) if large else reply)
-
-    def _after_large(self, reply: Reply, answer: Any) -> None:
-        self._large -= 1
-        while self._held and self._large + self._held[0][2] <= _MAX_LARGE:
-            self._held_size -= len(self._held[0][1])
-            self._send(*self._held.popleft())
-        reply(answer)
 
     def _flush(self) -> None:
         if self._transport:
@@ -157,7 +121,7 @@ class Wire(asyncio.Protocol):
     def _check(self) -> None:
         if self._transport is None:
             return
-        self._silence = self._silence + 1 if self._transport.is_reading() else 0
+        self._silence += 1
         if self._silence > _SILENT_CHECKS:
             self.drop(f"Redis has not answered for {_SILENT_CHECKS * timings.LIVENESS_CHECK:g} s")
             return

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from keepwire.tools.console.memory import Memory, read_memory
+from keepwire.system.memory import Memory, read_memory
 from keepwire.tools.console.workers import Json, Workers
 
 # A worker stops delivering while it describes its apps, so the more it has, the longer it is left alone.

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from keepwire.settings.server import Settings
-from keepwire.tools.console.memory import Group, Memory, groups_of, read_fields, read_limits
+from keepwire.system.memory import Group, Memory, groups_of, read_fields, read_limits
 from keepwire.tools.doctor.finding import MB, Finding, megabytes
 
 _TIGHT = 0.9

@@ -103,5 +103,5 @@ class Writer:
                 self._tail.put(index.last_row, Stored(each.position.seq, at, each.event.sender, each.payload))
                 self._retention.appended(append.policy, app, channel)
             if append.key and numbered:
-                self._keys.add(append.key, at)
+                self._keys.add(append.key, at, append.policy.owner)
             append.done(numbered)

@@ -8,11 +8,6 @@ local function check_attached()
   if call('HEXISTS', app .. 'node:' .. node, '') == 0 then error('STALE this node is not known here') end
 end
 
-local function channel_state(channel, want_members, count, age)
-  local members = want_members == '1' and call('HGETALL', app .. 'members:' .. channel) or {}
-  return {members, count ~= '0' and window(channel, tonumber(count), tonumber(age)) or {}}
-end
-
 function operations.attach()
   call('HSET', app .. 'node:' .. node, '', 0)
 end
@@ -40,7 +35,7 @@ function operations.forgotten()
 end
 
 -- An empty result refuses a member for whom there is no room.
-function operations.join(channel, sockets, user, info, max_members, want_cache, ...)
+function operations.join(channel, sockets, user, info, max_members, want_cache, count, age)
   check_attached()
   local members = app .. 'members:' .. channel
   if user ~= '' and call('HEXISTS', members, user) == 0 and call('HLEN', members) >= tonumber(max_members) then
@@ -50,7 +45,8 @@ function operations.join(channel, sockets, user, info, max_members, want_cache, 
   if user ~= '' then hold(node, 'm' .. channel .. '\n' .. user, 1, info) end
   local last = want_cache == '1' and cached(channel) or {}
   local missed = want_cache == '1' and not last[1] and hooking and call('SET', app .. 'miss:' .. channel, '', 'NX', 'PX', 1000)
-  return {channel_state(channel, ...), call('HGET', members, user) or '', send_count(channel, node) or -1, last, missed and 1 or 0}
+  local history = count ~= '0' and window(channel, tonumber(count), tonumber(age)) or {}
+  return {history, call('HGET', members, user) or '', send_count(channel, node) or -1, last, missed and 1 or 0}
 end
 
 -- Arguments: each entry that has fallen, and its new count.
@@ -123,14 +119,25 @@ function operations.occupancy()
 end
 
 function operations.occupied(prefix, cursor)
-  local page, found = call('HSCAN', app .. 'channels', cursor, 'COUNT', 1000), {}
+  local page, found = call('HSCAN', app .. 'channels', cursor, 'COUNT', 400), {}
   for at = 1, #page[2], 2 do
     if string.sub(page[2][at], 1, #prefix) == prefix then table.insert(found, occupancy(page[2][at], page[2][at + 1])) end
   end
   return {page[1], found}
 end
 
-operations.look, operations.cached = channel_state, cached
+function operations.member_ids(channel)
+  return call('HKEYS', app .. 'members:' .. channel)
+end
+
+-- Further arguments: user ids. One who has gone gets an empty string.
+function operations.member_infos(channel)
+  local infos = {}
+  for at = 8, #ARGV do table.insert(infos, call('HGET', app .. 'members:' .. channel, ARGV[at]) or '') end
+  return infos
+end
+
+operations.cached = cached
 
 function operations.read(channel, after, limit, count, age)
   local state, events, size, from = window(channel, tonumber(count), tonumber(age)), {}, 0, '(' .. after

@@ -8,6 +8,7 @@ import pytest
 
 from keepwire.settings.intake import Intake
 from keepwire.settings.tenancy import App
+from keepwire.tenants.policy import AccountQuota, AppPolicy
 from keepwire.tools.intake import turns, writes
 from keepwire.tools.intake.ledger import Ledger
 from keepwire.tools.intake.refusals import Refused
@@ -67,7 +68,7 @@ def test_an_account_that_has_used_its_share_of_cpu_can_send_only_remote_write(se
 
 async def test_a_debt_is_paid_off_by_time_and_only_then_forgotten():
     table = turns.Turns(Intake(logs_url="http://127.0.0.1:1"))
-    tenant = App(id="1", key="key", secret="secret"), Ledger(0)
+    tenant = AppPolicy(App(id="1", key="key", secret="secret"), AccountQuota(), False), Ledger(0)
     async with table.take(*tenant) as share:
         share.paid_at = time.monotonic() + 3600
     table.forget_idle()

@@ -193,7 +193,7 @@ async def test_a_days_messages_count_deliveries_and_a_larger_plan_lifts_the_stop
     assert (refusal.status, refusal.cause) == (429, "message_quota")
     assert 0 < int(refusal.headers["Retry-After"]) <= 86400
     await eventually(lambda: messages(store, account=name) == 3)
-    await eventually(lambda: store.usage(app=one.id)[-1].amounts["peak_connections"] == 2)
+    await eventually(lambda: list(store.usage(app=one.id))[-1].amounts["peak_connections"] == 2)
 
     store.update_plan(name, {"messages_per_day": 100}, **BY)
     await applied(server, store)

@@ -71,7 +71,7 @@ def test_workers_add_up_their_messages_but_not_their_peaks(registry):
         move(registry)
         one.settle()
         assert one.used == two.used == 7
-    assert registry.usage() == [
+    assert list(registry.usage()) == [
         Usage(DAY, "acme", "chat", {"messages": 0, "peak_connections": 0, "samples": 100}),
         Usage(DAY, "acme", "shop", {"messages": 7, "peak_connections": 9}),
     ]
@@ -175,7 +175,9 @@ def test_a_damaged_sheet_does_not_hold_up_the_others(open_registry):
 def test_the_last_messages_of_a_deleted_app_are_counted(open_registry):
     registry = open_registry(**TENANTS)
     run = Run(registry, time.time())
-    run.directory.replace_stored((), (), [run.shop.app.model_copy(update={"id": "brief", "key": "brief"})])
+    run.directory.replace_stored(
+        (), (), [run.shop.settings.model_copy(update={"id": "brief", "key": "brief"})]
+    )
     run.meter.tick()
     run.directory.by_id["brief"].count_messages(3)
     run.directory.replace_stored((), (), ())
@@ -196,7 +198,7 @@ def test_nodes_share_an_allowance_through_postgresql(open_registry, database_url
 def test_names_stay_text_in_a_spreadsheet():
     names = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "x;=1", 'a,"b"', "Zoë"]
     rows = [Usage(DAY, name, name, {"messages": 1, "peak_connections": 2}) for name in names]
-    text = as_csv(rows)
+    text = "".join(as_csv(rows, ["messages", "peak_connections"]))
     header, *lines = csv.reader(io.StringIO(text))
     assert header == ["day", "account", "app", "messages", "peak_connections"]
     safe = ["'=1+1", "'+1", "'-1", "'@SUM(A1)", "' =1", "x;'=1", 'a,"b"', "Zoë"]

@@ -164,7 +164,7 @@ def usage(
 ) -> None:
     """Show messages and peak connections by the day and app, for one account or all."""
     with opened(config, data_dir) as registry:
-        if name is not None and not registry.usage(account=name):
+        if name is not None and not registry.usage(account=name).days:
             registry.account(name)  # A mistyped name is an error, not an empty report.
         records.print_usage(registry, since, until, as_json, as_csv, account=name)
 

@@ -181,6 +181,6 @@ def usage(
 ) -> None:
     """Show messages and peak connections by the day, for one app or all."""
     with opened(config, data_dir) as registry:
-        if app_id is not None and not registry.usage(app=app_id):
+        if app_id is not None and not registry.usage(app=app_id).days:
             registry.app(app_id)  # A mistyped id is an error, not an empty report.
         records.print_usage(registry, since, until, as_json, as_csv, app=app_id)

@@ -5,7 +5,7 @@ import os
 import pwd
 import sys
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -143,11 +143,42 @@ def print_usage(
 ) -> None:
     from keepwire.tenants import usage
 
-    rows = registry.usage(
+    report = registry.usage(
         since=since.date() if since else None, until=until.date() if until else None, **whose
     )
+    columns = ["day", "account", "app", *report.metrics]
+
+    def records() -> Iterator[dict[str, Any]]:
+        return ({"day": row.day, "account": row.account, "app": row.app, **row.amounts} for row in report)
+
     if as_csv:
-        sys.stdout.write(usage.as_csv(rows))
+        sys.stdout.writelines(usage.as_csv(report, report.metrics))
+    elif as_json:
+        _print_long_json(records())
     else:
-        records = [{"day": row.day, "account": row.account, "app": row.app, **row.amounts} for row in rows]
-        print_records(records, ["day", "account", "app", *usage.metrics_in(rows)], as_json)
+        _print_long_table(columns, records)
+
+
+def _print_long_json(records: Iterable[Mapping[str, Any]]) -> None:
+    """As `print_json`, one record at a time."""
+    before = "["
+    for record in records:
+        print(before, json.dumps([record], indent=2, default=str)[1:-2], sep="", end="")
+        before = ","
+    print("[]" if before == "[" else "\n]")
+
+
+def _print_long_table(columns: Sequence[str], records: Callable[[], Iterable[Mapping[str, Any]]]) -> None:
+    """As `print_records`, one record at a time. It reads them twice, first for the columns' widths."""
+    from rich.cells import cell_len
+
+    def lines() -> Iterator[list[str]]:
+        yield [name.replace("_", " ").upper() for name in columns]
+        yield from ([printable(record.get(name)) for name in columns] for record in records())
+
+    widths = [0] * len(columns)
+    for cells in lines():
+        widths = [max(width, cell_len(cell)) for width, cell in zip(widths, cells, strict=True)]
+    for cells in lines():
+        padded = (cell + " " * (width - cell_len(cell)) for width, cell in zip(widths, cells, strict=True))
+        print("  ".join(padded).rstrip())

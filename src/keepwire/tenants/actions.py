@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, func, insert, select
 
+from keepwire.settings.identity import name_in
 from keepwire.tenants.schema import actions
+from keepwire.tenants.used_names import Holder
 
 KEPT = 10_000
 _TOKEN = re.compile(r" \(token \w+\)$")
@@ -23,6 +25,7 @@ class AdminAction(NamedTuple):
 
 
 def record(db: Connection, actor: str, action: str, target: str, account: str | None, detail: str) -> None:
+    """`account` is an identity."""
     row = {"actor": actor, "action": action, "target": target, "detail": detail}
     row = {name: text[:1000] if text.isprintable() else ascii(text[:1000]) for name, text in row.items()}
     added = insert(actions).values(time=time.time(), account=account, **row).returning(actions.c.id)
@@ -36,10 +39,12 @@ def record(db: Connection, actor: str, action: str, target: str, account: str | 
         db.execute(delete(actions).where(own, actions.c.id <= newest_unwanted.scalar_subquery()))
 
 
-def latest(db: Connection, account: str | None, limit: int, before: int | None) -> list[AdminAction]:
+def latest(db: Connection, account: Holder | None, limit: int, before: int | None) -> list[AdminAction]:
     query = select(actions).order_by(actions.c.id.desc()).limit(max(0, min(limit, KEPT)))
     if account is not None:
-        query = query.where(actions.c.account == account)
+        query = query.where(account.is_in(actions.c.account))
     if before is not None:
         query = query.where(actions.c.id < before)
-    return [AdminAction(*row) for row in db.execute(query)]
+    return [
+        AdminAction(*row)._replace(account=row.account and name_in(row.account)) for row in db.execute(query)
+    ]

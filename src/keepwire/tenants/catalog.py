@@ -8,6 +8,8 @@ from pydantic import ValidationError
 from sqlalchemy import Connection, Table, delete, insert, select, update
 
 from keepwire.settings.errors import explain
+from keepwire.settings.identity import name_in
+from keepwire.tenants import used_names
 from keepwire.tenants.errors import Conflict, Invalid, NotFound, ReadOnly
 from keepwire.tenants.roster import Entry, parse_entry
 
@@ -22,6 +24,7 @@ class Catalog(Generic[Entry]):
         self._model: type[Entry] = model
         self._table = table
         (self._name,) = table.primary_key
+        self._has_identity = "incarnation" in model.model_fields
         self.fixed: dict[str, Entry] = {getattr(entry, self._name.name): entry for entry in fixed}
 
     def texts(self, db: Connection, **where: str) -> dict[str, str]:
@@ -48,12 +51,21 @@ class Catalog(Generic[Entry]):
         if name in self.fixed or self.texts(db, **{self._name.name: name}):
             raise Conflict(f'the {self.noun} "{name}" already exists')
         self._check_key(db, row)
+        if self._has_identity:
+            if name_in(name) != name:
+                raise Invalid((self._name.name, "cannot end in ~ and 12 hex digits, as identities do"))
+            incarnation = used_names.claim(db, self.noun, name)
+            if incarnation and values.get("incarnation") is None:
+                entry, row = self._validate({}, {**values, "incarnation": incarnation})
         db.execute(insert(self._table).values(row))
         return entry
 
     def change(self, db: Connection, name: str, changes: Mapping[str, Any]) -> Entry:
         if changes.get(self._name.name, name) != name:
             raise Invalid((self._name.name, "cannot be changed"))
+        if self._has_identity and changes.get("incarnation", 0) is None:
+            # A script that clears every setting must not be handed what an earlier holder of the name left.
+            changes = {setting: value for setting, value in changes.items() if setting != "incarnation"}
         entry, row = self._validate(json.loads(self._own_text(db, name)), changes)
         self._check_key(db, row)
         db.execute(update(self._table).where(self._name == name).values(row))
@@ -62,6 +74,8 @@ class Catalog(Generic[Entry]):
     def remove(self, db: Connection, name: str) -> None:
         self._own_text(db, name)
         db.execute(delete(self._table).where(self._name == name))
+        if self._has_identity:
+            used_names.retire(db, self.noun, name)
 
     def _own_text(self, db: Connection, name: str) -> str:
         if name in self.fixed:

@@ -21,7 +21,7 @@ from keepwire.settings.intake import TOKEN_SETTINGS, TokenKind, token_id
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.system import files
-from keepwire.tenants import actions, passwords, schema, usage
+from keepwire.tenants import actions, passwords, schema, usage, used_names
 from keepwire.tenants.catalog import Catalog
 from keepwire.tenants.errors import Conflict, Invalid, NotFound, StoreDown
 from keepwire.tenants.locks import locked
@@ -82,7 +82,7 @@ class Registry:
             app = self._apps.change(db, app_id, changes)
             if app.account not in owners:
                 self._check_room(db, app.account)
-            actions.record(db, actor, "app.update", app_id, app.account, _describe(changes))
+            self._log(db, actor, "app.update", app_id, app.account, _describe(changes))
             return app
 
     def rotate_secret(self, app_id: str, overlap: float = _DAY, *, actor: str) -> App:
@@ -97,7 +97,7 @@ class Registry:
                 "previous_secret_until": until if overlap else None,
             }
             app = self._apps.change(db, app_id, changes)
-            actions.record(db, actor, "app.rotate", app_id, app.account, f"overlap={overlap:.0f}s")
+            self._log(db, actor, "app.rotate", app_id, app.account, f"overlap={overlap:.0f}s")
             return app
 
     def create_token(self, app_id: str, kind: TokenKind, *, actor: str) -> tuple[str, str]:
@@ -109,7 +109,7 @@ class Registry:
                 raise Conflict(f"this app may have no more {kind} tokens (max_tokens = {app.max_tokens})")
             app = self._apps.change(db, app_id, {setting: [*getattr(app, setting), token]})
             name = token_id(getattr(app, setting)[-1])
-            actions.record(db, actor, "app.token.create", app_id, app.account, f"{kind} {name}")
+            self._log(db, actor, "app.token.create", app_id, app.account, f"{kind} {name}")
             return name, token
 
     def revoke_token(self, app_id: str, name: str, *, actor: str) -> None:
@@ -120,11 +120,12 @@ class Registry:
             if kept == held:
                 raise NotFound("this app has no token with that id")
             self._apps.change(db, app_id, kept)
-            actions.record(db, actor, "app.token.revoke", app_id, app.account, name)
+            self._log(db, actor, "app.token.revoke", app_id, app.account, name)
 
     def delete_app(self, app_id: str, *, actor: str) -> None:
         with self._change() as db:
-            self._remove_app(db, app_id, actor)
+            owner = next((app.account for app in self._apps.find(db, id=app_id)), None)
+            self._remove_app(db, app_id, owner and self._identity(db, owner), actor)
 
     def _add_app(self, db: Connection, values: Values, actor: str) -> App:
         while self._apps.find(db, id=(app_id := str(10**8 + secrets.randbelow(9 * 10**8)))):
@@ -134,11 +135,10 @@ class Registry:
         app = self._apps.add(db, generated | given)
         self._check_room(db, app.account)
         db.execute(update(schema.state).values(had_app=True))
-        actions.record(db, actor, "app.create", app.id, app.account, _describe(given))
+        self._log(db, actor, "app.create", app.id, app.account, _describe(given))
         return app
 
-    def _remove_app(self, db: Connection, app_id: str, actor: str) -> None:
-        owner = next((app.account for app in self._apps.find(db, id=app_id)), None)
+    def _remove_app(self, db: Connection, app_id: str, owner: str | None, actor: str) -> None:
         self._apps.remove(db, app_id)
         actions.record(db, actor, "app.delete", app_id, owner, "")
 
@@ -171,8 +171,8 @@ class Registry:
         with self._change() as db:
             account = self._accounts.add(db, values)
             self._check_plan(db, account)
-            self._forget_password(db, account.name)  # Left by an earlier account of this name.
-            actions.record(db, actor, "account.create", account.name, account.name, _describe(values))
+            self._forget_password(db, account.identity)  # Left by an account of the settings file.
+            self._log(db, actor, "account.create", account.name, account.name, _describe(values))
             return account
 
     def update_account(self, name: str, changes: Values, *, actor: str) -> Account:
@@ -180,7 +180,7 @@ class Registry:
             account = self._accounts.change(db, name, changes)
             if "plan" in changes:
                 self._check_plan(db, account)
-            actions.record(db, actor, "account.update", name, name, _describe(changes))
+            self._log(db, actor, "account.update", name, name, _describe(changes))
             return account
 
     def renew_account(
@@ -199,31 +199,32 @@ class Registry:
             elif until and until < today:
                 raise Invalid(("until", f"{until} has already passed"))
             account = self._accounts.change(db, name, {"expires": until})
-            actions.record(db, actor, "account.renew", name, name, f"expires={until}")
+            self._log(db, actor, "account.renew", name, name, f"expires={until}")
             return account
 
     def delete_account(self, name: str, *, with_apps: bool = False, actor: str) -> None:
         with self._change() as db:
+            identity = self._identity(db, name)
             self._accounts.remove(db, name)
+            self._forget_password(db, identity)
             apps = self._apps.texts(db, account=name)
             if apps and not with_apps:
                 raise Conflict(
                     f'the account "{name}" still has apps ({len(apps)}); move or delete them first'
                 )
             for app_id in apps:
-                self._remove_app(db, app_id, actor)
-            self._forget_password(db, name)
-            actions.record(db, actor, "account.delete", name, name, "")
+                self._remove_app(db, app_id, identity, actor)
+            actions.record(db, actor, "account.delete", name, identity, "")
 
     def set_password(self, name: str, password: str | None, *, actor: str) -> None:
         """Works for an account from the settings file too. None takes the password away."""
         digest = None if password is None else passwords.digest(password)
         with self._change() as db:
-            self._accounts.get(db, name)
-            self._forget_password(db, name)
+            identity = self._accounts.get(db, name).identity
+            self._forget_password(db, identity)
             if digest:
-                db.execute(insert(schema.passwords).values(account=name, hash=digest))
-            actions.record(db, actor, "account.password", name, name, "set" if digest else "removed")
+                db.execute(insert(schema.passwords).values(account=identity, hash=digest))
+            self._log(db, actor, "account.password", name, name, "set" if digest else "removed")
 
     def check_password(self, name: str, password: str) -> bool:
         return passwords.matches(self._digest(name), password)
@@ -235,13 +236,18 @@ class Registry:
 
     def _digest(self, name: str) -> str | None:
         with self.store.read() as db:
-            if not self._accounts.find(db, name=name):
-                return None
-            digest: str | None = db.scalar(select(schema.passwords.c.hash).filter_by(account=name))
-            return digest
+            for account in self._accounts.find(db, name=name):
+                digest: str | None = db.scalar(
+                    select(schema.passwords.c.hash).filter_by(account=account.identity)
+                )
+                return digest
+        return None
 
-    def _forget_password(self, db: Connection, name: str) -> None:
-        db.execute(delete(schema.passwords).filter_by(account=name))
+    def _forget_password(self, db: Connection, identity: str) -> None:
+        db.execute(delete(schema.passwords).filter_by(account=identity))
+
+    def _identity(self, db: Connection, account: str) -> str:
+        return _holder(db, self._accounts, account).identity or account
 
     def _check_plan(self, db: Connection, account: Account) -> None:
         if account.plan and not self._plans.find(db, name=account.plan):
@@ -262,13 +268,13 @@ class Registry:
     def create_plan(self, values: Values, *, actor: str) -> Plan:
         with self._change() as db:
             plan = self._plans.add(db, values)
-            actions.record(db, actor, "plan.create", plan.name, None, _describe(values))
+            self._log(db, actor, "plan.create", plan.name, None, _describe(values))
             return plan
 
     def update_plan(self, name: str, changes: Values, *, actor: str) -> Plan:
         with self._change() as db:
             plan = self._plans.change(db, name, changes)
-            actions.record(db, actor, "plan.update", name, None, _describe(changes))
+            self._log(db, actor, "plan.update", name, None, _describe(changes))
             return plan
 
     def delete_plan(self, name: str, *, actor: str) -> None:
@@ -276,7 +282,7 @@ class Registry:
             self._plans.remove(db, name)
             if users := self._accounts.texts(db, plan=name):
                 raise Conflict(f'the plan "{name}" still has accounts ({len(users)}), such as "{min(users)}"')
-            actions.record(db, actor, "plan.delete", name, None, "")
+            self._log(db, actor, "plan.delete", name, None, "")
 
     # Usage, and the log of admin actions
 
@@ -287,23 +293,45 @@ class Registry:
         app: str | None = None,
         since: date | None = None,
         until: date | None = None,
-    ) -> list[usage.Usage]:
-        """Oldest first, both days included. `tenants.usage.as_csv` exports it."""
-        return usage.report(self.store, account, app, since, until)
+    ) -> usage.Report:
+        """Both days are included."""
+        with self.store.read() as db:
+            of_account = None if account is None else _holder(db, self._accounts, account)
+            of_app = None if app is None else _holder(db, self._apps, app)
+        return usage.Report(self.store, of_account, of_app, since, until)
 
     def actions(
         self, *, account: str | None = None, limit: int = 100, before: int | None = None
     ) -> list[actions.AdminAction]:
         """Newest first. `before` is the last id of the page before."""
         with self.store.read() as db:
-            return actions.latest(db, account, limit, before)
+            return actions.latest(
+                db, None if account is None else _holder(db, self._accounts, account), limit, before
+            )
 
     def record_action(
         self, action: str, target: str, *, account: str | None = None, detail: str = "", actor: str
     ) -> None:
         """For what is done elsewhere, such as issuing a token."""
         with self.store.write() as db:
-            actions.record(db, actor, action, target, account, detail)
+            self._log(db, actor, action, target, account, detail)
+
+    def _log(
+        self, db: Connection, actor: str, action: str, target: str, account: str | None, detail: str
+    ) -> None:
+        actions.record(db, actor, action, target, account and self._identity(db, account), detail)
+
+    def note_fixed_names(self) -> None:
+        """So that a stored entry which takes one of the settings' names later starts with nothing."""
+        with self.store.write() as db:
+            for catalog in (self._apps, self._accounts):
+                for name in used_names.note_fixed(db, catalog.noun, catalog.fixed):
+                    if not catalog.fixed[name].incarnation:
+                        log.warning(
+                            "this entry gets what a deleted one left, unless you set its incarnation",
+                            kind=catalog.noun,
+                            name=name,
+                        )
 
     # The roster
 
@@ -350,6 +378,13 @@ class Registry:
             self.write_roster()
         except (OSError, StoreDown) as error:
             log.warning("the change is stored, but the roster was not rewritten", error=str(error))
+
+
+def _holder(db: Connection, catalog: Catalog[App] | Catalog[Account], name: str) -> used_names.Holder:
+    try:
+        return used_names.Holder(name, catalog.get(db, name).identity)
+    except NotFound:
+        return used_names.Holder(name, None)
 
 
 def _random_text(length: int) -> str:

@@ -1,6 +1,6 @@
 """The store's tables as they are today. migrations/ creates them."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, MetaData, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text
 
 metadata = MetaData()
 
@@ -35,6 +35,17 @@ apps = Table(
     Column("settings", Text, nullable=False),
 )
 
+# Every id and name that an app or account has had. Rows are never removed.
+used_names = Table(
+    "used_names",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("deleted", Boolean, nullable=False),
+)
+
+# In `passwords`, `usage` and `actions`, the columns `account` and `app` hold identities.
+
 # Apart from `accounts`, because an account from the settings file may have a password too.
 passwords = Table(
     "passwords",
@@ -53,6 +64,7 @@ usage = Table(
     Column("app", Text, primary_key=True),
     Column("run", Text, primary_key=True),
     Column("amount", BigInteger, nullable=False),
+    Index("ix_usage_account", "account", "day"),
 )
 
 actions = Table(
@@ -65,6 +77,7 @@ actions = Table(
     Column("target", Text, nullable=False),
     Column("account", Text),
     Column("detail", Text, nullable=False),
+    Index("ix_actions_account", "account", "id"),
 )
 
 # The console's tokens, logins and links. `stamp` is that of the account's password when one was issued.

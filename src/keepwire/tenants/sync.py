@@ -25,6 +25,7 @@ def prepare(settings: Settings) -> App | None:
         try:
             app = registry.create_first_app()
             registry.write_roster()
+            registry.note_fixed_names()
             Sync(registry).move_usage()
         except (StoreDown, OSError) as error:
             if not roster_path(settings).exists():

@@ -3,17 +3,22 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import date, timedelta
+from itertools import chain, islice
 from typing import NamedTuple
 
 from sqlalchemy import delete, func, select
 
+from keepwire.settings.identity import name_in
 from keepwire.tenants.meter import MESSAGES, PEAK_CONNECTIONS, Line, Sheet
 from keepwire.tenants.schema import usage
 from keepwire.tenants.store import Store
+from keepwire.tenants.used_names import Holder
 
 KEPT = timedelta(days=400)
+_ALWAYS = MESSAGES, PEAK_CONNECTIONS
+_BATCH = 500
 
 
 class Usage(NamedTuple):
@@ -63,42 +68,64 @@ def forget_old(store: Store, today: str) -> None:
         db.execute(delete(usage).where(usage.c.day < str(date.fromisoformat(today) - KEPT)))
 
 
-def report(
-    store: Store, account: str | None, app: str | None, since: date | None, until: date | None
-) -> list[Usage]:
-    if not f"{account}{app}".isprintable():
-        return []  # PostgreSQL would refuse to look for a NUL.
-    line = usage.c.day, usage.c.account, usage.c.app, usage.c.metric
-    query = select(*line, func.sum(usage.c.amount), func.max(usage.c.amount)).group_by(*line).order_by(*line)
-    query = query.where(usage.c.day.between(str(since or date.min), str(until or date.max)))
-    if account is not None:
-        query = query.where(usage.c.account == account)
-    if app is not None:
-        query = query.where(usage.c.app == app)
-    days: dict[tuple[str, str, str], dict[str, int]] = {}
-    with store.read() as db:
-        for day, owner, app_id, metric, total, highest in db.execute(query):
-            amounts = days.setdefault((day, owner, app_id), {MESSAGES: 0, PEAK_CONNECTIONS: 0})
-            # Every worker sees the whole cluster's connections, so peaks do not add up.
-            amounts[metric] = int(highest if metric.startswith("peak_") else total)
-    return [
-        Usage(date.fromisoformat(day), owner or None, app_id, amounts)
-        for (day, owner, app_id), amounts in days.items()
-    ]
+class Report:
+    """Usage, oldest first. Each day is a query of its own, so a slow reader holds little and no lock."""
+
+    def __init__(
+        self, store: Store, account: Holder | None, app: Holder | None, since: date | None, until: date | None
+    ) -> None:
+        self._store = store
+        whose = (usage.c.account, account), (usage.c.app, app)
+        self._filters = [holder.is_in(column) for column, holder in whose if holder]
+        in_time = usage.c.day.between(str(since or date.min), str(until or date.max))
+        with store.read() as db:
+            found = db.execute(
+                select(usage.c.day, usage.c.metric).distinct().where(in_time, *self._filters)
+            ).all()
+        self.days = sorted({day for day, _ in found})
+        self.metrics = [*_ALWAYS, *sorted({metric for _, metric in found}.difference(_ALWAYS))]
+
+    def __iter__(self) -> Iterator[Usage]:
+        return chain.from_iterable(map(self._of_day, self.days))
+
+    def _of_day(self, day: str) -> list[Usage]:
+        line = usage.c.account, usage.c.app, usage.c.metric
+        query = (
+            select(*line, func.sum(usage.c.amount), func.max(usage.c.amount)).group_by(*line).order_by(*line)
+        )
+        apps: dict[tuple[str, str], dict[str, int]] = {}
+        with self._store.read() as db:
+            for account, app, metric, total, highest in db.execute(
+                query.where(usage.c.day == day, *self._filters)
+            ):
+                amounts = apps.setdefault((account, app), dict.fromkeys(_ALWAYS, 0))
+                # Every worker sees the whole cluster's connections, so peaks do not add up.
+                amounts[metric] = int(highest if metric.startswith("peak_") else total)
+        return [
+            Usage(date.fromisoformat(day), name_in(account) or None, name_in(app), amounts)
+            for (account, app), amounts in apps.items()
+        ]
 
 
-def metrics_in(rows: Iterable[Usage]) -> list[str]:
-    always = [MESSAGES, PEAK_CONNECTIONS]
-    return always + sorted({metric for row in rows for metric in row.amounts}.difference(always))
+def in_batches(rows: Iterable[Usage]) -> Iterator[list[Usage]]:
+    rest = iter(rows)
+    while batch := list(islice(rest, _BATCH)):
+        yield batch
 
 
-def as_csv(rows: Sequence[Usage]) -> str:
-    metrics, text = metrics_in(rows), io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(["day", "account", "app", *metrics])
-    for row in rows:
-        amounts = (row.amounts.get(metric, 0) for metric in metrics)
-        writer.writerow([row.day, _not_a_formula(row.account or ""), _not_a_formula(row.app), *amounts])
+def as_csv(rows: Iterable[Usage], metrics: Sequence[str]) -> Iterator[str]:
+    yield _csv_lines([["day", "account", "app", *metrics]])
+    for batch in in_batches(rows):
+        yield _csv_lines(
+            [row.day, _not_a_formula(row.account or ""), _not_a_formula(row.app)]
+            + [row.amounts.get(metric, 0) for metric in metrics]
+            for row in batch
+        )
+
+
+def _csv_lines(rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
     return text.getvalue()
 
 

@@ -90,9 +90,8 @@ class Admin:
     async def _stats(self, app_ids: list[str] | None) -> Json:
         hub, gateway, backlog = self._hub, self._gateway, self._streams.backlog
         figures = []
-        for app in [
-            hub.apps[each] for each in (hub.apps if app_ids is None else app_ids) if each in hub.apps
-        ]:
+        known = hub.apps.keys() & gateway.directory.by_identity.keys()  # A deleted app's id may be another's.
+        for app in [hub.apps[each] for each in (hub.apps if app_ids is None else app_ids) if each in known]:
             figures.append(gateway.figures(app) | {"identity": app.id})
             if len(figures) % 50 == 0:
                 await asyncio.sleep(0)

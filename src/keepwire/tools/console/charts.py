@@ -18,14 +18,14 @@ from pydantic import BaseModel
 
 from keepwire.logs import log
 from keepwire.tenants.errors import StoreDown
-from keepwire.tools.console.sampler import Sample, Sampler
+from keepwire.tools.console.sampler import Sample, Sampler, app_identity
 
 Span = Literal["30m", "24h", "30d"]
 
 # Seconds a point, and points.
 STEPS: dict[Span, tuple[int, int]] = {"30m": (5, 360), "24h": (300, 288), "30d": (7200, 360)}
 PERIOD = STEPS["30m"][0]
-_SERVER = ""  # No app has this id.
+_SERVER = ""  # No app has this identity.
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS points (
@@ -149,8 +149,8 @@ class Recorder:
             return
         self.rates = rates = message_rates(before, sample)
         points = {
-            app_id: Point(app["connections"], app["occupancy"]["channels"], rates.get(app_id, 0))
-            for app_id, app in sample.apps.items()
+            identity: Point(app["connections"], app["occupancy"]["channels"], rates.get(identity, 0))
+            for identity, app in sample.apps.items()
         }
         await asyncio.to_thread(self._charts.record, now, points)
 
@@ -159,17 +159,17 @@ def message_rates(before: Sample, after: Sample) -> dict[str, float]:
     """A message is an event or its delivery to one socket, as plans count them."""
     earlier, seconds = _messages(before), max(after.taken - before.taken, 0.001)
     rates: dict[str, float] = {}
-    for (worker, app_id), count in _messages(after).items():
+    for (worker, identity), count in _messages(after).items():
         if worker in before.workers:
-            start = earlier.get((worker, app_id), 0)
+            start = earlier.get((worker, identity), 0)
             added = count - start if count >= start else count  # After a crash it counts from zero.
-            rates[app_id] = rates.get(app_id, 0) + added / seconds
+            rates[identity] = rates.get(identity, 0) + added / seconds
     return rates
 
 
 def _messages(sample: Sample) -> dict[tuple[str, str], int]:
     return {
-        (worker, app["app_id"]): sum(
+        (worker, app_identity(app)): sum(
             app["counters"][name] for name in ("events", "client_events", "deliveries")
         )
         for worker, answer in sample.workers.items()

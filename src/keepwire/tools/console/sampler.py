@@ -33,14 +33,14 @@ class Sample:
 
     @cached_property
     def apps(self) -> dict[str, Json]:
-        """Each app that has been used, added up over the workers that answered."""
+        """By identity, each app that has been used, added up over the workers that answered."""
         parts: dict[str, list[Json]] = {}
         for answer in self.workers.values():
             for app in answer.get("apps", ()):
-                parts.setdefault(app["app_id"], []).append(app)
-        apps = {app_id: found[0] if len(found) == 1 else add_up(found) for app_id, found in parts.items()}
-        for app_id, true in self.distinct.items():
-            apps[app_id] = apps[app_id] | true | {"occupancy": apps[app_id]["occupancy"] | true["occupancy"]}
+                parts.setdefault(app_identity(app), []).append(app)
+        apps = {name: found[0] if len(found) == 1 else add_up(found) for name, found in parts.items()}
+        for name, true in self.distinct.items():
+            apps[name] = apps[name] | true | {"occupancy": apps[name]["occupancy"] | true["occupancy"]}
         return apps
 
     @cached_property
@@ -55,6 +55,11 @@ class Sample:
         ]
 
 
+def app_identity(figures: Json) -> str:
+    """A worker of release 0.1.0 reports only the id."""
+    return str(figures.get("identity") or figures["app_id"])
+
+
 def add_up(entries: Iterable[Json]) -> Json:
     """Sums numbers, at any depth. Of other values the first stands."""
     total: Json = {}
@@ -66,6 +71,7 @@ def add_up(entries: Iterable[Json]) -> Json:
 def totals_of(apps: Iterable[Json]) -> Json:
     total = add_up([unused_app(""), *apps])
     del total["app_id"]
+    total.pop("identity", None)
     return total
 
 
@@ -120,7 +126,7 @@ class Sampler:
             self._next = None
             workers = await self._workers.ask_all({"command": "stats"})
             taken = time.monotonic()
-            used = {app["app_id"] for answer in workers.values() for app in answer.get("apps", ())}
+            used = {app_identity(app) for answer in workers.values() for app in answer.get("apps", ())}
             distinct = {} if "Redis" in workers else await self._workers.distinct(list(used))
             if "error" in distinct:
                 workers["Redis"] = distinct

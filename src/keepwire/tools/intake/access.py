@@ -89,7 +89,7 @@ class Access:
         app, rate = grant.policy.settings, grant.policy.settings.intake_rate
         # Tenants make their own tokens, so replacing one must not buy a fresh allowance without end.
         all_tokens = Rate(rate.limit * max(app.max_tokens, len(app.intake_tokens)), rate.seconds)
-        checks = Check(f"intake:token:{grant.token}", rate), Check(f"intake:app:{app.id}", all_tokens)
+        checks = Check(f"intake:token:{grant.token}", rate), Check(f"intake:app:{app.identity}", all_tokens)
         answer: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
         self._limiter.take(checks, lambda verdict: None if answer.done() else answer.set_result(verdict))
         verdict = await answer

@@ -51,16 +51,16 @@ class Archive:
 
     def agree_on_counts(self) -> dict[str, CountRows]:
         """Mark the current counts as known to the other process, so that only later ones are passed on."""
-        self._told = {app_id: ledger.counts.copy() for app_id, ledger in self._ledgers}
-        return {app_id: as_rows(counts) for app_id, counts in self._told.items()}
+        self._told = {identity: ledger.counts.copy() for identity, ledger in self._ledgers}
+        return {identity: as_rows(counts) for identity, counts in self._told.items()}
 
     async def save(self, *, last: bool = False) -> None:
         await self.merge()
         async with self._busy:
             apps = {}
-            for app_id, ledger in self._ledgers:
-                untold = ledger.counts - self._told.get(app_id, Counter()) if last else Counter()
-                apps[app_id] = _SavedApp(ledger.series.save(), ledger.churn, as_rows(untold))
+            for identity, ledger in self._ledgers:
+                untold = ledger.counts - self._told.get(identity, Counter()) if last else Counter()
+                apps[identity] = _SavedApp(ledger.series.save(), ledger.churn, as_rows(untold))
                 await asyncio.sleep(0)
             content = msgspec.msgpack.encode(_Saved(1, self._ledgers.seed, apps))
             try:
@@ -80,14 +80,14 @@ class Archive:
                 saved = msgspec.msgpack.decode(await asyncio.to_thread(self._path.read_bytes), type=_Saved)
                 if first:
                     self._ledgers.seed = saved.seed
-                for app_id, app in saved.apps.items():
-                    await self._merge_app(app_id, app, first)
+                for identity, app in saved.apps.items():
+                    await self._merge_app(identity, app, first)
             except (OSError, ValueError, IndexError, msgspec.DecodeError) as error:
                 self.failures += 1
                 log.warning("known series could not be read; they will count as new", error=str(error))
 
-    async def _merge_app(self, app_id: str, app: _SavedApp, first: bool) -> None:
-        ledger = self._ledgers[app_id]
+    async def _merge_app(self, identity: str, app: _SavedApp, first: bool) -> None:
+        ledger = self._ledgers[identity]
         if first:
             ledger.churn = app.churn
         else:

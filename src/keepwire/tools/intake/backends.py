@@ -37,11 +37,11 @@ class BackendTenant(NamedTuple):
     project: int
 
     @classmethod
-    def of(cls, app_id: str) -> "BackendTenant":
+    def of(cls, identity: str) -> "BackendTenant":
         """Stored data depends on this, so it can never change."""
-        if re.fullmatch(r"[1-9][0-9]{0,9}", app_id) and int(app_id) < 2**32:
-            return cls(int(app_id), 0)
-        digest = hashlib.sha256(app_id.encode()).digest()
+        if re.fullmatch(r"[1-9][0-9]{0,9}", identity) and int(identity) < 2**32:
+            return cls(int(identity), 0)
+        digest = hashlib.sha256(identity.encode()).digest()
         return cls(int.from_bytes(digest[:4]), int.from_bytes(digest[4:8]) | 1)
 
 
@@ -65,9 +65,9 @@ class Backends:
             raise Refused("not_found", f"this server has no back end for {signal}")
 
     async def write(
-        self, app_id: str, route: Write, body: bytes, parameters: Pairs, headers: Mapping[str, str]
+        self, identity: str, route: Write, body: bytes, parameters: Pairs, headers: Mapping[str, str]
     ) -> None:
-        url, policy = self._address(app_id, route, parameters)
+        url, policy = self._address(identity, route, parameters)
         try:
             async with self.session.post(
                 url, data=body, headers={**headers, **policy}, allow_redirects=False
@@ -78,25 +78,25 @@ class Backends:
         except aiohttp.ClientError as error:
             raise unavailable(route.signal, type(error).__name__) from None
 
-    async def read(self, app_id: str, route: Read, parameters: Pairs) -> aiohttp.ClientResponse:
+    async def read(self, identity: str, route: Read, parameters: Pairs) -> aiohttp.ClientResponse:
         if route.signal == "traces":  # The Jaeger API looks only at the URL.
-            url, policy = self._address(app_id, route, parameters)
+            url, policy = self._address(identity, route, parameters)
             return await self.session.get(url, headers=policy, allow_redirects=False)
-        url, policy = self._address(app_id, route, ())
+        url, policy = self._address(identity, route, ())
         headers = {"Content-Type": "application/x-www-form-urlencoded", **policy}
         form = urlencode(list(parameters), errors="replace").encode()
         return await self.session.post(url, data=form, headers=headers, allow_redirects=False)
 
-    def _address(self, app_id: str, route: Write | Read, parameters: Pairs) -> tuple[URL, dict[str, str]]:
+    def _address(self, identity: str, route: Write | Read, parameters: Pairs) -> tuple[URL, dict[str, str]]:
         reading, query, headers = isinstance(route, Read), list(parameters), {}
         base = (reading and self.bases.get(f"{route.signal}_read")) or self.bases[route.signal]
-        account, project = BackendTenant.of(app_id)
+        account, project = BackendTenant.of(identity)
         if route.signal != "metrics":
             headers = {"AccountID": str(account), "ProjectID": str(project)}
         elif self._cluster:
             base += f"/{'select' if reading else 'insert'}/{account}:{project}/prometheus"
         else:
-            query.append(("extra_label", f"{TENANT_LABEL}={app_id}"))
+            query.append(("extra_label", f"{TENANT_LABEL}={identity}"))
         address = f"{base}{route.target}?{urlencode(query, errors='replace')}".removesuffix("?")
         return URL(address, encoded=True), headers
 

@@ -106,7 +106,7 @@ class Front:
 
     def _identify(self, context: _RequestContext) -> Grant:
         grant = self.access.identify(context.request.headers.get("Authorization", ""))
-        context.ledger = self.ledgers[grant.policy.settings.id]
+        context.ledger = self.ledgers[grant.policy.identity]
         return grant
 
     def _heartbeat(self, grant: Grant) -> web.Response:
@@ -135,9 +135,9 @@ class Front:
         await self.access.take_turn(grant)
         check_format(route, headers)
         bodies.check_length(_original_length(context.request), self.settings.max_body_size)
-        account, project = BackendTenant.of(grant.policy.settings.id)
+        account, project = BackendTenant.of(grant.policy.identity)
         identity = {
-            "Tenant": quote(grant.policy.settings.id, safe=""),
+            "Tenant": quote(grant.policy.identity, safe=""),
             "Account": account,
             "Project": project,
         }

@@ -50,13 +50,13 @@ class Gate:
         ledger, app = self._ledger, self._policy.settings
         ledger.series.advance(time.time())
         if self._shared:
-            await self._shared.catch_up(app.id, ledger)
+            await self._shared.catch_up(app.identity, ledger)
         if ledger.rules.texts != app.drop_metrics:
             ledger.use_rules(app.drop_metrics)
             metrics = await asyncio.to_thread(list, filter(ledger.rules.drop, ledger.series.by_metric()))
             gone = ledger.series.forget(metrics)
             if self._shared:
-                await self._shared.forget(app.id, ledger, gone)
+                await self._shared.forget(app.identity, ledger, gone)
 
     async def filter(self, request: bytes) -> bytes:
         """Returns the same object if every series passes."""
@@ -71,7 +71,7 @@ class Gate:
                     ids[place] = int.from_bytes(strong.digest())
         unknown, renewed = series.touch(ids)
         if renewed and self._shared:
-            await self._shared.renew(self._policy.settings.id, self._ledger, renewed)
+            await self._shared.renew(self._policy.identity, self._ledger, renewed)
         causes = await self._judge({ids[place]: label_sets[place] for place in unknown})
         if not causes:
             return request
@@ -129,7 +129,7 @@ class Gate:
     async def _admit(self, newcomers: dict[int, str]) -> Iterable[str | None]:
         budget, series = Budget.of(self._policy), self._ledger.series
         if newcomers and self._shared:
-            causes = await self._shared.admit(self._policy.settings.id, self._ledger, list(newcomers), budget)
+            causes = await self._shared.admit(self._policy.identity, self._ledger, list(newcomers), budget)
             if causes is not None:
                 return causes
         active_room, daily_room = budget.active - series.active, budget.new_a_day - series.new_today

@@ -15,7 +15,7 @@ from keepwire.tools.intake.churn import Churn
 from keepwire.tools.intake.series import Series
 
 DEFAULT_MAX_SERIES = 1_000_000
-NOBODY = ""  # In place of an app's id, for requests without a valid token.
+NOBODY = ""  # In place of an app's identity, for requests without a valid token.
 
 # Each is (family, name): ("taken", "samples"), or "left_out", "refusals" or "refused_bytes" and a cause.
 Counts = Counter[tuple[str, str]]
@@ -103,11 +103,11 @@ class Ledgers:
         self.seed = secrets.randbits(64)
         self.by_app: dict[str, Ledger] = {}
 
-    def __getitem__(self, app_id: str) -> Ledger:
-        if app_id not in self.by_app:
-            self.by_app[app_id] = Ledger(self.seed)
-            self.by_app[app_id].tick()
-        return self.by_app[app_id]
+    def __getitem__(self, identity: str) -> Ledger:
+        if identity not in self.by_app:
+            self.by_app[identity] = Ledger(self.seed)
+            self.by_app[identity].tick()
+        return self.by_app[identity]
 
     def __iter__(self) -> Iterator[tuple[str, Ledger]]:
         return iter(list(self.by_app.items()))

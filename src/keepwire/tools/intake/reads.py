@@ -45,7 +45,7 @@ class Reader:
                 raise Refused("too_many_queries", "the client gave up waiting")
             try:
                 async with asyncio.timeout(app.query_timeout):
-                    async with await self._backends.read(app.id, route, parameters) as answer:
+                    async with await self._backends.read(app.identity, route, parameters) as answer:
                         await _relay(answer, route, request, response)
             except (TimeoutError, aiohttp.ClientError, ConnectionError) as error:
                 if response.prepared:  # Half an answer must not look like a whole one.

@@ -102,11 +102,15 @@ class Service:
 
     async def _tidy(self) -> None:
         self._writer.turns.forget_idle()
-        for app_id, ledger in self._ledgers:
+        for identity, ledger in self._ledgers:
             await ledger.series.sweep()
             ledger.waiting.clear()
-            if app_id != NOBODY and app_id not in self._access.directory.by_id and not ledger.series.active:
-                del self._ledgers.by_app[app_id]
+            if (
+                identity != NOBODY
+                and identity not in self._access.directory.by_identity
+                and not ledger.series.active
+            ):
+                del self._ledgers.by_app[identity]
         await self._archive.save()
 
     async def _control(self) -> None:
@@ -128,9 +132,9 @@ class Service:
                 return await self._hand_over()
             case "app" | "preview" as command:
                 self._access.refresh()
-                if not (policy := self._access.directory.by_id.get(request["app"])):
+                if not (policy := self._access.directory.by_identity.get(request["app"])):
                     return {"error": "the intake does not know that app yet"}
-                ledger = self._ledgers.by_app.get(policy.settings.id) or Ledger(self._ledgers.seed)
+                ledger = self._ledgers.by_app.get(policy.identity) or Ledger(self._ledgers.seed)
                 if not ledger.decoding.locked() and (policy.settings.intake_tokens or ledger.series.active):
                     async with ledger.decoding:
                         await Gate(self._intake, policy, ledger, self._shared).catch_up()
@@ -141,7 +145,7 @@ class Service:
         return {"error": "unknown command; expected stats, app or preview"}
 
     def _stats(self) -> Json:
-        policies, shared = self._access.directory.by_id, self._shared
+        policies, shared = self._access.directory.by_identity, self._shared
         for _, ledger in self._ledgers:
             if (
                 time.monotonic() > ledger.shared_at + PERIOD
@@ -175,8 +179,8 @@ class Service:
         }
 
     def _take_over(self, handed: Json) -> None:
-        for app_id, rows in handed.get("counts", {}).items():
-            self._ledgers[app_id].counts.update(as_counts(rows))
+        for identity, rows in handed.get("counts", {}).items():
+            self._ledgers[identity].counts.update(as_counts(rows))
         self._archive.agree_on_counts()
         for key, seconds, stamps in handed.get("windows", ()):
             self._windows.restore(key, seconds, base64.b64decode(stamps))

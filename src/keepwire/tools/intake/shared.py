@@ -83,40 +83,40 @@ class Shared:
             if not self.connected:
                 await self.connect()
 
-    async def catch_up(self, app_id: str, ledger: Ledger) -> None:
+    async def catch_up(self, identity: str, ledger: Ledger) -> None:
         """Learns the cluster's counts, and its seed, without which nodes' ids would differ."""
         if time.monotonic() < ledger.shared_at + _CATCH_UP_EVERY and ledger.shared:
             return
-        answer = await self._run("look", app_id, ledger, b"")
+        answer = await self._run("look", identity, ledger, b"")
         if answer and answer[0] != ledger.series.seed:
             ledger.series.reseed(answer[0])
             ledger.barred.clear()
             ledger.waiting.clear()
 
     async def admit(
-        self, app_id: str, ledger: Ledger, ids: list[int], budget: Budget
+        self, identity: str, ledger: Ledger, ids: list[int], budget: Budget
     ) -> list[str | None] | None:
         """For each id, why it may not pass. None if Redis could not say."""
         causes: list[str | None] = []
         for batch in _batches(ids):
-            answer = await self._run("admit", app_id, ledger, batch, budget)
+            answer = await self._run("admit", identity, ledger, batch, budget)
             if not answer or answer[0] != ledger.series.seed:
                 return None
             causes += map(_CAUSES.__getitem__, answer[1])
         return causes
 
-    async def renew(self, app_id: str, ledger: Ledger, ids: list[int]) -> None:
+    async def renew(self, identity: str, ledger: Ledger, ids: list[int]) -> None:
         for batch in _batches(ids):
-            await self._run("renew", app_id, ledger, batch)
+            await self._run("renew", identity, ledger, batch)
 
-    async def forget(self, app_id: str, ledger: Ledger, ids: list[int]) -> None:
+    async def forget(self, identity: str, ledger: Ledger, ids: list[int]) -> None:
         for batch in _batches(ids):
-            await self._run("forget", app_id, ledger, batch)
+            await self._run("forget", identity, ledger, batch)
 
     async def _run(
-        self, action: str, app_id: str, ledger: Ledger, ids: bytes, budget: Budget | None = None
+        self, action: str, identity: str, ledger: Ledger, ids: bytes, budget: Budget | None = None
     ) -> tuple[int, bytes] | None:
-        series, prefix = ledger.series, f"{app_keys(app_id)}intake"
+        series, prefix = ledger.series, f"{app_keys(identity)}intake"
         keys = f"{prefix}:series", f"{prefix}:new:{series.day}", f"{prefix}:seed"
         arguments = action, series.period, str(series.seed), *(budget or (0, 0)), ids
         try:

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TypeVar
 
 from keepwire.settings.intake import Intake
-from keepwire.settings.tenancy import App
+from keepwire.tenants.policy import AppPolicy
 from keepwire.tools.intake.ledger import Ledger
 from keepwire.tools.intake.refusals import Refused
 
@@ -45,16 +45,16 @@ class Turns:
     def __init__(self, settings: Intake) -> None:
         self._fraction = settings.decode_share
         self._decodes = asyncio.Semaphore(settings.max_decodes)
-        self._shares: dict[tuple[str, str], Share] = {}
+        self._shares: dict[str, Share] = {}
 
     @asynccontextmanager
-    async def take(self, app: App, ledger: Ledger) -> AsyncIterator[Share]:
+    async def take(self, policy: AppPolicy, ledger: Ledger) -> AsyncIterator[Share]:
         """A tenant takes its own lock first, so it never holds more than one of the shared decode slots."""
         async with AsyncExitStack() as turns:
             try:
                 async with asyncio.timeout(_TIMEOUT):
                     await turns.enter_async_context(ledger.decoding)
-                    share = self._share_of(app)
+                    share = self._share_of(policy.owner)
                     await turns.enter_async_context(share.lock)
                     await turns.enter_async_context(self._decodes)
             except TimeoutError:
@@ -67,8 +67,7 @@ class Turns:
             key: each for key, each in self._shares.items() if each.lock.locked() or each.paid_at > long_ago
         }
 
-    def _share_of(self, app: App) -> Share:
-        key = ("account", app.account) if app.account else ("app", app.id)
-        share = self._shares.get(key) or self._shares.setdefault(key, Share(self._fraction))
+    def _share_of(self, owner: str) -> Share:
+        share = self._shares.get(owner) or self._shares.setdefault(owner, Share(self._fraction))
         share.paid_at = max(share.paid_at, time.monotonic())
         return share

@@ -81,7 +81,7 @@ class Writer:
     ) -> web.Response:
         encoding = check_format(route, request.headers)
         body = await lease.read(request, self._settings.max_body_size)
-        async with self.turns.take(policy.settings, ledger) as share:
+        async with self.turns.take(policy, ledger) as share:
             if request.transport is None:
                 raise Refused("busy", "the agent gave up waiting")
             lease.check()
@@ -110,7 +110,7 @@ class Writer:
         try:
             async with asyncio.timeout(min(timeout, _OTLP_TIMEOUT) if route.format == "otlp" else timeout):
                 for body in batch.bodies:
-                    await self._backends.write(policy.settings.id, route, body, options, batch.headers)
+                    await self._backends.write(policy.identity, route, body, options, batch.headers)
         except TimeoutError:
             raise unavailable(route.signal, "it did not answer in time") from None
 

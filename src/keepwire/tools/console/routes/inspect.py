@@ -35,14 +35,14 @@ class Event(Body):
 @router.get("/channels")
 async def list_channels(app: OwnApp, console: Console, prefix: ChannelName = "") -> Response:
     """Up to 200 occupied channels, the busiest first."""
-    request = {"command": "channels", "app": app.id, "prefix": prefix, "limit": _MOST_LISTED}
+    request = {"command": "channels", "app": app.identity, "prefix": prefix, "limit": _MOST_LISTED}
     return as_json(answered(await console.workers.ask_one(request)))
 
 
 @router.get("/members")
 async def list_members(app: OwnApp, console: Console, channel: ChannelName) -> Response:
     """Up to 200 members of a presence channel."""
-    request = {"command": "members", "app": app.id, "channel": channel, "limit": _MOST_LISTED}
+    request = {"command": "members", "app": app.identity, "channel": channel, "limit": _MOST_LISTED}
     return as_json(answered(await console.workers.ask_one(request)))
 
 
@@ -64,7 +64,8 @@ async def watch_events(
     cursors, workers = _parse_cursors(after), console.workers
     names = await workers.names()
     asked = (
-        workers.ask(name, {"command": "tap", "app": app.id, "after": cursors.get(name, 0)}) for name in names
+        workers.ask(name, {"command": "tap", "app": app.identity, "after": cursors.get(name, 0)})
+        for name in names
     )
     answers = list(map(answered, await asyncio.gather(*asked)))
     events = [event for answer in answers for event in answer["events"]]
@@ -80,8 +81,8 @@ async def watch_events(
 @router.post("/events", status_code=204)
 async def send_event(app: OwnApp, body: Event, caller: SignedIn, console: Console) -> None:
     """Publishes within the app's sizes and its plan's messages, at most 60 times a minute."""
-    console.authenticator.throttle("events from the console", Check(f"send:{app.id}", _SEND_RATE))
-    request = {"command": "publish", "app": app.id, **body.model_dump()}
+    console.authenticator.throttle("events from the console", Check(f"send:{app.identity}", _SEND_RATE))
+    request = {"command": "publish", "app": app.identity, **body.model_dump()}
     if len(json.dumps(request)) > _LARGEST_REQUEST:
         raise Invalid(
             ("data", f"the console sends at most {_LARGEST_REQUEST // 1024} KB; use an SDK for more")
@@ -99,16 +100,18 @@ async def list_webhook_deliveries(app: OwnApp, console: Console) -> Response:
 
 @router.post("/deliveries/{delivery}/retry", status_code=204)
 async def retry_webhook_delivery(app: OwnApp, delivery: Name, caller: SignedIn, console: Console) -> None:
-    for name, answer in (await console.workers.ask_all({"command": "deliveries", "app": app.id})).items():
+    for name, answer in (
+        await console.workers.ask_all({"command": "deliveries", "app": app.identity})
+    ).items():
         if any(known["id"] == delivery for known in answered(answer)["deliveries"]):
-            request = {"command": "retry", "app": app.id, "delivery": delivery}
+            request = {"command": "retry", "app": app.identity, "delivery": delivery}
             _accepted(await console.workers.ask(name, request, repeatable=False), 409, "conflict")
             return await _record(console, caller, app, "webhook.retry", delivery)
     raise NotFound(f'there is no delivery "{delivery}"; only recent ones are kept')
 
 
 async def _from_all(console: Console, app: OwnApp, command: str, key: str) -> list[Json]:
-    answers = await console.workers.ask_all({"command": command, "app": app.id})
+    answers = await console.workers.ask_all({"command": command, "app": app.identity})
     return [item for answer in answers.values() for item in answered(answer)[key]]
 
 

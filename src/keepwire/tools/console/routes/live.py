@@ -39,32 +39,34 @@ async def show_endpoint(_: SignedIn, console: Console) -> dict[str, str | None]:
 @router.get("/activity")
 async def show_activity(account: Scope, console: Console) -> Response:
     """Connections, channels and messages a second: in all, and for each app that has been used."""
-    own = await _app_ids(account, console)
+    own = await _app_identities(account, console)
     sample, rates = await console.sampler.recent(), console.recorder.rates
     if sample.error:
         raise Unanswered(sample.error)
+    shown = {identity: app for identity, app in sample.apps.items() if own is None or identity in own}
     apps = {
-        app_id: {
+        app["app_id"]: {
             "connections": app["connections"],
             "channels": app["occupancy"]["channels"],
-            "messages": None if rates is None else round(rates.get(app_id, 0), 2),
+            "messages": None if rates is None else round(rates.get(identity, 0), 2),
         }
-        for app_id, app in sample.apps.items()
-        if own is None or app_id in own
+        for identity, app in shown.items()
     }
     totals: Json = {name: sum(app[name] for app in apps.values()) for name in ("connections", "channels")}
-    totals["messages"] = None if rates is None else round(sum(rates.get(app_id, 0) for app_id in apps), 2)
+    totals["messages"] = (
+        None if rates is None else round(sum(rates.get(identity, 0) for identity in shown), 2)
+    )
     return as_json({"totals": totals, "apps": apps})
 
 
 @router.get("/charts")
 async def show_charts(account: Scope, console: Console, span: Span = "30m", since: Since = 0) -> Chart:
-    return await _chart(console, span, await _app_ids(account, console), since)
+    return await _chart(console, span, await _app_identities(account, console), since)
 
 
 @router.get("/apps/{app_id}/charts")
 async def show_app_charts(app: OwnApp, console: Console, span: Span = "30m", since: Since = 0) -> Chart:
-    return await _chart(console, span, [app.id], since)
+    return await _chart(console, span, [app.identity], since)
 
 
 @router.get("/apps/{app_id}/stats")
@@ -73,14 +75,14 @@ async def show_app_stats(app: OwnApp, console: Console) -> Response:
     sample, rates = await console.sampler.recent(), console.recorder.rates
     if sample.error:
         raise Unanswered(sample.error)
-    messages = None if rates is None else round(rates.get(app.id, 0), 2)
-    return as_json((sample.apps.get(app.id) or unused_app(app.id)) | {"messages": messages})
+    messages = None if rates is None else round(rates.get(app.identity, 0), 2)
+    return as_json((sample.apps.get(app.identity) or unused_app(app.id)) | {"messages": messages})
 
 
-async def _app_ids(account: str | None, console: Console) -> set[str] | None:
+async def _app_identities(account: str | None, console: Console) -> set[str] | None:
     if account is None:
         return None
-    return {app.id for app in await asyncio.to_thread(console.registry.apps, account)}
+    return {app.identity for app in await asyncio.to_thread(console.registry.apps, account)}
 
 
 async def _chart(console: Console, span: Span, apps: Iterable[str] | None, since: int) -> Chart:

@@ -1,9 +1,12 @@
 """Usage by the day, and the log of admin actions."""
 
+from collections.abc import Iterator
 from datetime import date
 from typing import Annotated
 
+import msgspec
 from fastapi import APIRouter, Depends, Query, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from keepwire.tenants import usage
@@ -36,23 +39,30 @@ def _usage(
     app: str | None = None,
     since: date | None = None,
     until: date | None = None,
-) -> list[usage.Usage]:
+) -> usage.Report:
     return console.registry.usage(account=account, app=app, since=since, until=until)
 
 
-Rows = Annotated[list[usage.Usage], Depends(_usage)]
+Report = Annotated[usage.Report, Depends(_usage)]
 
 
-@router.get("/usage")
-def list_usage(rows: Rows) -> list[DayOfUsage]:
+@router.get("/usage", response_model=list[DayOfUsage])
+def list_usage(report: Report) -> Response:
     """Oldest first, in UTC days, with both `since` and `until` included."""
-    return [DayOfUsage(**row._asdict()) for row in rows]
+    return StreamingResponse(_as_json(report), media_type="application/json")
 
 
 @router.get("/usage.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
-def export_usage(rows: Rows) -> Response:
+def export_usage(report: Report) -> Response:
     headers = {"Content-Disposition": 'attachment; filename="usage.csv"'}
-    return Response(usage.as_csv(rows), headers=headers, media_type="text/csv")
+    return StreamingResponse(usage.as_csv(report, report.metrics), headers=headers, media_type="text/csv")
+
+
+def _as_json(report: usage.Report) -> Iterator[bytes]:
+    yield b"["
+    for number, batch in enumerate(usage.in_batches(report)):
+        yield (b"," if number else b"") + b",".join(msgspec.json.encode(row._asdict()) for row in batch)
+    yield b"]"
 
 
 @router.get("/actions")

@@ -39,7 +39,7 @@ async def show_intake(_: Operator, console: Console) -> Response:
 
 @router.get("/apps/{app_id}/telemetry")
 async def show_telemetry(app: OwnApp, console: Console) -> Response:
-    return as_json(await _ask(console, {"command": "app", "app": app.id}))
+    return as_json(await _ask(console, {"command": "app", "app": app.identity}))
 
 
 @router.get("/apps/{app_id}/telemetry/preview")
@@ -51,7 +51,7 @@ async def preview_drop_rule(
         check_drop_rules((rule,))
     except ValueError as error:
         raise Invalid(("rule", str(error))) from None
-    answer = await _ask(console, {"command": "preview", "app": app.id, "rule": rule})
+    answer = await _ask(console, {"command": "preview", "app": app.identity, "rule": rule})
     if not answer.pop("usable"):
         raise Invalid(("rule", "RE2 cannot compile it"))
     return as_json(answer)

@@ -22,3 +22,7 @@ def identity_of(name: str, incarnation: int) -> str:
 
 def name_in(identity: str) -> str:
     return _SUFFIX.sub("", identity)
+
+
+def incarnation_in(identity: str) -> int:
+    return int(identity[-12:], 16) if _SUFFIX.search(identity) else 0

@@ -92,7 +92,8 @@ class Admin:
         figures = []
         known = hub.apps.keys() & gateway.directory.by_identity.keys()  # A deleted app's id may be another's.
         for app in [hub.apps[each] for each in (hub.apps if app_ids is None else app_ids) if each in known]:
-            figures.append(gateway.figures(app) | {"identity": app.id})
+            identity = {"identity": app.id} if app.policy.settings.incarnation else {}
+            figures.append(gateway.figures(app) | identity)
             if len(figures) % 50 == 0:
                 await asyncio.sleep(0)
         counters = dict.fromkeys(_COUNTERS, 0) | hub.scheduler.counters | hub.broker.counters()

@@ -56,7 +56,7 @@ class Sample:
 
 
 def app_identity(figures: Json) -> str:
-    """A worker of release 0.1.0 reports only the id."""
+    """A worker reports it only where it is not the id."""
     return str(figures.get("identity") or figures["app_id"])
 
 

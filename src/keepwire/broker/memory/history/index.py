@@ -11,6 +11,7 @@ from array import array
 from bisect import bisect_left
 
 from keepwire.hub.broker import Window
+from keepwire.settings.identity import incarnation_in
 from keepwire.tenants.policy import AppPolicy
 
 ROW_OVERHEAD = 64  # Bytes counted for an event beyond its text.
@@ -77,8 +78,8 @@ class AppIndex:
     """
 
     def __init__(self, app_id: str) -> None:
+        self.generation = incarnation_in(app_id)  # So that no epoch is that of an earlier app with this id.
         self.id = app_id
-        self.generation = 0
         self.rules = ""  # As of this generation.
         self.channels: dict[str, ChannelIndex] = {}
         self.size = 0

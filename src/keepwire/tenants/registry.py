@@ -9,11 +9,11 @@ import secrets
 import string
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, date, datetime, timedelta
+from functools import partial
 from typing import Any
 
-import msgspec
 from sqlalchemy import Connection, delete, insert, select, update
 
 from keepwire.logs import log
@@ -21,10 +21,9 @@ from keepwire.settings.intake import TOKEN_SETTINGS, TokenKind, token_id
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.system import files
-from keepwire.tenants import actions, passwords, schema, usage, used_names
+from keepwire.tenants import actions, passwords, roster_writer, schema, usage, used_names
 from keepwire.tenants.catalog import Catalog
 from keepwire.tenants.errors import Conflict, Invalid, NotFound, StoreDown
-from keepwire.tenants.locks import locked
 from keepwire.tenants.roster import RosterFile, roster_path
 from keepwire.tenants.store import Store
 
@@ -340,15 +339,18 @@ class Registry:
             return str(db.scalar(select(schema.state.c.revision)))
 
     def write_roster(self) -> None:
-        """Raises OSError too. The store is read under the lock, so an older roster never replaces a newer."""
-        path = roster_path(self.settings)
-        with locked(path.with_suffix(".lock")):
+        """Raises OSError too."""
+
+        def read() -> RosterFile:
             with self.store.read() as db:
-                revision = str(db.scalar(select(schema.state.c.revision)))
-                roster = RosterFile(
-                    1, revision, self._plans.texts(db), self._accounts.texts(db), self._apps.texts(db)
-                )
-            files.replace(path, msgspec.json.encode(roster), durable=True)
+                return self._roster(db)
+
+        with roster_writer.replacing(roster_path(self.settings), read):
+            pass
+
+    def _roster(self, db: Connection) -> RosterFile:
+        revision = str(db.scalar(select(schema.state.c.revision)))
+        return RosterFile(1, revision, self._plans.texts(db), self._accounts.texts(db), self._apps.texts(db))
 
     # Transactions
 
@@ -368,16 +370,33 @@ class Registry:
             with db.begin_nested():
                 yield db
             return
-        with self.store.write() as db:
+        # The new roster is on the disk before the commit, and in place after it.
+        with ExitStack() as after_commit, self.store.write() as db:
             db.execute(update(schema.state).values(revision=secrets.token_hex(8)))
             yield db
             if undo:
                 db.rollback()
-                return
-        try:
-            self.write_roster()
-        except (OSError, StoreDown) as error:
-            log.warning("the change is stored, but the roster was not rewritten", error=str(error))
+            else:
+                after_commit.enter_context(self._new_roster(db))
+
+    @contextmanager
+    def _new_roster(self, db: Connection) -> Iterator[None]:
+        path = roster_path(self.settings)
+        with ExitStack() as draft:
+            try:
+                draft.enter_context(roster_writer.replacing(path, partial(self._roster, db)))
+            except OSError as error:
+                if files.stamp(path):
+                    raise StoreDown(
+                        f"nothing was changed, because {path} cannot be written: {error}"
+                    ) from None
+                # No server follows a roster here, as when a command only shares a database with one.
+                log.warning("no roster was written on this machine", error=str(error))
+            yield
+            try:
+                draft.close()
+            except OSError as error:
+                raise StoreDown(f"the change is stored, but workers do not have it yet: {error}") from None
 
 
 def _holder(db: Connection, catalog: Catalog[App] | Catalog[Account], name: str) -> used_names.Holder:

@@ -59,7 +59,10 @@ class Sync:
         except (StoreError, OSError) as error:
             self.problem = str(error)
             self.failures += 1
-            log.occasionally("the tenant store is down; known apps go on working", error=self.problem)
+            what = (
+                "the tenant store is down" if isinstance(error, StoreError) else "the data folder is failing"
+            )
+            log.occasionally(f"{what}; known apps go on working", error=self.problem)
         else:
             if self.problem:
                 log.info("the tenant store is back")

@@ -1,10 +1,16 @@
+import shutil
 import sqlite3
 import stat
+import subprocess
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from keepwire.tenants import usage
 from keepwire.tenants.meter import Sheet
+from tests.node.namespaces import unshare
+from tests.support.server import KEEPWIRE
 
 
 def test_an_apps_life_from_the_command_line(keepwire):
@@ -114,6 +120,21 @@ def test_a_backup_has_what_is_committed_and_nothing_that_is_not(keepwire, open_r
         copied = keepwire.json("backup", tmp_path / "copy")
     assert list(copied["files"]) == [path.name for path in (tmp_path / "copy").iterdir()] == ["tenants.db"]
     assert stat.S_IMODE((tmp_path / "copy/tenants.db").stat().st_mode) == 0o600
+    assert open_registry("copy").apps() == [app]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("state", ["stopped", "serving", "copied with its log"])
+def test_a_backup_works_from_a_folder_that_is_read_only(open_registry, tmp_path, state):
+    registry, source = open_registry(), tmp_path / "data"
+    app = registry.create_app({}, actor="test")
+    if state == "stopped":
+        registry.close()
+    elif state == "copied with its log":
+        source = shutil.copytree(source, tmp_path / "snapshot", ignore=shutil.ignore_patterns("*-shm"))
+    read_only = unshare("--mount", first=f"mount --bind -o ro {source} {source}")
+    subprocess.run([*read_only, KEEPWIRE, "backup", tmp_path / "copy", "--data-dir", source], check=True)
+    assert [path.name for path in (tmp_path / "copy").iterdir()] == ["tenants.db"]
     assert open_registry("copy").apps() == [app]
 
 

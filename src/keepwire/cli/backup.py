@@ -1,10 +1,11 @@
 """`keepwire backup`"""
 
+import os
 import shutil
 import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ import typer
 
 from keepwire.cli import records
 from keepwire.cli.common import ConfigOption, DataDirOption, JsonOption, fail, load_settings
+from keepwire.system import files
 
 _POSTGRES = "Accounts, apps and usage are in PostgreSQL and not in this copy; back them up with pg_dump."
 _REDIS = "History is in Redis and not in this copy."
@@ -71,10 +73,27 @@ def _worth_keeping(source: Path) -> Iterator[Path]:
             yield path
 
 
+@contextmanager
+def _readable(path: Path, scratch: Path) -> Iterator[Path]:
+    """The database, or a copy with its log. To read one that nobody has open, SQLite must create files."""
+    wal, shm = (path.with_name(path.name + suffix) for suffix in ("-wal", "-shm"))
+    if os.access(path.parent, os.W_OK) or (wal.exists() and shm.exists()):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        stamps = {part: files.stamp(part) for part in (path, wal)}
+        for part in filter(stamps.get, stamps):
+            shutil.copyfile(part, Path(folder, part.name))
+        if any(files.stamp(part) != stamp for part, stamp in stamps.items()):
+            raise sqlite3.Error("it was changed while it was being copied; try again")
+        yield Path(folder, path.name)
+
+
 def _copy_database(path: Path, copy: Path) -> None:
     try:
         with (
-            closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as original,
+            _readable(path, copy.parent) as readable,
+            closing(sqlite3.connect(f"{readable.as_uri()}?mode=rw", uri=True)) as original,
             closing(sqlite3.connect(copy, isolation_level=None)) as duplicate,
         ):
             original.backup(duplicate)

@@ -46,6 +46,16 @@ def test_links_and_logins_expire(console):
     assert not credentials.find("login", login)
 
 
+def test_a_login_from_a_clock_far_ahead_does_not_last_until_then(console):
+    ahead = Credentials(console.services.registry, lambda: 4e9)
+    (_, login), (_, token) = (
+        ahead.issue("login", "here", None, 60),
+        ahead.issue("token", "script", None, None),
+    )
+    assert not console.services.credentials.find("login", login)
+    assert console.services.credentials.find("token", token)
+
+
 def test_a_new_login_pushes_out_the_oldest_but_a_token_is_refused(console, monkeypatch):
     monkeypatch.setattr(limits, "MOST_OF_A_KIND", 2)
     credentials = console.services.credentials

@@ -4,11 +4,15 @@ import asyncio
 import tracemalloc
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from keepwire.tools.intake.churn import Churn
+from keepwire.tools.intake.ledger import Budget, Ledger
 from keepwire.tools.intake.series import LIFETIME, PERIOD, Series
+from keepwire.tools.intake.shared import Shared
+from tests.support.redis import Redis
 
 START = 20_000 * 86400
 
@@ -52,6 +56,42 @@ def test_the_table_agrees_with_a_dictionary_of_times(steps):
             assert table.seed == 1
         assert (table.active, table.new_today) == (len(seen), new[now // 86400])
         assert table.by_metric() == Counter(map(metric_of, seen))
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_series_age_after_a_clock_was_far_ahead(restarted):
+    table = Series(1, START + 10**8)
+    see(table, [1])
+    if restarted:
+        saved, table = table.save(), Series(1, START)
+        asyncio.run(table.merge(saved))
+    table.advance(START)
+    see(table, [2])
+    assert table.active == 2
+    table.advance(START + 86400)
+    assert (table.active, table.new_today) == (0, 0)
+
+
+def test_churn_ages_after_a_clock_was_far_ahead():
+    churn = Churn()
+    churn.advance(START + 10**8)
+    churn.advance(START)
+    churn.note([(b"pod", b"a")])
+    churn.advance(START + 7200)
+    assert churn.fastest(1) == []
+
+
+@pytest.mark.slow
+async def test_shared_series_age_after_a_clock_was_far_ahead():
+    with Redis() as redis:
+        shared, ledger = Shared(redis.url), Ledger(1)
+        await shared.connect()
+        ledger.series.advance(START + 10**8)
+        assert await shared.admit("7", ledger, [1], Budget(1, 9)) == [None]
+        for now, cause in ((START, "max_series"), (START + 7200, None)):
+            ledger.series.advance(now)
+            assert await shared.admit("7", ledger, [2], Budget(1, 9)) == [cause]
+        shared._wire.drop("the test is over")
 
 
 def test_a_series_stays_active_for_an_hour_and_at_most_five_minutes_more():

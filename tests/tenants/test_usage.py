@@ -8,6 +8,7 @@ from datetime import date
 import msgspec
 import pytest
 
+from keepwire.tenants import usage
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.meter import Meter, Sheet, usage_folder
 from keepwire.tenants.sync import Sync
@@ -17,7 +18,7 @@ TENANTS = {
     "accounts": [{"name": "acme"}],
     "apps": [{"id": name, "key": name, "secret": "s", "account": "acme"} for name in ("shop", "chat")],
 }
-NOON = 1_000_036_800  # Long ago, so that no sheet looks abandoned unless a test ages it.
+NOON = 1_000_036_800
 DAY = date(2001, 9, 9)
 
 
@@ -47,6 +48,9 @@ class Run:
 
 
 def move(registry, now=NOON):
+    for sheet in usage_folder(registry.settings).glob("*.json"):
+        if sheet.stat().st_mtime > now:  # As this clock would have stamped it.
+            os.utime(sheet, (now, now))
     Sync(registry, lambda: now).move_usage()
 
 
@@ -126,8 +130,23 @@ def test_midnight_starts_a_new_allowance_and_keeps_the_old_days_figures(registry
         == messages(registry, app="\0")
         == []
     )
-    move(registry, NOON + 401 * 86400)
-    assert messages(registry) == [(tomorrow, 2)]
+
+
+def test_the_latest_days_are_kept_whatever_the_clock_says(registry, monkeypatch):
+    monkeypatch.setattr(usage, "DAYS_KEPT", 2)
+    for day in range(3):
+        Run(registry, NOON + day * 86400).send(day + 1)
+    move(registry, NOON + 5000 * 86400)
+    assert [amount for _, amount in messages(registry)] == [2, 3]
+
+
+def test_a_sheet_that_a_clock_far_ahead_left_is_cleared_away(open_registry):
+    registry, now = open_registry(**TENANTS), time.time()
+    Run(registry, now).send(4)
+    (sheet,) = usage_folder(registry.settings).iterdir()
+    os.utime(sheet, (now + 10**8, now + 10**8))
+    Sync(registry).move_usage()
+    assert not sheet.exists() and Run(registry, now).used == 4
 
 
 def test_an_upgrade_carries_usage_that_was_never_saved_and_counts_nothing_twice(registry):

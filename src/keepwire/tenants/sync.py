@@ -78,7 +78,8 @@ class Sync:
                 continue
             if run != ELSEWHERE:
                 self._store_sheet(path, stamp)
-            if now - stamp[1] / 1e9 > _ABANDONED_AFTER and path.name != f"{day_of(now)}.{ELSEWHERE}.json":
+            age = abs(now - stamp[1] / 1e9)  # The clock may have been far ahead when it was written.
+            if age > _ABANDONED_AFTER and path.name != f"{day_of(now)}.{ELSEWHERE}.json":
                 path.unlink(missing_ok=True)
             else:
                 runs.add(run)

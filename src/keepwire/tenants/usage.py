@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from datetime import date, timedelta
+from datetime import date
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from keepwire.tenants.schema import usage
 from keepwire.tenants.store import Store
 from keepwire.tenants.used_names import Holder
 
-KEPT = timedelta(days=400)
+DAYS_KEPT = 400
 _ALWAYS = MESSAGES, PEAK_CONNECTIONS
 _BATCH = 500
 
@@ -64,8 +64,13 @@ def messages_by_account(store: Store, day: str, except_runs: Collection[str]) ->
 
 
 def forget_old(store: Store, today: str) -> None:
-    with store.write() as db:
-        db.execute(delete(usage).where(usage.c.day < str(date.fromisoformat(today) - KEPT)))
+    """Counts the days that have usage, not the calendar's, so that a clock far ahead cannot erase them."""
+    earlier = select(usage.c.day).distinct().where(usage.c.day < today).order_by(usage.c.day.desc())
+    with store.read() as db:
+        newest_unwanted = db.scalar(earlier.offset(DAYS_KEPT).limit(1))
+    if newest_unwanted:
+        with store.write() as db:
+            db.execute(delete(usage).where(usage.c.day <= newest_unwanted))
 
 
 class Report:

@@ -17,6 +17,7 @@ Kind = Literal["token", "login", "link"]
 LOGIN_SECONDS = 30 * 86400
 LINK_SECONDS = 3600
 MOST_OF_A_KIND = 100  # For each account, and for the operator.
+_MAX_CLOCK_SKEW = 86400
 _FIRST_LINK = "first"  # This row stays for ever, to say that the first start is over.
 
 
@@ -125,4 +126,7 @@ class Credentials:
         return credential, secret
 
     def _unexpired(self) -> ColumnElement[bool]:
-        return or_(table.c.expires.is_(None), table.c.expires > self._clock())
+        now = self._clock()
+        # One that was issued by a clock far ahead would outlast its term by as much.
+        in_term = (table.c.expires > now) & (table.c.created < now + _MAX_CLOCK_SKEW)
+        return or_(table.c.expires.is_(None), in_term)

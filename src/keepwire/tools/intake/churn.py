@@ -23,7 +23,7 @@ class Churn(msgspec.Struct):
     previous: dict[bytes, list[int]] = {}
 
     def advance(self, now: float) -> None:
-        if (hour := int(now // 3600)) > self.hour:
+        if (hour := int(now // 3600)) != self.hour:
             self.previous = self.current if hour == self.hour + 1 else {}
             self.hour, self.current = hour, {}
 

@@ -49,10 +49,13 @@ class Series:
         self.advance(now)
 
     def advance(self, now: float) -> None:
-        if (day := int(now // _DAY)) > self.day:
+        """Follows a clock that is set back too, or nothing would age until it had caught up again."""
+        if (day := int(now // _DAY)) != self.day:
             self.day, self.new_today = day, 0
-        if (period := int(now // PERIOD)) > self.period:
+        if (period := int(now // PERIOD)) != self.period:
             self.period = period
+            for cohort in self._cohorts:
+                cohort.period = min(cohort.period, period)
             self.renew_all()
             self._expire(lambda cohort: cohort.period < period - LIFETIME or not cohort.size)
 
@@ -146,7 +149,8 @@ class Series:
                     continue
                 cohort = made.get(place)
                 if cohort is None or cohort.period == _EXPIRED:
-                    cohort = made[place] = _Cohort(*saved.cohorts[place])
+                    metric, period = saved.cohorts[place]
+                    cohort = made[place] = _Cohort(metric, min(period, self.period))
                     self._cohorts.append(cohort)
                 self._known[series] = cohort
                 cohort.size += 1

@@ -29,6 +29,10 @@ local fresh = redis.call('SET', KEYS[3], ARGV[3], 'NX') and 1 or 0
 local seed = redis.call('GET', KEYS[3])
 local expired = redis.call('ZCOUNT', KEYS[1], '-inf', oldest - 1)
 if expired > 0 then redis.call('ZREMRANGEBYRANK', KEYS[1], 0, math.min(expired, {2 * _BATCH}) - 1) end
+-- Series that were last seen by a clock far ahead of ours start ageing now.
+for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEYS[1], period + 2, '+inf', 'LIMIT', 0, {_BATCH})) do
+    redis.call('ZADD', KEYS[1], period, id)
+end
 local active = redis.call('ZCOUNT', KEYS[1], oldest, '+inf')
 local new = tonumber(redis.call('GET', KEYS[2]) or 0)
 local answers = {{}}

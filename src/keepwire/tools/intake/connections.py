@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 
 from keepwire.logs import log
 from keepwire.system.sockets import bind_unix, connect_unix
@@ -21,6 +21,7 @@ from keepwire.tools.intake.ledger import Counts
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _KEEP_ALIVE = 620  # Longer than any agent or proxy keeps one, so that it is they who close.
+_MAX_HEAD = 64 * 1024  # aiohttp limits each line, but lets them add up to 512 KB, and queues 32 such heads.
 _AT_ONCE = 200  # Descriptors in one message.
 
 
@@ -38,6 +39,15 @@ class Connection(web.RequestHandler):
         )
         self.idle = True  # No byte of a request has been read, and no answer is owed.
         self._pool = pool
+        self._body: StreamReader | None = None  # Of the request that began last.
+        self._begun = 0
+        self._head_size = 0  # What has come since that body ended.
+
+    def begin(self, request: web.BaseRequest) -> None:
+        self.idle, self._body = False, request.content
+        self._begun += 1
+        if self._begun == self._request_count:
+            self._head_size = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -49,7 +59,14 @@ class Connection(web.RequestHandler):
 
     def data_received(self, data: bytes) -> None:
         self.idle = self.idle and not data
+        if self._body is None or self._body.is_eof():
+            self._head_size += len(data)
         super().data_received(data)
+        # The bytes may be the body of a request that is about to begin.
+        one_is_due = self._request_count == self._begun + 1
+        if self._head_size > _MAX_HEAD and not one_is_due:
+            self._pool.counts["refusals", "bad_http"] += 1
+            self._pool.drop(self)
 
     def log_exception(self, *args: Any, **kw: Any) -> None:
         """aiohttp would log the bytes of a malformed request, and they may hold a token."""
@@ -89,7 +106,7 @@ class Connections:
         if len(self._all) > self._limit:
             evicted = next(iter(self._refused or self._spare))
             self.counts["refusals", "max_connections"] += 1
-            self._drop(evicted)
+            self.drop(evicted)
 
     def remove(self, connection: Connection) -> None:
         self._all.discard(connection)
@@ -104,7 +121,7 @@ class Connections:
         if connection in self._all:
             (self._refused if refused else self._spare)[connection] = None
 
-    def _drop(self, connection: Connection) -> None:
+    def drop(self, connection: Connection) -> None:
         self.remove(connection)
         if connection.transport:
             connection.transport.abort()  # Closes our descriptor, but not a duplicate that was passed on.
@@ -127,7 +144,7 @@ class Connections:
         except TimeoutError:
             log.warning("requests were still in progress; their agents will retry", count=len(self._all))
         for connection in list(self._all):
-            self._drop(connection)
+            self.drop(connection)
         if successor:
             successor.close()
 
@@ -158,7 +175,7 @@ class Connections:
         except OSError as error:
             log.occasionally("idle connections could not be passed on", error=str(error))
         for connection in batch:
-            self._drop(connection)
+            self.drop(connection)
 
     async def _inherit(self, inbox: socket.socket) -> None:
         loop = asyncio.get_running_loop()

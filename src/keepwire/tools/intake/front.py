@@ -49,7 +49,8 @@ class Front:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         context = _RequestContext(request, cast(Connection, request.protocol), self.ledgers[NOBODY])
-        context.connection.idle, refused = False, None
+        context.connection.begin(request)
+        refused = None
         try:
             response = await self._serve(context)
         except Refused as error:

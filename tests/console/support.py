@@ -9,7 +9,7 @@ import httpx
 import uvicorn
 
 from keepwire.settings.server import Settings
-from keepwire.tools.console.app import create_app
+from keepwire.tools.console.main import configure
 from keepwire.tools.console.services import Services
 from tests.support.server import ADMIN_TOKEN
 from tests.support.waiting import PATIENCE
@@ -38,11 +38,12 @@ def refusal(response):
 class Console(ExitStack):
     def __init__(self, folder, **settings):
         super().__init__()
+        settings = {"trusted_proxies": ["127.0.0.1"]} | settings
         self.services = Services(Settings(data_dir=folder, admin_token=ADMIN_TOKEN, **settings))
         self.callback(self.services.registry.close)
         listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.address = f"127.0.0.1:{listener.getsockname()[1]}"
-        server = uvicorn.Server(uvicorn.Config(create_app(self.services), lifespan="off", log_config=None))
+        server = uvicorn.Server(configure(self.services))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         self.callback(thread.join)

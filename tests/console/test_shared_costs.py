@@ -2,7 +2,9 @@
 
 import pytest
 
-from keepwire.tenants import actions
+from keepwire.limits.rate import Rate
+from keepwire.tenants import actions, registry
+from keepwire.tools.console.routes import apps
 from tests.console.support import Console, ok, refusal
 
 HOOK = {"url": "https://example.com/hook"}
@@ -44,6 +46,36 @@ def test_new_tokens_give_a_tenant_no_more_room_in_the_log(console, operator, mon
     monkeypatch.undo()
     actors = [action["actor"].split()[0] for action in ok(operator.get("actions"))]
     assert actors == ["account"] * 3 + ["operator"] * 2
+
+
+def test_a_tenant_without_max_apps_cannot_grow_the_roster_without_end(console, operator, monkeypatch):
+    monkeypatch.setattr(registry, "MOST_APPS", 2)
+    monkeypatch.setattr(registry, "MOST_SETTINGS", 1000)
+    tenant = console.tenant("acme")
+    path, _ = (f"apps/{ok(tenant.post('apps', json={}))['id']}" for _ in range(2))
+    assert refusal(tenant.post("apps", json={})) == (409, "conflict")
+    large = {"allowed_origins": ["a" * 100] * 20}
+    assert refusal(tenant.patch(path, json=large)) == (409, "conflict")
+    ok(operator.patch(path, json=large))
+    ok(tenant.patch(path, json={"allowed_origins": ["a" * 100] * 19}))
+
+    ok(operator.post("plans", json={"name": "large", "max_apps": 10}))
+    ok(operator.patch("accounts/acme", json={"plan": "large"}))
+    ok(tenant.post("apps", json={}))
+
+
+def test_a_tenant_cannot_make_and_delete_apps_without_end(console, monkeypatch):
+    monkeypatch.setattr(apps, "NEW_APPS", Rate(1, 3600))
+    tenant = console.tenant("acme")
+    ok(tenant.delete(f"apps/{ok(tenant.post('apps', json={}))['id']}"))
+    assert refusal(tenant.post("apps", json={})) == (429, "throttled")
+
+
+def test_a_deleted_accounts_login_never_acts_for_its_successor(console):
+    tenant, store = console.tenant("acme"), console.services.registry
+    store.delete_account("acme", actor="a command")
+    store.create_account({"name": "acme"}, actor="a command")
+    assert refusal(tenant.get("accounts/acme")) == (401, "unauthenticated")
 
 
 def test_too_many_webhooks_are_refused_without_quoting_them(tenant):

@@ -28,6 +28,7 @@ from keepwire.tenants.roster import RosterFile, roster_path
 from keepwire.tenants.store import Store
 
 Values = Mapping[str, Any]
+MOST_APPS, MOST_SETTINGS = 1000, 2 * 1024 * 1024
 _DAY = 86400
 
 
@@ -61,10 +62,13 @@ class Registry:
         with self.store.read() as db:
             return self._apps.get(db, app_id)
 
-    def create_app(self, values: Values, *, actor: str) -> App:
+    def create_app(self, values: Values, *, actor: str, by_tenant: bool = False) -> App:
         """Generates the id, key and secret unless `values` has them."""
         with self._change() as db:
-            return self._add_app(db, values, actor)
+            app = self._add_app(db, values, actor)
+            if by_tenant and app.account:
+                self._check_growth(db, app.account, (0, 0))
+            return app
 
     def create_first_app(self) -> App | None:
         """Only where there is no app, and the store has never had one."""
@@ -75,10 +79,14 @@ class Registry:
         with self._change() as db:
             return None if db.scalar(had_app) else self._add_app(db, {"name": "My app"}, "first start")
 
-    def update_app(self, app_id: str, changes: Values, *, actor: str) -> App:
+    def update_app(self, app_id: str, changes: Values, *, actor: str, by_tenant: bool = False) -> App:
         with self._change() as db:
             owners = [app.account for app in self._apps.find(db, id=app_id)]
+            tenant = owners[0] if by_tenant and owners else None
+            before = self._footprint(db, tenant) if tenant else (0, 0)
             app = self._apps.change(db, app_id, changes)
+            if tenant:
+                self._check_growth(db, tenant, before)
             if app.account not in owners:
                 self._check_room(db, app.account)
             self._log(db, actor, "app.update", app_id, app.account, _describe(changes))
@@ -153,6 +161,23 @@ class Registry:
                 raise Conflict(
                     f'the plan "{plan.name}" allows "{name}" no more apps (max_apps = {plan.max_apps})'
                 )
+
+    def _footprint(self, db: Connection, account: str) -> tuple[int, int]:
+        """The account's stored apps, and the size of their settings."""
+        texts = self._apps.texts(db, account=account)
+        return len(texts), sum(map(len, texts.values()))
+
+    def _check_growth(self, db: Connection, account: str, before: tuple[int, int]) -> None:
+        """Every worker holds every app, so a tenant whose plan has no `max_apps` still has a limit."""
+        plans = self._plans.find(db, name=self._accounts.get(db, account).plan or "")
+        if plans and plans[0].max_apps is not None:
+            return
+        apps, size = self._footprint(db, account)
+        if apps > max(MOST_APPS, before[0]) or size > max(MOST_SETTINGS, before[1]):
+            raise Conflict(
+                f"unless its plan has max_apps, an account may make {MOST_APPS} apps, "
+                f"with {MOST_SETTINGS // 1024} KB of settings in all"
+            )
 
     # Accounts
 

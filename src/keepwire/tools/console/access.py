@@ -6,48 +6,29 @@ from typing import Annotated
 from urllib.parse import unquote
 
 from fastapi import Depends, Request
-from fastapi.security import APIKeyCookie, HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import AfterValidator
 
 from keepwire.settings.tenancy import Account, App
 from keepwire.tenants.errors import NotFound
+from keepwire.tools.console.admission import Admission, bearer, cookie
 from keepwire.tools.console.authenticator import Caller
 from keepwire.tools.console.errors import Refused
 from keepwire.tools.console.services import Console
 
-COOKIE = "keepwire_login"
 CSRF_HEADER = "X-CSRF-Token"
 
 Name = Annotated[str, AfterValidator(lambda segment: unquote(segment))]  # A segment of the path.
 
-_bearer = HTTPBearer(scheme_name="token", auto_error=False)
-_cookie = APIKeyCookie(name=COOKIE, scheme_name="login", auto_error=False)
 
-
+# The two dependencies name the ways to sign in for the API's description.
 async def _signed_in(
-    request: Request,
-    console: Console,
-    token: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
-    login: Annotated[str | None, Depends(_cookie)],
+    request: Request, _token: Annotated[object, Depends(bearer)], _login: Annotated[object, Depends(cookie)]
 ) -> Caller:
-    if token:
-        caller, why = (
-            await console.authenticator.identify("token", token.credentials),
-            "the token is not valid",
-        )
-    elif login:
-        caller, why = (
-            await console.authenticator.identify("login", login),
-            "this login has ended; sign in again",
-        )
-    else:
-        caller, why = None, "send Authorization: Bearer TOKEN, or sign in"
-    if caller is None:
-        raise Refused(401, "unauthenticated", why, {"WWW-Authenticate": "Bearer"})
+    admission: Admission = request.state.admission
+    caller = await admission.caller()
     sent = request.headers.get(CSRF_HEADER, "").encode()
     if caller.csrf and request.method != "GET" and not hmac.compare_digest(sent, caller.csrf.encode()):
         raise Refused(403, "csrf", f"a change made with a login needs its {CSRF_HEADER} header")
-    request.state.is_operator = caller.account is None
     return caller
 
 

@@ -39,4 +39,4 @@ def create_app(services: Services) -> ASGIApp:
     for module in (live, inspect, apps, accounts, records, logins, telemetry):
         app.include_router(module.router, prefix=API)
     app.include_router(pages())
-    return Guard(app, services.refusals)
+    return Guard(app, services)

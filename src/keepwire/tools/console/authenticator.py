@@ -4,21 +4,26 @@ import asyncio
 import hmac
 import math
 import time
+from collections.abc import Sequence
 from ipaddress import IPv6Address, IPv6Network, ip_address
 from typing import NamedTuple
 
 from keepwire.limits.rate import Check, Rate
 from keepwire.limits.window import SlidingWindows
 from keepwire.logs import log
+from keepwire.system import files
+from keepwire.tenants.errors import NotFound
 from keepwire.tenants.registry import Registry
+from keepwire.tenants.roster import roster_path
 from keepwire.tools.console.credentials import LOGIN_SECONDS, Credentials, Kind, digest
 from keepwire.tools.console.errors import Refused
+from keepwire.tools.console.turns import Turns
 
 ATTEMPTS_FROM_AN_ADDRESS = Rate(10, 60)
 ATTEMPTS_ON_AN_ACCOUNT = Rate(30, 60)  # Above the limit per address, so one cannot lock the owner out.
 REQUESTS_OF_AN_ACCOUNT = Rate(1200, 60)
 _REMEMBER_SECONDS = 1.0  # Spares the store when polled. Another node's revocation takes this long.
-_MOST_REMEMBERED = 1000
+_MOST_REMEMBERED = 10_000
 
 
 class Caller(NamedTuple):
@@ -29,41 +34,75 @@ class Caller(NamedTuple):
     credential: str | None = None
     csrf: str | None = None  # Only a login has one: browsers send its cookie unasked.
     expires: float | None = None  # Of a token.
+    identity: str | None = None  # The account's.
 
     def owns(self, account: str | None) -> bool:
         return self.account is None or self.account == account
+
+
+class _Remembered(NamedTuple):
+    caller: Caller
+    until: float
+    version: object
 
 
 class Authenticator:
     def __init__(self, registry: Registry, credentials: Credentials) -> None:
         self._registry = registry
         self._credentials = credentials
+        self._roster = roster_path(registry.settings)
         self._admin_digest = registry.settings.admin_token and digest(registry.settings.admin_token)
+        self._remembered: dict[tuple[Kind, str], _Remembered] = {}  # The least recently checked first.
+        self._revocations = 0
+        # Strangers have tables and queues of their own, so that they cannot push out those who are known.
         self._windows = SlidingWindows(max_keys=10_000)
-        self._remembered: dict[tuple[Kind, str], tuple[float, Caller]] = {}
-        self.hashing = asyncio.Lock()  # One password at a time: each takes 19 MB.
+        self._attempts = SlidingWindows(max_keys=10_000)
+        self._rechecks = Turns("requests", each=1, queue_each=200, total=2)
+        self._first_checks = Turns("unknown tokens", each=1, queue_each=64, total=1, queue_total=256)
+        # One password at a time: each takes 19 MB.
+        self.hashing = Turns("passwords", each=1, queue_each=32, total=1, queue_total=128)
+        self.requests = Turns("requests from this account", each=4, queue_each=64)
 
-    async def identify(self, kind: Kind, secret: str) -> Caller | None:
+    async def identify(self, kind: Kind, secret: str, address: str) -> Caller | None:
         key = kind, digest(secret)
         if kind == "token" and self._admin_digest and hmac.compare_digest(key[1], self._admin_digest):
             return Caller(None, "operator (admin_token)")
-        until, caller = self._remembered.get(key, (0.0, None))
-        if time.monotonic() >= until:
-            remembered, until = self._remembered, time.monotonic() + _REMEMBER_SECONDS
-            caller = await asyncio.to_thread(self._look_up, kind, secret)
-            if len(remembered) >= _MOST_REMEMBERED:
-                remembered.clear()
-            if caller:
-                remembered[key] = until, caller
-        if caller and caller.account:
+        if (caller := self._recall(key)) is None:
+            if known := self._remembered.get(key):
+                turn = self._rechecks.take(known.caller.identity or "")
+            else:
+                turn = self._first_checks.take(_network(address))
+            async with turn:
+                caller = self._recall(key) or await self._check(key, secret)
+        if caller and caller.identity:
             self.throttle(
-                "requests from this account", Check(f"api:{caller.account}", REQUESTS_OF_AN_ACCOUNT)
+                "requests from this account", Check(f"api:{caller.identity}", REQUESTS_OF_AN_ACCOUNT)
             )
         return caller
 
     def forget(self) -> None:
         """Call after ending any credential, so that it stops working here at once."""
-        self._remembered = {}
+        self._revocations += 1
+
+    def _version(self) -> object:
+        """The roster changes with accounts, so a deleted one's token never acts for its successor."""
+        return self._revocations, files.stamp(self._roster)
+
+    def _recall(self, key: tuple[Kind, str]) -> Caller | None:
+        known = self._remembered.get(key)
+        if known and time.monotonic() < known.until and known.version == self._version():
+            return known.caller
+        return None
+
+    async def _check(self, key: tuple[Kind, str], secret: str) -> Caller | None:
+        until, version = time.monotonic() + _REMEMBER_SECONDS, self._version()
+        caller = await asyncio.to_thread(self._look_up, key[0], secret)
+        self._remembered.pop(key, None)
+        if caller:
+            if len(self._remembered) >= _MOST_REMEMBERED:
+                del self._remembered[next(iter(self._remembered))]
+            self._remembered[key] = _Remembered(caller, until, version)
+        return caller
 
     async def log_in(self, account: str, password: str, address: str) -> str:
         """Returns the login's secret."""
@@ -75,7 +114,7 @@ class Authenticator:
     async def check_password(self, account: str, password: str, address: str) -> str | None:
         """The password's stamp, or None if wrong. It is read first, so a concurrent change ends the login."""
         self._count_attempt(address, Check(f"account:{digest(account)}", ATTEMPTS_ON_AN_ACCOUNT))
-        async with self.hashing:
+        async with self.hashing.take(_network(address)):
             stamp = await asyncio.to_thread(self._registry.password_stamp, account)
             if await asyncio.to_thread(self._registry.check_password, account, password):
                 return stamp
@@ -84,7 +123,9 @@ class Authenticator:
 
     async def log_in_by_link(self, secret: str, address: str) -> str:
         self._count_attempt(address)
-        if not await asyncio.to_thread(self._credentials.use_link, secret):
+        async with self._first_checks.take(_network(address)):
+            usable = await asyncio.to_thread(self._credentials.use_link, secret)
+        if not usable:
             raise Refused(
                 401, "wrong_link", "this link was used or has expired; `keepwire login` prints a new one"
             )
@@ -94,11 +135,14 @@ class Authenticator:
         found = self._credentials.find(kind, secret)
         if found is None:
             return None
+        try:
+            identity = found.account and self._registry.account(found.account).identity
+        except NotFound:
+            return None
+        caller = Caller(found.account, _actor(found.account), found.id, identity=identity)
         if kind == "token":
-            return Caller(
-                found.account, f"{_actor(found.account)} (token {found.id})", found.id, expires=found.expires
-            )
-        return Caller(found.account, _actor(found.account), found.id, digest(f"csrf:{secret}"))
+            return caller._replace(actor=f"{caller.actor} (token {found.id})", expires=found.expires)
+        return caller._replace(csrf=digest(f"csrf:{secret}"))
 
     def _open_login(self, account: str | None, stamp: str | None, address: str) -> str:
         login, secret = self._credentials.issue("login", address, account, LOGIN_SECONDS, stamp=stamp)
@@ -107,18 +151,19 @@ class Authenticator:
         return secret
 
     def _count_attempt(self, address: str, *more: Check) -> None:
-        self.throttle(
-            "attempts to sign in", Check(f"from:{_network(address)}", ATTEMPTS_FROM_AN_ADDRESS), *more
-        )
+        from_there = Check(f"from:{_network(address)}", ATTEMPTS_FROM_AN_ADDRESS)
+        _throttle(self._attempts, "attempts to sign in", (from_there, *more))
 
     def throttle(self, what: str, *checks: Check) -> None:
-        self._windows.free_idle_keys()
-        verdict = self._windows.decide(checks)
-        if not verdict.allowed:
-            wait = math.ceil(verdict.retry_after)
-            raise Refused(
-                429, "throttled", f"too many {what}; try again in {wait} s", {"Retry-After": str(wait)}
-            )
+        _throttle(self._windows, what, checks)
+
+
+def _throttle(windows: SlidingWindows, what: str, checks: Sequence[Check]) -> None:
+    windows.free_idle_keys()
+    verdict = windows.decide(checks)
+    if not verdict.allowed:
+        wait = math.ceil(verdict.retry_after)
+        raise Refused(429, "throttled", f"too many {what}; try again in {wait} s", {"Retry-After": str(wait)})
 
 
 def _actor(account: str | None) -> str:

@@ -54,13 +54,17 @@ class Refused(Exception):
 
 def handle_errors(app: FastAPI, counts: Counter[str]) -> None:
     async def answer(request: Request, error: Exception) -> Response:
-        if isinstance(error, StoreDown) and not getattr(request.state, "is_operator", False):
-            # The reason names the database's path, host or user.
-            error = StoreDown("the tenant store cannot be used just now; the server's log says why")
-        return _as_refusal(error).answer(counts)
+        return answer_to(request, error, counts)
 
     for kind in (Refused, RequestValidationError, HTTPException, *_KNOWN):
         app.add_exception_handler(kind, answer)
+
+
+def answer_to(request: Request, error: Exception, counts: Counter[str]) -> Response:
+    if isinstance(error, StoreDown) and not getattr(request.state, "is_operator", False):
+        # The reason names the database's path, host or user.
+        error = StoreDown("the tenant store cannot be used just now; the server's log says why")
+    return _as_refusal(error).answer(counts)
 
 
 def _as_refusal(error: Exception) -> Refused:

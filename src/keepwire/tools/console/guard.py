@@ -1,13 +1,18 @@
 """What applies to every request, before any route sees it."""
 
-from collections import Counter
+from functools import partial
 
-from starlette.datastructures import Headers
+from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from keepwire.tools.console.errors import Refused
+from keepwire.tenants.errors import StoreDown
+from keepwire.tools.console.admission import Admission
+from keepwire.tools.console.errors import Refused, answer_to
+from keepwire.tools.console.services import Services
 
 MAX_BODY = 1024 * 1024
+_MAX_ANONYMOUS_BODY = 20 * 1024  # The longest name and password, with every character escaped.
+_LARGE_ANSWER = 64 * 1024
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
@@ -23,31 +28,44 @@ _HEADERS = [
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, counts: Counter[str]) -> None:
+    def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
-        self._counts = counts
+        self._services = services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                headers = [*message["headers"], *_HEADERS]
-                if all(name != b"cache-control" for name, _ in headers):
-                    headers.append((b"cache-control", b"no-store"))
-                message["headers"] = headers
-            await send(message)
-
         # Routes match the path as it was sent, so that a name may hold a "/". `access.Name` decodes it.
         scope["path"] = scope["raw_path"].decode("latin-1")
-        refusal = _refusal(scope["method"], Headers(scope=scope))
-        await (refusal.answer(self._counts) if refusal else self._app)(scope, receive, send_with_headers)
+        request, app = Request(scope), self._app
+        async with Admission(request, self._services.authenticator) as admission:
+            request.state.admission = admission
+            try:
+                await _check(request, admission)
+            except (Refused, StoreDown) as error:
+                app = answer_to(request, error, self._services.refusals)
+            await app(scope, receive, partial(_send, send))
 
 
-def _refusal(method: str, headers: Headers) -> Refused | None:
+async def _check(request: Request, admission: Admission) -> None:
+    headers = request.headers
     if "transfer-encoding" in headers:
-        return Refused(411, "invalid", "a body needs a Content-Length")
-    if int(headers.get("content-length", 0)) > MAX_BODY:
-        return Refused(413, "too_large", f"a body may have {MAX_BODY // 1024} KB")
+        raise Refused(411, "invalid", "a body needs a Content-Length")
+    if (length := int(headers.get("content-length", 0))) > MAX_BODY:
+        raise Refused(413, "too_large", f"a body may have {MAX_BODY // 1024} KB")
     # This covers signing in, which has no CSRF token yet. "same-site" includes other ports of this host.
-    if method not in ("GET", "HEAD") and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-        return Refused(403, "csrf", "changes cannot be made from another site's page")
-    return None
+    if request.method not in ("GET", "HEAD") and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise Refused(403, "csrf", "changes cannot be made from another site's page")
+    if length > _MAX_ANONYMOUS_BODY:  # FastAPI reads and parses a body before it asks who sent it.
+        await admission.caller()
+
+
+async def _send(send: Send, message: Message) -> None:
+    if message["type"] == "http.response.start":
+        headers = [*message["headers"], *_HEADERS]
+        if all(name != b"cache-control" for name, _ in headers):
+            headers.append((b"cache-control", b"no-store"))
+        message["headers"] = headers
+    elif len(message.get("body", b"")) > _LARGE_ANSWER and not message.get("more_body"):
+        # The second part waits for the client to read the first, so an unread answer uses up a turn.
+        await send({**message, "more_body": True})
+        message = {**message, "body": b""}
+    await send(message)

@@ -7,7 +7,9 @@ import os
 import socket
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 
 import uvicorn
@@ -18,12 +20,14 @@ from keepwire.child import Child
 from keepwire.logs import log
 from keepwire.tenants.errors import StoreError
 from keepwire.tools.console.app import create_app
+from keepwire.tools.console.connections import PATIENCE, Connection, Connections
 from keepwire.tools.console.credentials import link_url
 from keepwire.tools.console.services import Services
 
 NICENESS = 5  # Beside a saturated worker it gets a quarter of the core, enough for 100 polls a second.
 SYNC_INTERVAL = 0.2
 _LAST_REQUESTS_SECONDS = 0.5
+_THREADS = 32  # Well over what strangers and any one tenant may occupy, however few cores there are.
 # Others would import these at first use, and by then a deploy may have deleted this release's folder.
 _IMPORTED_EARLY = ("argon2", "pydantic.dataclasses")
 _M_MMAP_THRESHOLD = -3
@@ -44,24 +48,27 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def main() -> None:
-    child = Child.from_keeper()
-    with suppress(AttributeError):  # Left to adjust this itself, glibc keeps Argon2's 19 MB for ever.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1024 * 1024)
-    services = Services(child.settings)
-    config = uvicorn.Config(
+def configure(services: Services) -> uvicorn.Config:
+    return uvicorn.Config(
         create_app(services),
-        http="httptools",
+        http=partial(Connection, Connections(services.refusals)),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         server_header=False,
-        forwarded_allow_ips=list(child.settings.trusted_proxies),
-        limit_concurrency=1000,
-        timeout_keep_alive=30,
+        forwarded_allow_ips=list(services.settings.trusted_proxies),
+        timeout_keep_alive=int(PATIENCE),
         timeout_graceful_shutdown=2,
     )
+
+
+def main() -> None:
+    child = Child.from_keeper()
+    with suppress(AttributeError):  # Left to adjust this itself, glibc keeps Argon2's 19 MB for ever.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1024 * 1024)
+    services = Services(child.settings)
+    config = configure(services)
     config.load()
     for module in _IMPORTED_EARLY:
         import_module(module)
@@ -78,6 +85,7 @@ async def _serve(child: Child, services: Services, server: uvicorn.Server) -> No
         target=_keep_in_sync, args=(services, listeners[0].dup(), stopping), daemon=True
     )
     syncing.start()
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     await run_in_threadpool(int)  # Its first use imports, too.
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.serve(listeners))

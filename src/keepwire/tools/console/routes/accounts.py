@@ -11,9 +11,9 @@ from keepwire.settings.tenancy import Account, Plan
 from keepwire.tenants.errors import NotFound
 from keepwire.tenants.policy import AccountQuota
 from keepwire.tools.console.access import Name, Operator, OwnAccount, SignedIn
+from keepwire.tools.console.admission import address_of
 from keepwire.tools.console.errors import Refused
 from keepwire.tools.console.routes.bodies import AccountChanges, Body, PlanChanges
-from keepwire.tools.console.routes.logins import address_of
 from keepwire.tools.console.services import Console
 
 router = APIRouter(tags=["accounts and plans"])
@@ -79,7 +79,7 @@ async def set_password(
             raise Refused(403, "operator_only", "only the operator may remove a password")
         if not await console.authenticator.check_password(account.name, body.current, address_of(request)):
             raise Refused(403, "wrong_password", "the current password is wrong")
-    async with console.authenticator.hashing:
+    async with console.authenticator.hashing.take(caller.identity or caller.actor):
         await asyncio.to_thread(
             console.registry.set_password, account.name, body.password, actor=caller.actor
         )

@@ -1,10 +1,13 @@
 """Apps and their secrets."""
 
+import asyncio
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter
 from pydantic import BaseModel
 
+from keepwire.limits.rate import Check, Rate
 from keepwire.settings.tenancy import App
 from keepwire.settings.values import Delay
 from keepwire.tools.console.access import OwnApp, Scope, SignedIn
@@ -14,6 +17,8 @@ from keepwire.tools.console.routes.bodies import AppChanges, Body
 from keepwire.tools.console.services import Console
 
 router = APIRouter(tags=["apps"])
+
+NEW_APPS = Rate(1000, 3600)
 
 # Every other setting is the operator's, so a limit that is added later is safe from the start.
 TENANT_SETTINGS = (
@@ -55,12 +60,15 @@ def list_apps(account: Scope, console: Console) -> list[AppSummary]:
 
 
 @router.post("/apps", status_code=201)
-def create_app(body: AppChanges, caller: SignedIn, console: Console) -> AppDetail:
+async def create_app(body: AppChanges, caller: SignedIn, console: Console) -> AppDetail:
     """Generates the id, key and secret unless the operator gives them."""
-    if caller.account and console.registry.account(caller.account).suspended:
+    if caller.account and (await asyncio.to_thread(console.registry.account, caller.account)).suspended:
         raise Refused(403, "account_suspended", "a suspended account cannot make apps")
     values = {"account": caller.account} | _permitted(body.given(), caller)
-    return _detail(console.registry.create_app(values, actor=caller.actor), console)
+    if caller.identity:  # The store remembers every id for good.
+        console.authenticator.throttle("new apps", Check(f"create:{caller.identity}", NEW_APPS))
+    create = partial(console.registry.create_app, values, actor=caller.actor, by_tenant=bool(caller.account))
+    return _detail(await asyncio.to_thread(create), console)
 
 
 @router.get("/apps/{app_id}")
@@ -71,7 +79,8 @@ def show_app(app: OwnApp, console: Console) -> AppDetail:
 @router.patch("/apps/{app_id}")
 def update_app(app: OwnApp, body: AppChanges, caller: SignedIn, console: Console) -> AppDetail:
     changes = _permitted(body.given(), caller)
-    return _detail(console.registry.update_app(app.id, changes, actor=caller.actor), console)
+    changed = console.registry.update_app(app.id, changes, actor=caller.actor, by_tenant=bool(caller.account))
+    return _detail(changed, console)
 
 
 @router.post("/apps/{app_id}/rotate")

@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field
 
 from keepwire import __version__
 from keepwire.tenants.errors import NotFound
-from keepwire.tools.console.access import COOKIE, Name, SignedIn
+from keepwire.tools.console.access import Name, SignedIn
+from keepwire.tools.console.admission import COOKIE, address_of
 from keepwire.tools.console.credentials import LOGIN_SECONDS
 from keepwire.tools.console.routes.bodies import Body
 from keepwire.tools.console.services import Console
@@ -51,10 +52,6 @@ class Token(BaseModel):
 
 class NewToken(Token):
     token: str
-
-
-def address_of(request: Request) -> str:
-    return request.client.host if request.client else "unknown"
 
 
 @router.post("/session", status_code=204)

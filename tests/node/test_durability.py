@@ -50,6 +50,21 @@ async def test_every_publish_that_was_answered_survives_kill_9_and_no_number_is_
     assert replay[: len(witness.last_messages)] == witness.last_messages
 
 
+async def test_a_log_that_has_lost_its_end_changes_the_epoch(serve, connect):
+    server = serve(CONFIG, console=False)
+    client, log = await connect(server), server.data_dir / "history-0.db-wal"
+    await client.subscribe("kept")
+    await server.api().publish("kept")
+    first, whole = await client.next(), log.stat().st_size
+    await server.api().publish("kept", "lost")
+    server.kill()
+    os.truncate(log, whole)
+
+    client, resume = await connect(server.start()), {"epoch": first["epoch"], "seq": 1}
+    acknowledgement = await client.subscribe("kept", resume=resume)
+    assert (acknowledgement["recovered"], acknowledgement["seq"]) == (False, 1)
+
+
 async def test_an_idempotency_key_survives_a_crash_with_its_event(serve):
     server, key = serve(CONFIG, console=False), {"Idempotency-Key": "once"}
     await server.api().publish("kept", headers=key)

@@ -68,11 +68,19 @@ DERIVED = {
     # One node.
     "SlidingWindows": {WIRING: "_max_keys"},
     "History": {
-        WIRING: "_disk _reopen_at",
-        IDLE: "busy _loaded_last _writer _reader",
-        "the next sweep finds the same work": "retention",
+        WIRING: "_disk _reopen_at _sources",
+        IDLE: "_working _reopening _suspended _writer _reader queue_budget",
+        "read from the file when it is wanted": "_tail tail_budget",
+        "the next sweep finds the same work": "_retention _cleaner index_budget",
+        "tests/history/test_epochs.py carries them, by the file or the record": (
+            "_witness _missed_events _inherited"
+        ),
     },
-    "AppIndex": {"the next sweep finds the same work": "trimmed_rows emptied generation rules"},
+    "AppIndex": {
+        "the next sweep finds the same work": "trimmed empty limit _forgotten _by_age _unsorted",
+        "read from the file": "generation",
+        "tests/history/test_epochs.py carries them": "rule_changes broken",
+    },
     "ChannelIndex": {"read from the file": "generation _start"},
     # A cluster.
     "RedisBroker": {

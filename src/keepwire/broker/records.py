@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+Doubts = dict[str, tuple[str, int, list[str]]]  # By app: an `AppIndex`'s rules, rule_changes and broken.
+
 
 class CacheEntry(Struct, frozen=True, gc=False, tag="cached"):
     app: str
@@ -28,6 +30,7 @@ class MemoryRecord(Struct, frozen=True, tag="standalone"):
     quiet_counts: list[tuple[tuple[str, str], tuple[float, bool]]]
     counters: dict[str, int]
     history_usable: bool = True
+    history_doubts: Doubts = {}
 
 
 class ClusterRecord(Struct, frozen=True, tag="cluster"):

@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from keepwire.keeper.state import Address, KeeperState, LaunchPlan
@@ -62,7 +63,8 @@ def _lock(run_dir: Path) -> int:
         holder = os.read(fd, 20).decode(errors="replace").strip()
         message = f"another keepwire (pid {holder}) is using the data folder {run_dir.parent}; see --data-dir"
         raise OSError(0, message) from None
-    os.pwrite(fd, f"{os.getpid():<19}\n".encode(), 0)
+    with suppress(OSError):  # Only for the message above, so a full disk need not stop us.
+        os.pwrite(fd, f"{os.getpid():<19}\n".encode(), 0)
     return fd
 
 

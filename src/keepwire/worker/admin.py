@@ -39,6 +39,7 @@ _COUNTERS = (
     "held_publishes",
     "paced_joins",
     "history_failures",
+    "history_squeezes",
 )
 _SLOWEST = 20
 

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any
 
 from keepwire.broker.memory.broker import MemoryBroker
+from keepwire.broker.memory.history.witness import void_all
 from keepwire.hub.broker import Broker
 from keepwire.hub.delivery import Delivery
 from keepwire.hub.holds import Holds
@@ -143,6 +144,7 @@ class Node:
         parts = self.settings, self.scheduler, self.directory, apps, delivery, self.webhooks
         if not self.settings.redis:
             return MemoryBroker(*parts, self.settings.data_dir / f"history-{index}.db")
+        void_all(self.settings.data_dir)
         from keepwire.broker.redis.broker import RedisBroker  # Its libraries are an extra.
 
         return RedisBroker(*parts, self.name, self.figures, lambda request: self.admin.answer(request))

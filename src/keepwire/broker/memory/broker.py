@@ -62,7 +62,6 @@ class MemoryBroker:
 
     async def open(self) -> None:
         self.store.open()
-        self.store.sweep()
 
     async def close(self) -> None:
         await self.store.close()
@@ -206,6 +205,8 @@ class MemoryBroker:
 
     def _deliver(self, app: AppState, event: Event, numbered: Numbered | None) -> None:
         name = event.channel
+        if not numbered:
+            self.store.skip(app.policy, name)
         if name.startswith(CACHE_PREFIXES):
             expires = time.time() + app.policy.settings.cache_ttl
             self.cache.put(CacheEntry(app.id, name, event.name, event.data, expires), app.policy.owner)

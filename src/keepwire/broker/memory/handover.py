@@ -37,7 +37,7 @@ class MemoryHandover:
         }
 
     def begin(self) -> None:
-        self._history.retention.suspended = True
+        self._history.suspend(True)
 
     async def freeze(self) -> None:
         """Nothing comes from anywhere but the reactor."""
@@ -54,10 +54,11 @@ class MemoryHandover:
             # A slot that is still filling can lose as many keys as it gains.
             if record is None or record.owners != owners or slot == max(self._keys.slots, default=slot):
                 yield ("keys", slot), KeysRecord(slot, b"".join(by_owner.values()), owners)
-        yield "memory", MemoryRecord(list(self._counts.quiet.items()), self.counters(), self._history.usable)
+        history = self._history.usable, self._history.doubts()
+        yield "memory", MemoryRecord(list(self._counts.quiet.items()), self.counters(), *history)
 
     def cancel(self) -> None:
-        self._history.retention.suspended = False
+        self._history.suspend(False)
 
     async def prepare(self) -> None:
         self._history.open(taking_over=True)
@@ -74,7 +75,8 @@ class MemoryHandover:
                 self._limiter.restore(
                     key, seconds, stamps, self._owner_of_rate(key) if owner is None else owner
                 )
-            case MemoryRecord(quiet_counts, counters, history_usable):
+            case MemoryRecord(quiet_counts, counters, history_usable, doubts):
+                self._history.inherit(doubts)
                 if not history_usable:
                     self._history.give_up()
                 elif not self._history.usable:
@@ -88,7 +90,7 @@ class MemoryHandover:
         self._history.catch_up()
 
     def take_over(self) -> None:
-        """The old worker has already marked the history file as open."""
+        self._history.take_over()
 
     def _owner_of_rate(self, key: str) -> str:
         """Reads the app out of `user:LENGTH:APP:USER` or `address:APP:ADDRESS`."""

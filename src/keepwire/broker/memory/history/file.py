@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from keepwire.broker.memory.history.witness import Mark, Witness
 from keepwire.tenants.policy import Refusal
 
 MIGRATIONS = [
@@ -17,7 +18,7 @@ MIGRATIONS = [
         seq INTEGER NOT NULL, at REAL NOT NULL, size INTEGER NOT NULL, key BLOB, sender TEXT,
         name TEXT NOT NULL, data TEXT NOT NULL
     );
-    -- The last number of each channel whose events have all been trimmed.
+    -- The last number that was trimmed from each channel.
     CREATE TABLE heads (
         app TEXT NOT NULL, channel TEXT NOT NULL, generation INTEGER NOT NULL, seq INTEGER NOT NULL,
         at REAL NOT NULL, PRIMARY KEY (app, channel)
@@ -30,9 +31,8 @@ MIGRATIONS = [
     BEGIN INSERT INTO keys (key, at) VALUES (new.key, new.at); END
     """
 ]
-_NAMES = "id, app, channel, generation, seq, at, size, key, sender, name, data"
+_INSERT = "INSERT INTO events (id, app, channel, generation, seq, at, size, key, sender, name, data) VALUES"
 COLUMNS = 11
-MAX_ROWS = 32766 // COLUMNS  # SQLite's limit on parameters.
 _ROW = f"({','.join('?' * COLUMNS)})"
 UNAVAILABLE = Refusal("history_unavailable", "history cannot be stored or read; see the server's log", 503, 5)
 
@@ -43,38 +43,54 @@ class Job(NamedTuple):
 
 
 class Cleanup(NamedTuple):
-    heads: list[tuple[str, str, int, int, float]]
+    revision: int
     rows: list[int]
     forgotten: list[tuple[str, str]]
     generations: list[tuple[str, int, str]]
-    keys_before: float
+    keys_between: tuple[float, float]  # Those from other times go. A clock may have been ahead.
 
 
-def begin(db: sqlite3.Connection) -> str:
-    """Marks the file as in use, and returns its epoch.
+def begin(witness: Witness, missed_events: bool, db: sqlite3.Connection) -> None:
+    """Marks the file as in use. It gets a new epoch unless it is sure to have every number that was shown.
 
-    Commits are not synced, so a machine that stopped under us may have lost some, whose numbers clients
-    have seen. A file that was open during another boot therefore gets a new epoch.
+    Commits are not synced, so a file that was open during another boot may have lost some.
     """
     meta, boot = dict(db.execute("SELECT name, value FROM meta")), _boot_id()
-    if "epoch" not in meta or meta["open_during_boot"] not in ("", boot):
+    (last_row,) = db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()
+    revision, closed = int(meta.get("revision", 0)), meta.get("open_during_boot") == ""
+    if revision or witness.exists:
+        unbroken = witness.vouches_for(Mark(revision, last_row), closed=closed)
+    else:
+        unbroken = closed  # Release 0.1.0 kept no witness.
+    if missed_events or not unbroken or meta.get("open_during_boot") not in ("", boot):
         meta["epoch"] = secrets.token_hex(4)
-    _write_meta(db, epoch=meta["epoch"], open_during_boot=boot)
-    return str(meta["epoch"])
+    _write_meta(db, epoch=meta["epoch"], open_during_boot=boot, revision=str(revision + 1))
 
 
 def end(db: sqlite3.Connection) -> None:
     _write_meta(db, open_during_boot="")
 
 
-def epoch(db: sqlite3.Connection) -> str:
-    return str(dict(db.execute("SELECT name, value FROM meta")).get("epoch", ""))
+def version(db: sqlite3.Connection) -> tuple[str, int]:
+    """The epoch and the revision. While they stay, the file only gains events."""
+    meta = dict(db.execute("SELECT name, value FROM meta"))
+    return meta.get("epoch", ""), int(meta.get("revision", 0))
+
+
+def keys(since: float, db: sqlite3.Connection) -> list[tuple[bytes, float]]:
+    return db.execute("SELECT key, at FROM keys WHERE at > ?", (since,)).fetchall()
 
 
 def append(values: Sequence[Any], db: sqlite3.Connection) -> None:
-    if values:
-        db.execute(
-            f"INSERT INTO events ({_NAMES}) VALUES {','.join([_ROW] * (len(values) // COLUMNS))}", values
+    db.execute(f"{_INSERT} {','.join([_ROW] * (len(values) // COLUMNS))}", values)
+
+
+def append_each(values: Sequence[Any], db: sqlite3.Connection) -> None:
+    """For megabytes: one statement would copy them all while it held the GIL."""
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        db.executemany(
+            f"{_INSERT} {_ROW}", (values[at : at + COLUMNS] for at in range(0, len(values), COLUMNS))
         )
 
 
@@ -89,19 +105,21 @@ def read(rows: Sequence[int], db: sqlite3.Connection) -> list[list[Any]]:
 
 
 def clean(cleanup: Cleanup, db: sqlite3.Connection) -> None:
-    each = "SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]')"
+    rows, each = json.dumps(cleanup.rows), "SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]')"
     with db:
         db.execute("BEGIN IMMEDIATE")
+        db.execute("REPLACE INTO meta (name, value) VALUES ('revision', ?)", (str(cleanup.revision),))
         db.execute(
-            f"""REPLACE INTO heads (app, channel, generation, seq, at)
-            {each}, json_extract(value, '$[2]'), json_extract(value, '$[3]'),
-            json_extract(value, '$[4]') FROM json_each(?)""",
-            (json.dumps(cleanup.heads),),
+            """REPLACE INTO heads (app, channel, generation, seq, at)
+            SELECT app, channel, generation, max(seq), at FROM events
+            WHERE id IN (SELECT value FROM json_each(?)) GROUP BY app, channel""",
+            (rows,),
         )
+        db.execute("DELETE FROM events WHERE id IN (SELECT value FROM json_each(?))", (rows,))
         db.execute(
-            "DELETE FROM events WHERE id IN (SELECT value FROM json_each(?))", (json.dumps(cleanup.rows),)
+            "DELETE FROM keys WHERE rowid IN (SELECT rowid FROM keys WHERE at < ? OR at > ? LIMIT 2000)",
+            cleanup.keys_between,
         )
-        db.execute("DELETE FROM keys WHERE at < ?", (cleanup.keys_before,))
         if cleanup.generations:
             forgotten, generations = json.dumps(cleanup.forgotten), json.dumps(cleanup.generations)
             db.execute(f"DELETE FROM heads WHERE (app, channel) IN ({each} FROM json_each(?))", (forgotten,))

@@ -1,73 +1,106 @@
-"""Opens the history file, and gives its thread one job at a time: a commit, a load or a cleanup."""
+"""Opens the history file, and gives its thread one job at a time: a cleanup, a load or a commit, in turn."""
 
+import asyncio
 import sqlite3
 import time
 from asyncio import Future
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from keepwire.broker.idempotency import KEEP_SECONDS, Keys
 from keepwire.broker.memory.history import file
+from keepwire.broker.memory.history.cleaner import Cleaner
 from keepwire.broker.memory.history.file import UNAVAILABLE, Job
-from keepwire.broker.memory.history.index import Index
+from keepwire.broker.memory.history.index import AppIndex, Index
 from keepwire.broker.memory.history.reader import Reader
 from keepwire.broker.memory.history.retention import Retention
 from keepwire.broker.memory.history.tail import Tail
+from keepwire.broker.memory.history.witness import Mark, Witness
 from keepwire.broker.memory.history.writer import Numbered, Writer
+from keepwire.broker.records import Doubts
 from keepwire.hub.broker import Done, Event, Page, Window
 from keepwire.hub.state import Apps
+from keepwire.limits.budget import Budget
 from keepwire.logs import log
 from keepwire.net.scheduler import Scheduler
 from keepwire.system.sqlite import Disk
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.policy import AppPolicy
 
-_REOPEN_SECONDS = 5.0
+_REOPEN_SECONDS = 1.0
+_KEYS_A_SLICE = 2000
+_MB = 1024 * 1024
+
+
+class _Opened(NamedTuple):
+    disk: Disk
+    loaded: Index
+    keys: list[tuple[bytes, float]]
 
 
 class History:
     def __init__(
-        self, path: Path, scheduler: Scheduler, directory: Directory, apps: Apps, keys: Keys
+        self,
+        path: Path,
+        scheduler: Scheduler,
+        directory: Directory,
+        apps: Apps,
+        keys: Keys,
+        *,
+        queue_bytes: int = 64 * _MB,
+        tail_bytes: int = 16 * _MB,
+        index_bytes: int = 128 * _MB,
     ) -> None:
-        self._path, self._scheduler, self._keys = path, scheduler, keys
+        self._path, self._scheduler, self._directory, self._apps = path, scheduler, directory, apps
+        self._keys = keys
+        self.queue_budget: Budget[str] = Budget(queue_bytes)  # Publishes that wait for their commit.
+        self.tail_budget: Budget[str] = Budget(tail_bytes)
+        self.index_budget: Budget[str] = Budget(index_bytes)
+        self._witness, self._tail = Witness(path), Tail(self.tail_budget)
         self._disk: Disk | None = None
-        self.index, tail = Index(), Tail()
-        self.retention = Retention(self.index, directory, apps)
-        self._writer = Writer(self.index, tail, keys, self.retention)
-        self._reader = Reader(self.index, tail, scheduler, self._wake)
+        self._reopening: asyncio.Task[None] | None = None
         self._reopen_at = 0.0
-        self._loaded_last = False
-        self.busy = False
+        self._missed_events = False  # Whether any has passed without a number while the file was not open.
+        self._inherited: Doubts = {}
+        self._suspended = False
+        self._working = False
+        self._build(Index())
 
     @property
     def usable(self) -> bool:
         return self._disk is not None
 
+    @property
+    def busy(self) -> bool:
+        return self._working or self._reopening is not None
+
     def open(self, *, taking_over: bool = False) -> None:
         """Blocks. A worker that is taking over only reads, and calls `catch_up` for what comes later."""
         try:
-            self._disk = Disk(self._path, file.MIGRATIONS)
-            db = self._disk.db
-            self.index.epoch = (file.epoch if taking_over else file.begin)(db)
-            self.index.load(db)
-            for key, at in db.execute("SELECT key, at FROM keys WHERE at > ?", (time.time() - KEEP_SECONDS,)):
-                self._keys.add(key, at)
+            opened = self._load(None if taking_over else partial(file.begin, self._witness, False))
         except (sqlite3.Error, OSError) as error:  # Channels without history must work all the same.
             self._count_failure(error)
-            self.give_up()
-
-    def catch_up(self) -> None:
-        if self._disk:
-            self.index.load_new_events(self._disk.db)
+            return
+        self._remember(opened.keys)
+        self._disk = opened.disk
+        self._replace(opened.loaded)
+        if not taking_over:
+            self.take_over()
 
     def give_up(self) -> None:
         """Until `sweep` can open the file again."""
-        if self._disk:
-            self._disk.close()
-        self._disk, self._reopen_at = None, time.monotonic() + _REOPEN_SECONDS
-        self.index.clear()
+        if disk := self._disk:
+            self._disk = None
+            disk.close()
+        self._replace(Index())
 
     async def close(self) -> None:
+        self.suspend(True)
+        if self._reopening:
+            await self._reopening
         if disk := self._disk:
             self._disk = None
             try:
@@ -75,6 +108,43 @@ class History:
             except sqlite3.Error as error:
                 self._count_failure(error)
             disk.close()
+        self._witness.close()
+
+    # An upgrade.
+
+    def suspend(self, suspended: bool) -> None:
+        """While the next worker reads the file, it only gains events."""
+        self._suspended = self._cleaner.suspended = suspended
+
+    def doubts(self) -> Doubts:
+        """What the next worker cannot learn from the file."""
+        return {app.id: (app.rules, app.rule_changes, sorted(app.broken)) for app in self._cleaner.in_doubt}
+
+    def catch_up(self) -> None:
+        if self._disk is None:
+            return
+        if file.version(self._disk.db) == (self.index.epoch, self.index.revision):
+            self.index.load_new_events(self._disk.db)
+        else:  # The old worker had a cleanup under way.
+            self._replace(Index.load(self._disk.db))
+
+    def inherit(self, doubts: Doubts) -> None:
+        self._inherited = doubts
+
+    def take_over(self) -> None:
+        """From now on the file is this worker's to answer for."""
+        doubts, self._inherited = self._inherited, {}
+        if self._disk is None:
+            return
+        if not doubts:
+            self._witness.vouch(Mark(self.index.revision, self.index.last_row))
+        for app_id, (rules, rule_changes, broken) in doubts.items():
+            app = self.index.app(app_id)
+            app.rules, app.rule_changes, app.broken = rules, rule_changes, app.channels.keys() & broken
+            self._cleaner.doubt(app)
+        self.sweep()
+
+    # Serving.
 
     def size(self, app_id: str) -> int:
         return self.index.apps[app_id].size if app_id in self.index.apps else 0
@@ -82,10 +152,9 @@ class History:
     def recoverable(self, policy: AppPolicy, channel: str) -> Window | None:
         if self._disk is None:
             return None
-        window = self.index.window(policy, channel)
-        # The rules have changed and the generation is about to. Until then, "no events yet" proves nothing.
-        if self.index.app(policy.identity).rules not in ("", policy.history_rules):
-            return window._replace(first=max(window.first, 2))
+        app, window = self._app(policy), self.index.window(policy, channel)
+        if channel in app.broken or (app.rule_changes and channel not in app.channels):
+            return window._replace(first=window.head + 2)  # Its epoch is about to change.
         return window
 
     def append(
@@ -95,8 +164,19 @@ class History:
         if self._disk is None:
             done(UNAVAILABLE)
         else:
-            self._writer.append(policy, events, key, done)
+            self._writer.append(policy, self._app(policy), events, key, done)
             self._wake()
+
+    def skip(self, policy: AppPolicy, channel: str) -> None:
+        """An event is about to pass without a number. If the channel once had history, its epoch ends."""
+        if self._disk is None:
+            self._missed_events = True
+            self._witness.void()
+        elif app := self.index.apps.get(policy.identity):
+            self._cleaner.follow_rules(policy, app)
+            if channel in app.channels:
+                app.broken.add(channel)
+                self._cleaner.doubt(app)
 
     def read(self, policy: AppPolicy, channel: str, after: int, limit: int, done: Done[Page]) -> None:
         if self._disk is None:
@@ -106,32 +186,96 @@ class History:
 
     def tick(self) -> None:
         if self._disk:
-            self.retention.visit_some()
-            if self.retention.due:
+            if self._retention.tick():
+                self._scheduler.counters["history_squeezes"] += 1
+            if self._cleaner.due or self._retention.untrimmed:
                 self._wake()
 
     def sweep(self) -> None:
-        self.retention.notice_new_rules()
-        if self._disk is None and time.monotonic() >= self._reopen_at:
-            self.open()
+        if self._disk:
+            self._retention.sweep()
+            if self._cleaner.due:
+                self._wake()
+        elif not self.busy and not self._suspended and time.monotonic() >= self._reopen_at:
+            self._reopening = asyncio.create_task(self._reopen())
+
+    def _app(self, policy: AppPolicy) -> AppIndex:
+        app = self.index.app(policy.identity)
+        if app.rules != policy.history_rules:
+            self._cleaner.follow_rules(policy, app)
+            self._wake()
+        return app
+
+    def _build(self, index: Index) -> None:
+        self.index = index
+        self._cleaner = Cleaner(index, self._witness, self._apps)
+        self._cleaner.suspended = self._suspended
+        self._retention = Retention(index, self._cleaner, self._directory, self._apps, self.index_budget)
+        self._reader = Reader(index, self._tail, self._scheduler, self._wake)
+        self._writer = Writer(
+            index, self._tail, self._keys, self._retention, self._witness, self.queue_budget
+        )
+        self._sources = deque([self._cleaner.next_job, self._reader.next_job, self._writer.next_job])
+
+    def _replace(self, index: Index) -> None:
+        self._retention.release()
+        self._tail.clear()
+        self._build(index)
+
+    def _load(self, begin: Callable[[sqlite3.Connection], None] | None) -> _Opened:
+        """Touches nothing but the files, so it may run on any thread."""
+        disk = Disk(self._path, file.MIGRATIONS)
+        try:
+            if begin:
+                begin(disk.db)
+            return _Opened(disk, Index.load(disk.db), file.keys(time.time() - KEEP_SECONDS, disk.db))
+        except BaseException:
+            disk.close()
+            raise
+
+    def _remember(self, keys: list[tuple[bytes, float]]) -> None:
+        now = time.time()
+        for key, at in keys:
+            self._keys.add(key, min(at, now))
+
+    async def _reopen(self) -> None:
+        missed_events = self._missed_events
+        try:
+            opened = await asyncio.to_thread(self._load, partial(file.begin, self._witness, missed_events))
+        except (sqlite3.Error, OSError) as error:
+            self._count_failure(error)
+            self._reopen_at = time.monotonic() + _REOPEN_SECONDS
+        else:
+            for start in range(0, len(opened.keys), _KEYS_A_SLICE):
+                self._remember(opened.keys[start : start + _KEYS_A_SLICE])
+                await asyncio.sleep(0)
+            if missed_events == self._missed_events:
+                self._disk, self._missed_events = opened.disk, False
+                self._replace(opened.loaded)
+                self.take_over()
+            else:  # The next attempt changes the epoch.
+                await asyncio.to_thread(opened.disk.close)
+        finally:
+            self._reopening = None
 
     def _wake(self) -> None:
-        if not self.busy:
-            self.busy = True
+        if not self._working:
+            self._working = True
             self._scheduler.loop.call_soon(self._next_job)  # By then the turn's other publishes are here.
 
     def _next_job(self) -> None:
-        self.busy = False  # Until a job is really running, so that a fault here cannot stop all later ones.
+        self._working = False  # Until a job is really running, so that a fault cannot stop all later ones.
         if self._disk is None:
             return
-        if self.retention.due:
-            self._run(self._disk, self.retention.next_job())
-        elif self._reader.waiting and not (self._writer.waiting and self._loaded_last):  # They take turns.
-            self._loaded_last = True
-            self._run(self._disk, self._reader.next_job())
-        elif self._writer.waiting:
-            self._loaded_last = False
-            self._run(self._disk, self._writer.next_job())
+        if self._retention.untrimmed:
+            self._retention.trim_some()
+        for _ in range(len(self._sources)):
+            self._sources.rotate(-1)
+            if job := self._sources[-1]():
+                self._run(self._disk, job)
+                return
+        if self._retention.untrimmed:
+            self._wake()
 
     def _run(self, disk: Disk, job: Job) -> None:
         def finished(future: Future[Any]) -> None:
@@ -143,7 +287,7 @@ class History:
                 self._scheduler.soon(self._next_job)  # After the answers, which bring the next publishes.
 
         disk.run(job.work).add_done_callback(finished)
-        self.busy = True
+        self._working = True
 
     def _count_failure(self, error: BaseException) -> None:
         self._scheduler.counters["history_failures"] += 1

@@ -1,127 +1,160 @@
-"""Keeps history within its bounds: by count and age for a channel, and by size for an app."""
+"""Keeps the index within its bounds: count and age for a channel, size for an app, and memory for all.
+
+Each call does a small, fixed amount, and apps take turns.
+"""
 
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterator
 from itertools import islice
 
-from keepwire.broker.idempotency import KEEP_SECONDS
-from keepwire.broker.memory.history import file
-from keepwire.broker.memory.history.file import Cleanup, Job
-from keepwire.broker.memory.history.index import CHANNEL_OVERHEAD, AppIndex, ChannelIndex, Index
+from keepwire.broker.memory.history.cleaner import Cleaner
+from keepwire.broker.memory.history.index import AppIndex, ChannelIndex, Index
 from keepwire.hub.state import Apps
+from keepwire.limits.budget import Budget
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.policy import AppPolicy
 
 _HEAD_SECONDS = 7 * 86400  # For how long an idle channel keeps its epoch and its last number.
-_CHANNELS_A_SWEEP = 100
-_CLEAN_SECONDS = 1.0
+_CHANNELS_A_TICK = 200
+_CHANNELS_A_TURN = 10
+_STEPS_A_SLICE = 500
+_STEPS_A_TURN = 50
+_EVENTS_A_TRIM = 1000
 
 
 class Retention:
-    """Trims the index at once, and the file about once a second."""
+    def __init__(
+        self, index: Index, cleaner: Cleaner, directory: Directory, live: Apps, budget: Budget[str]
+    ) -> None:
+        self._apps, self._cleaner, self._directory, self._live = index.apps, cleaner, directory, live
+        self._budget = budget
+        self._charged: dict[AppIndex, tuple[str, int]] = {}  # To whom, and how much.
+        self._squeezed: dict[
+            AppIndex, int
+        ] = {}  # Sizes below those of their settings, while memory is short.
+        self._changed: set[AppIndex] = set(self._apps.values())
+        self._rounds: deque[tuple[AppIndex, Iterator[ChannelIndex]]] = deque()
+        self._visiting: set[AppIndex] = set()
+        self.untrimmed: OrderedDict[AppIndex, None] = OrderedDict()
 
-    def __init__(self, index: Index, directory: Directory, live: Apps) -> None:
-        self._apps = index.apps
-        self._directory = directory
-        self._live = live
-        self._round: Iterator[tuple[AppIndex, ChannelIndex]] = iter(())
-        self._untidy: set[AppIndex] = set()  # Their part of the file needs cleaning.
-        self._idle: dict[AppIndex, set[str]] = {}  # Channels to forget.
-        self._clean_at = 0.0
-        self.suspended = False  # While the next worker reads the file, nothing may leave it.
+    def held_back(self) -> Collection[AppIndex]:
+        """An app that writes faster than it can be trimmed waits for that, and nobody else does."""
+        return self.untrimmed.keys() | self._cleaner.awaited() if self._cleaner.due else self.untrimmed
 
-    @property
-    def due(self) -> bool:
-        return bool(self._untidy) and not self.suspended and time.monotonic() >= self._clean_at
-
-    def appended(self, policy: AppPolicy, app: AppIndex, channel: ChannelIndex) -> None:
-        if channel.head % 16 == 0:
-            self._trim(policy, app, channel)
-        if app.size > policy.history_size:
-            app.trim_to_size(policy.history_size)
-            self._untidy.add(app)
-
-    def visit_some(self) -> None:
-        visited = 0
-        for app, channel in islice(self._round, _CHANNELS_A_SWEEP):
-            visited += 1
-            if app.channels.get(channel.name) is channel:
-                self._visit(app, channel)
-        if not visited:
-            apps = tuple(self._apps.values())
-            self._round = ((app, channel) for app in apps for channel in tuple(app.channels.values()))
-
-    def notice_new_rules(self) -> None:
-        for app in self._apps.values():
-            if (policy := self._directory.by_identity.get(app.id)) and policy.history_rules != app.rules:
-                self._untidy.add(app)
-
-    def next_job(self) -> Job:
-        self._clean_at = time.monotonic() + _CLEAN_SECONDS
-        cleanup = Cleanup([], [], [], [], time.time() - KEEP_SECONDS)
-        for app in self._untidy:
-            cleanup.rows.extend(app.trimmed_rows)
-            cleanup.heads.extend(
-                (app.id, c.name, c.generation, c.head, c.written_at) for c in app.emptied.values()
-            )
-            self._plan_generation(app, cleanup)
-            app.trimmed_rows, app.emptied = [], {}
-        self._untidy.clear()
-        return Job(partial(file.clean, cleanup), partial(self._cleaned, cleanup))
-
-    def _cleaned(self, cleanup: Cleanup, succeeded: bool, _: None) -> None:
-        if succeeded:
-            for app_id, generation, rules in cleanup.generations:
-                app = self._apps[app_id]
-                app.generation, app.rules = generation, rules
-                app.forget([name for owner, name in cleanup.forgotten if owner == app_id])
-            return
-        for app_id, name, *_rest in cleanup.heads:
-            self._apps[app_id].emptied[name] = self._apps[app_id].channels[name]
-            self._untidy.add(self._apps[app_id])
-        app = next(iter(self._apps.values()))  # Any app can carry the rows to the next attempt.
-        app.trimmed_rows += cleanup.rows
-        self._untidy.add(app)
-
-    def _plan_generation(self, app: AppIndex, cleanup: Cleanup) -> None:
-        policy, idle = self._directory.by_identity.get(app.id), self._idle.pop(app, set())
-        if policy and _is_crowded(policy, app):  # New channels can come faster than the sweep.
-            idle.update(name for name in app.emptied if not self._live.channel(app.id, name))
-        forgotten = [(app.id, name) for name in idle if name in app.channels and not app.channels[name]]
-        rules = policy.history_rules if policy else app.rules
-        if forgotten or rules != app.rules:
-            cleanup.forgotten.extend(forgotten)
-            cleanup.generations.append((app.id, app.generation + bool(forgotten or app.rules), rules))
-
-    def _visit(self, app: AppIndex, channel: ChannelIndex) -> None:
-        policy = self._directory.by_identity.get(app.id)
-        if policy is None:
-            # Perhaps only the tenant store is down, so an unknown app's history ages out slowly.
-            unwanted = channel.written_at < time.time() - _HEAD_SECONDS
-        else:
-            self._trim(policy, app, channel)
-            # With history off, events pass without a number, so the channel must not keep its epoch.
-            unwanted = not policy.rule(channel.name).history
-            if not channel and not self._live.channel(app.id, channel.name):
-                # Whole days, so that an app's generation changes at most once a day.
-                long_idle = channel.written_at < time.time() // 86400 * 86400 - _HEAD_SECONDS
-                unwanted |= long_idle or _is_crowded(policy, app)
-        if unwanted:
-            app.trim(channel, 0)
-            self._idle.setdefault(app, set()).add(channel.name)
-            self._untidy.add(app)
-
-    def _trim(self, policy: AppPolicy, app: AppIndex, channel: ChannelIndex) -> None:
+    def trim(self, policy: AppPolicy, app: AppIndex, channel: ChannelIndex) -> None:
         rule, live = policy.rule(channel.name), self._live.channel(app.id, channel.name)
         if live and live.replaying:  # They were promised everything, so give them time to read it.
             keep = 2 * rule.history + 16
         else:
             keep = channel.head + 1 - channel.first(rule.history, time.time() - rule.history_age)
-        if len(channel) > keep:
-            app.trim(channel, keep)
-            self._untidy.add(app)
+        self._keep(app, channel, keep)
+
+    def check_size(self, policy: AppPolicy, app: AppIndex) -> None:
+        app.limit = min(policy.history_size, self._squeezed.get(app, policy.history_size))
+        self._changed.add(app)
+        if app.size > app.limit:
+            self.untrimmed[app] = None
+
+    def trim_some(self) -> None:
+        steps = _STEPS_A_SLICE
+        while self.untrimmed and steps > 0:
+            app, _ = self.untrimmed.popitem(last=False)
+            for _step in range(_STEPS_A_TURN):
+                if not app.untrimmed:
+                    break
+                app.trim_oldest()
+                steps -= 1
+            else:
+                self.untrimmed[app] = None
+            self._cleaner.add(app)
+
+    def tick(self) -> bool:
+        """Returns whether an app had to give way for want of memory."""
+        self._visit_some()
+        changed, self._changed, self._cleaner.changed = self._changed | self._cleaner.changed, set(), set()
+        for app in changed:
+            self._charge(app)
+        if self._budget.used < self._budget.limit * 3 // 4:
+            self._squeezed.clear()
+        return self._budget.over and self._squeeze(self._budget.largest())
+
+    def sweep(self) -> None:
+        """Notices changed settings, and begins a round of visits for each app that has finished one."""
+        for app in self._apps.values():
+            if policy := self._directory.by_identity.get(app.id):
+                self._cleaner.follow_rules(policy, app)
+            if app.channels and app not in self._visiting:
+                self._visiting.add(app)
+                self._rounds.append((app, _channels_of(app)))
+
+    def release(self) -> None:
+        """The index is being dropped."""
+        for owner, amount in self._charged.values():
+            self._budget.add(owner, -amount)
+
+    def _charge(self, app: AppIndex) -> None:
+        owner, amount = self._charged.get(app, (f"app:{app.id}", 0))
+        self._budget.add(owner, -amount)
+        if policy := self._directory.by_identity.get(app.id):
+            owner = policy.owner
+        self._charged[app] = owner, app.memory
+        self._budget.add(owner, app.memory)
+        if app.untrimmed:
+            self.untrimmed[app] = None
+
+    def _squeeze(self, owner: str) -> bool:
+        """Takes an eighth from the owner's largest app, unless it has yet to give back the last."""
+        app = max(
+            (app for app, each in self._charged.items() if each[0] == owner), key=lambda app: app.memory
+        )
+        if app in self.untrimmed or app in self._cleaner.behind:
+            return False
+        app.limit = self._squeezed[app] = min(app.size, app.limit) * 7 // 8
+        self.untrimmed[app] = None
+        return True
+
+    def _visit_some(self) -> None:
+        visits = _CHANNELS_A_TICK
+        while self._rounds and visits > 0:
+            app, channels = self._rounds.popleft()
+            policy, some = self._directory.by_identity.get(app.id), list(islice(channels, _CHANNELS_A_TURN))
+            for channel in some:
+                if app.channels.get(channel.name) is channel:
+                    self._visit(policy, app, channel)
+            visits -= len(some) or 1
+            self._changed.add(app)
+            if len(some) == _CHANNELS_A_TURN:
+                self._rounds.append((app, channels))
+            else:
+                self._visiting.remove(app)
+
+    def _visit(self, policy: AppPolicy | None, app: AppIndex, channel: ChannelIndex) -> None:
+        if channel.written_at > (now := time.time()):
+            channel.set_back(now)
+        if policy is None:
+            # Perhaps only the tenant store is down, so an unknown app's history ages out slowly.
+            unwanted = channel.written_at < now - _HEAD_SECONDS
+            if unwanted:
+                self._keep(app, channel, 0)
+        else:
+            self.trim(policy, app, channel)
+            self.check_size(policy, app)
+            unwanted = not policy.rule(channel.name).history
+            if not channel and not self._live.channel(app.id, channel.name):
+                # Whole days, so that an app's generation changes at most once a day.
+                long_idle = channel.written_at < now // 86400 * 86400 - _HEAD_SECONDS
+                unwanted |= long_idle or app.surplus_channels > 0
+        if unwanted and not channel:
+            self._cleaner.forget(app, channel.name)
+
+    def _keep(self, app: AppIndex, channel: ChannelIndex, count: int) -> None:
+        """A long channel takes several visits. Meanwhile `Index.window` leaves out what is due to go."""
+        if len(channel) > count:
+            app.trim(channel, min(len(channel) - count, max(_EVENTS_A_TRIM, len(channel) // 16)))
+            self._cleaner.add(app)
 
 
-def _is_crowded(policy: AppPolicy, app: AppIndex) -> bool:
-    return len(app.channels) * CHANNEL_OVERHEAD > policy.history_size // 2
+def _channels_of(app: AppIndex) -> Iterator[ChannelIndex]:
+    """They are listed when the app's first turn comes, so not all apps' at once."""
+    yield from tuple(app.channels.values())

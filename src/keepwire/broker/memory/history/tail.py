@@ -3,25 +3,50 @@
 from collections.abc import Sequence
 
 from keepwire.hub.broker import Stored
+from keepwire.limits.budget import Budget
 
-_HALF_SIZE = 8 * 1024 * 1024
 _ENTRY_OVERHEAD = 200
+_MAX_HALF = 8 * 1024 * 1024  # It is freed in one step.
+
+
+class _Halves:
+    def __init__(self) -> None:
+        self.young: dict[int, Stored] = {}
+        self.old: dict[int, Stored] = {}
+        self.young_size = self.old_size = 0
 
 
 class Tail:
-    """Two halves: when the young one is full, the old one is dropped whole."""
+    """Each owner has two halves, and loses the old one whole. When all is full, it is the largest's turn."""
 
-    def __init__(self) -> None:
-        self._young: dict[int, Stored] = {}
-        self._old: dict[int, Stored] = {}
-        self._size = 0
+    def __init__(self, budget: Budget[str]) -> None:
+        self._budget = budget
+        self._owners: dict[str, _Halves] = {}
 
-    def get(self, rows: Sequence[int]) -> list[Stored] | None:
-        events = [event for row in rows if (event := self._young.get(row) or self._old.get(row))]
+    def get(self, owner: str, rows: Sequence[int]) -> list[Stored] | None:
+        halves = self._owners.get(owner) or _Halves()
+        events = [event for row in rows if (event := halves.young.get(row) or halves.old.get(row))]
         return events if len(events) == len(rows) else None
 
-    def put(self, row: int, event: Stored) -> None:
-        if self._size > _HALF_SIZE:
-            self._old, self._young, self._size = self._young, {}, 0
-        self._young[row] = event
-        self._size += len(event.payload) + _ENTRY_OVERHEAD
+    def put(self, owner: str, events: dict[int, Stored]) -> None:
+        """By row."""
+        budget, halves = self._budget, self._owners.get(owner) or self._owners.setdefault(owner, _Halves())
+        size = sum([len(event.payload) for event in events.values()]) + _ENTRY_OVERHEAD * len(events)
+        halves.young |= events
+        halves.young_size += size
+        budget.add(owner, size)
+        if halves.young_size > min(budget.limit // 2, _MAX_HALF):
+            self._age(owner)
+        while budget.over:
+            self._age(budget.largest())
+
+    def clear(self) -> None:
+        while self._budget.used:
+            self._age(self._budget.largest())
+
+    def _age(self, owner: str) -> None:
+        halves = self._owners[owner]
+        self._budget.add(owner, -halves.old_size)
+        halves.old, halves.old_size, halves.young, halves.young_size = halves.young, halves.young_size, {}, 0
+        if not halves.old:
+            del self._owners[owner]

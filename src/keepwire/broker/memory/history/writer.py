@@ -1,12 +1,13 @@
-"""Numbers events, and commits them in groups.
+"""Numbers events, and commits them in small groups, in which owners take turns.
 
 Numbers are given out as a group is formed and shown to nobody until it is committed, so a failed commit
 leaves no trace.
 """
 
+import sqlite3
 import time
-from collections import deque
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -14,60 +15,93 @@ from msgspec import Struct
 from keepwire.broker.idempotency import Keys
 from keepwire.broker.memory.history import file
 from keepwire.broker.memory.history.file import UNAVAILABLE, Job
-from keepwire.broker.memory.history.index import Index
+from keepwire.broker.memory.history.index import AppIndex, Index
 from keepwire.broker.memory.history.retention import Retention
 from keepwire.broker.memory.history.tail import Tail
+from keepwire.broker.memory.history.turns import Turns
+from keepwire.broker.memory.history.witness import Mark, Witness
 from keepwire.hub.broker import Done, Event, Stored
+from keepwire.limits.budget import Budget
 from keepwire.protocol import outbound
 from keepwire.protocol.outbound import Position
 from keepwire.tenants.policy import AppPolicy, Refusal
 
-_QUEUE_SIZE = 64 * 1024 * 1024
-_BEHIND = Refusal("history_behind", "the disk is not keeping up with history", 503, 1)
+GROUP_SIZE = 256 * 1024  # A publish is all or nothing, so a larger one is a group of its own.
+_EVENT_COST = 1024  # As many bytes take as long as an event does.
+_TRIM_EVERY = 16  # Events of a channel.
+_BEHIND = Refusal("history_behind", "the disk is not keeping up with this app's history", 503, 1)
+_size = attrgetter("size")
 
 
 class Numbered(Struct, gc=False):
     event: Event
     position: Position
-    payload: bytes
+    size: int
+    encoded: bytes | None  # A large publish is encoded only for the channels that have subscribers.
+
+    @property
+    def payload(self) -> bytes:
+        event = self.event
+        return self.encoded or outbound.event(event.name, event.channel, event.data, *self.position)
 
 
 class _Append(Struct):
     policy: AppPolicy
+    owner: str  # The policy's may change while it waits.
+    app: AppIndex
     events: list[Event]
     key: bytes | None
     done: Done[list[Numbered]]
     size: int
 
 
+_Group = list[tuple[_Append, list[Numbered]]]
+
+
 class Writer:
-    def __init__(self, index: Index, tail: Tail, keys: Keys, retention: Retention) -> None:
+    def __init__(
+        self,
+        index: Index,
+        tail: Tail,
+        keys: Keys,
+        retention: Retention,
+        witness: Witness,
+        budget: Budget[str],
+    ) -> None:
         self._index, self._tail, self._keys, self._retention = index, tail, keys, retention
-        self.waiting: deque[_Append] = deque()
-        self._waiting_size = 0
+        self._witness, self._budget = witness, budget
+        self.waiting: Turns[_Append] = Turns()
 
     def append(
-        self, policy: AppPolicy, events: list[Event], key: bytes | None, done: Done[list[Numbered]]
+        self,
+        policy: AppPolicy,
+        app: AppIndex,
+        events: list[Event],
+        key: bytes | None,
+        done: Done[list[Numbered]],
     ) -> None:
-        if self._waiting_size > _QUEUE_SIZE:
+        owner, size = policy.owner, sum([len(event.data) + _EVENT_COST for event in events])
+        if self._budget.admits(owner, size):
+            self._budget.add(owner, size)
+            self.waiting.add(owner, _Append(policy, owner, app, events, key, done, size))
+        else:
             done(_BEHIND)
-            return
-        size = sum([len(event.data) for event in events])
-        self._waiting_size += size
-        self.waiting.append(_Append(policy, events, key, done, size))
 
-    def next_job(self) -> Job:
+    def next_job(self) -> Job | None:
+        if not self.waiting or not (appends := self._take()):
+            return None
         index, now, row = self._index, time.time(), self._index.last_row
-        group: list[tuple[_Append, list[Numbered]]] = []
+        group: _Group = []
+        sizes: dict[str, int] = {}
         values: list[Any] = []
         heads: dict[tuple[str, str], int] = {}
         keys: set[bytes] = set()
-        while self.waiting and row - index.last_row + len(self.waiting[0].events) <= file.MAX_ROWS:
-            append = self.waiting.popleft()
+        large = appends[0].size > GROUP_SIZE
+        for append in appends:
             numbered: list[Numbered] = []
             group.append((append, numbered))
-            self._waiting_size -= append.size
-            app, key = index.app(append.policy.identity), append.key
+            sizes[append.owner] = sizes.get(append.owner, 0) + append.size
+            app, key = append.app, append.key
             if key and (key in keys or key in self._keys):
                 continue
             if key:
@@ -79,29 +113,51 @@ class Writer:
                 )
                 seq = heads[app.id, name] = heads.get((app.id, name), head) + 1
                 position = Position(f"{index.epoch}{generation}", seq)
-                payload = outbound.event(event.name, name, event.data, *position)
-                numbered.append(Numbered(event, position, payload))
+                payload = outbound.event(event.name, name, "" if large else event.data, *position)
+                size = len(payload) + len(event.data.encode()) if large else len(payload)
+                numbered.append(Numbered(event, position, size, None if large else payload))
                 row += 1
-                values += row, app.id, name, generation, seq, now, len(payload)
+                values += row, app.id, name, generation, seq, now, size
                 values += key, event.sender, event.name, event.data
                 key = None
-        return Job(partial(file.append, values), partial(self._committed, group, now))
+        commit = partial(self._commit, values, large, Mark(index.revision, row))
+        return Job(commit, partial(self._committed, group, sizes, now))
 
-    def _committed(
-        self, group: list[tuple[_Append, list[Numbered]]], at: float, succeeded: bool, _: None
-    ) -> None:
-        index = self._index
+    def _take(self) -> list[_Append]:
+        if held := self._retention.held_back():
+            return self.waiting.take(GROUP_SIZE, lambda append: None if append.app in held else append.size)
+        return self.waiting.take(GROUP_SIZE, _size)
+
+    def _commit(self, values: list[Any], large: bool, mark: Mark, db: sqlite3.Connection) -> None:
+        if values:
+            (file.append_each if large else file.append)(values, db)
+            self._witness.note(mark)
+
+    def _committed(self, group: _Group, sizes: dict[str, int], at: float, succeeded: bool, _: None) -> None:
+        for owner, size in sizes.items():
+            self._budget.add(owner, -size)
+        if succeeded:
+            self._record(group, at)
         for append, numbered in group:
-            if not succeeded:
-                append.done(UNAVAILABLE)
-                continue
-            app = index.app(append.policy.identity)
+            append.done(numbered if succeeded else UNAVAILABLE)
+
+    def _record(self, group: _Group, at: float) -> None:
+        index, retention = self._index, self._retention
+        stored: dict[AppIndex, tuple[AppPolicy, dict[int, Stored]]] = {}
+        for append, numbered in group:
+            app = append.app
+            policy, newest = stored.get(app) or stored.setdefault(app, (append.policy, {}))
             for each in numbered:
-                index.last_row += 1
-                channel = app.channel(each.event.channel, app.generation)
-                app.append(channel, index.last_row, each.position.seq, at, len(each.payload))
-                self._tail.put(index.last_row, Stored(each.position.seq, at, each.event.sender, each.payload))
-                self._retention.appended(append.policy, app, channel)
+                row = index.last_row = index.last_row + 1
+                channel, seq = app.channel(each.event.channel, app.generation), each.position.seq
+                app.append(channel, row, seq, at, each.size)
+                if each.encoded:
+                    newest[row] = Stored(seq, at, each.event.sender, each.encoded)
+                if seq % _TRIM_EVERY == 0:
+                    retention.trim(policy, app, channel)
             if append.key and numbered:
                 self._keys.add(append.key, at, append.policy.owner)
-            append.done(numbered)
+        for app, (policy, newest) in stored.items():
+            retention.check_size(policy, app)
+            if newest:
+                self._tail.put(policy.owner, newest)

@@ -42,7 +42,7 @@ async def driver(request):
         return
     with Redis() as redis:
         wire = await Dialer(redis.url, LIMIT_SCRIPT).dial()
-        driver = Driver(lambda clock: SharedWindows(lambda: wire, clock))
+        driver = Driver(lambda clock: SharedWindows(lambda _: wire, SlidingWindows(), clock))
         yield driver
         wire.drop("the test is over")
         assert len(driver.limiter.alone) == 0, "Redis did not decide"

@@ -15,7 +15,7 @@ def clock():
 
 @pytest.fixture
 def windows(clock):
-    return SlidingWindows(lambda: clock.now, max_keys=100)
+    return SlidingWindows(lambda: clock.now, limit=100_000)
 
 
 def test_idle_keys_are_freed_and_busy_ones_kept(windows, clock):
@@ -29,18 +29,24 @@ def test_idle_keys_are_freed_and_busy_ones_kept(windows, clock):
     assert not windows.decide([hourly]).allowed
 
 
-def test_too_many_keys_evict_the_least_recent_and_are_counted(windows):
-    for n in range(130):
-        windows.decide([Check(f"key{n}", Rate(1, 60))])
-    assert (len(windows), windows.evicted) == (100, 30)
-    assert not windows.decide([Check("key129", Rate(1, 60))]).allowed
+def test_an_owner_with_too_many_keys_loses_only_its_own_and_never_its_plans(windows, clock):
+    kept = [Check("user", Rate(1, 60), "quiet"), Check("plan", Rate(1, 60))]
+    windows.decide(kept)
+    for n in range(1000):
+        windows.decide([Check(f"key{n}", Rate(1, 60), "noisy")])
+    assert not windows.budget.over and len(windows) + windows.evicted == 1002
+    assert windows.decide([Check("key0", Rate(1, 60), "noisy")]).allowed
+    assert not any(windows.decide([each]).allowed for each in (*kept, Check("key999", Rate(1, 60), "noisy")))
+    clock.now += 61
+    windows.free_idle_keys()
+    assert (len(windows), windows.budget.used) == (0, 0)
 
 
 def test_a_key_in_steady_use_does_not_grow(windows, clock):
     for _ in range(5000):
         windows.decide([Check("key", Rate(10, 1))])
         clock.now += 0.05
-    [(_, _, stamps)] = windows.capture()
+    [(_, _, stamps, _)] = windows.capture()
     assert len(stamps) <= 2 * 10 * 8
 
 

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 from keepwire.net import frames
 from keepwire.net.http_link import HttpLink
-from keepwire.net.inbox import InboxBudget
 from keepwire.net.websocket import WebSocket
 from keepwire.settings.server import Settings
 
@@ -26,15 +25,15 @@ class _Recorder:
     """Stands on both sides of a parser: as its stream, and as the receiver or router above it."""
 
     address, outbox, closing, reading = "test", None, False, True
-    set_timer = set_reading = discard_queued = _ignore
+    set_timer = set_reading = discard_queued = hold = _ignore
 
     def __init__(self):
-        fanout = SimpleNamespace(replies={}, reply=_ignore)
+        self.owner = SimpleNamespace(fanout=SimpleNamespace(replies={}, reply=_ignore), soon=_ignore)
         self.table = SimpleNamespace(
             settings=SETTINGS,
-            scheduler=SimpleNamespace(now=1.0, fanout=fanout, soon=_ignore),
-            unfinished_requests=InboxBudget(SETTINGS.inbox_budget),
-            unfinished_messages=InboxBudget(SETTINGS.inbox_budget),
+            scheduler=SimpleNamespace(now=1.0, step_is_over=False, share_of_address=_ignore),
+            unfinished_requests=SimpleNamespace(sizes={}),
+            unfinished_messages=SimpleNamespace(sizes={}),
         )
         self.seen = []
 

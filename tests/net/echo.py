@@ -16,7 +16,7 @@ SWITCH = b"HTTP/1.1 101 OK\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-W
 
 
 class Echo:
-    def __init__(self, key, stream, _unsent, early):
+    def __init__(self, key, stream, early):
         self.stream, link = stream, WebSocket(stream)
         link.receiver = self
         stream.write(SWITCH % frames.accept_key(key))
@@ -31,7 +31,7 @@ class Echo:
     def _ignore(self, *_):
         pass
 
-    on_error = on_timer = on_closed = _ignore
+    on_error = on_timer = on_closed = resume = _ignore
 
 
 class Router:

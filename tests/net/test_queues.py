@@ -12,7 +12,7 @@ writes = st.tuples(st.just("write"), st.integers(1, 40))
 
 @given(st.lists(pushes | writes, min_size=20))
 def test_an_outbox_sends_whole_frames_in_order_and_replaces_only_stale_ones(steps):
-    outbox, pushed, wire = Outbox(b"", 0.0), [], b""
+    outbox, pushed, wire = Outbox(0.0), [], b""
     for number, (kind, size) in enumerate([*steps, ("write", 10**6)]):
         if kind == "write":
             taken = outbox.next_write()[:size]

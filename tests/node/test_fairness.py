@@ -17,8 +17,8 @@ async def test_pipelined_requests_are_answered_only_as_fast_as_they_are_read(sta
     node.router.add_on = b"x" * 10_000
     peer = node.peer()
     await peer.say(b"GET /keepwire.js HTTP/1.1\r\n\r\n" * 500 + b"GET /last HTTP/1.1\r\n\r\n")
-    await eventually(lambda: node.reactor.streams.backlog.size)
-    assert node.reactor.streams.backlog.size < 2 * WRITE_SIZE
+    await eventually(lambda: node.reactor.streams.backlog.budget.used)
+    assert node.reactor.streams.backlog.budget.used < 2 * WRITE_SIZE
     assert (await peer.say(b"", until=b"no GET /last")).count(b"200 OK") == 500
 
 
@@ -27,7 +27,7 @@ async def test_hopping_in_and_out_of_a_large_presence_channel_is_soon_a_violatio
     hopper, data = await node.client(), '{"user_id":"7"}'
     channel = node.app.open("presence-hall")
     for _ in range(5000):
-        channel.add(FakeLink(node.scheduler))
+        channel.add(FakeLink(node.app.share))
     auth = "key:" + sign("secret", f"{hopper.session.socket_id}:presence-hall:{data}")
     hop = message("pusher:subscribe", {"channel": "presence-hall", "auth": auth, "channel_data": data})
     hop += message("pusher:unsubscribe", {"channel": "presence-hall"})
@@ -48,12 +48,13 @@ async def test_unfinished_messages_share_a_budget_that_is_given_back(start):
     first, second = await node.client(), await node.client()
     unfinished = frame(b" " * 60_000)[:40_000]
     await first.say(unfinished)
-    await eventually(lambda: node.reactor.streams.unfinished_messages.size == 40_000)
-    await second.say(unfinished, until=b"too many large messages")
-    assert not first.stream.closing
+    await eventually(lambda: node.reactor.streams.unfinished_messages.used == 40_000)
+    await second.say(unfinished[:20_000])
+    await first.say(b"", until=b"too many large messages")
+    assert not second.stream.closing
     for peer in (first, second):
         peer.socket.close()
-    await eventually(lambda: node.reactor.streams.unfinished_messages.size == 0)
+    await eventually(lambda: node.reactor.streams.unfinished_messages.used == 0)
 
 
 async def test_the_latest_event_replaces_a_queued_one_even_in_a_crowded_outbox(start):

@@ -1,4 +1,4 @@
-from keepwire.hub.state import AppState
+from keepwire.hub.channel import Channel
 from keepwire.settings.tenancy import App
 from keepwire.tenants.policy import AccountQuota, AppPolicy
 
@@ -9,8 +9,7 @@ def app(when_slow):
 
 def test_an_open_channel_follows_a_change_and_is_matched_only_when_next_used(monkeypatch):
     policy, matched = AppPolicy(app("drop"), AccountQuota(), stored=True), []
-    state, rule = AppState(policy, verbose=False), policy.rule
-    used, _ = state.open("a1"), state.open("a2")
+    used, _, rule = Channel("a1", policy), Channel("a2", policy), policy.rule
     assert used.rule(policy).when_slow == "drop"
     monkeypatch.setattr(policy, "rule", lambda name: matched.append(name) or rule(name))
     policy.update(app("latest"), policy.quota, stored=True)

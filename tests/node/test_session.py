@@ -14,7 +14,7 @@ SUCCEEDED = "pusher_internal:subscription_succeeded"
 
 
 def open_session(node):
-    link = FakeLink(node.scheduler)
+    link = FakeLink(node.app.share)
     link.heard_at = node.scheduler.now
     link.receiver, greeting = Session.open(node.gateway, node.app, link)
     link.write(greeting)

@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from keepwire.hub.state import dismiss
-from keepwire.limits.overload import Shed
+from keepwire.limits.overload import Overload, Shed
 from keepwire.protocol.signing import sign
 from keepwire.worker.capture import Capture
 from keepwire.worker.restore import Restore
@@ -24,6 +24,7 @@ APP = worker.APP | {
     "account": "acme",
     "auth_deadline": "1h",
     "publish_rate": "1000/h",
+    "address_rate": "1000/h",
     "cache_ttl": "36500d",
     "frame_burst": 2,
     "frame_rate": "1/h",
@@ -60,7 +61,9 @@ async def scene(folder, **changes):
             broker.cache.evicted = broker.limiter.evicted = broker.keys.evicted = 3
         node.broker.handover.begin()
         node.pause()
-        node.gateway.overload.level = Shed.CONNECTS
+        shedding, share = node.gateway.shedding, node.hub.apps["1"].share
+        shedding.tenants[share] = Overload(shedding.everyone.max_lag)
+        shedding.everyone.level, shedding.tenants[share].level = Shed.CONNECTS, Shed.READS
         yield node
 
 

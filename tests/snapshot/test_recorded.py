@@ -23,7 +23,7 @@ async def test_a_recorded_snapshot_carries_on_where_it_stopped(number, tmp_path)
         restore = await restore_into(
             node, (FOLDER / f"format-{number}.msgpack").read_bytes(), [p.fd for p in peers]
         )
-        assert node.gateway.overload.level is Shed.CONNECTS
+        assert node.gateway.shedding.everyone.level is Shed.CONNECTS
         for session in node.hub.apps["1"].clients.values():  # Its times are on another boot's clock.
             session.allowance.subscribes_full_at = 0.0
         node.start(paused_for=3600)
@@ -31,7 +31,7 @@ async def test_a_recorded_snapshot_carries_on_where_it_stopped(number, tmp_path)
 
         figures = node.figures(node.hub.apps["1"])
         assert (figures["connections"], figures["users"], figures["counters"]["events"]) == (2, 1, 6)
-        assert bytes(node.hub.apps.channel("1", "presence-room").members["7"]) == b'{"n":1}'
+        assert node.hub.apps.channel("1", "presence-room").members.info("7") == b'{"n":1}'
         await member.say(frame(LAST_FRAGMENT, 0x80)[CUT:], until=b'"data":"remembered"')
         assert b"the newest" in await stalled.say(b"", until=b"may be lost")
         await back_end.say(b"".join(publish_request("presence-room", "afterwards")), until=b"200 OK")

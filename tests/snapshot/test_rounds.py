@@ -2,7 +2,7 @@
 
 import time
 
-from msgspec import Raw, msgpack
+from msgspec import msgpack
 
 from keepwire.broker.records import CacheEntry
 from keepwire.limits.rate import Check, Rate
@@ -24,15 +24,16 @@ async def test_the_last_round_has_just_the_channels_that_changed(tmp_path):
         for name in ("same", "moved"):
             app.open(name).position = Position("e", 1)
         for name in ("presence-same", "presence-swapped", "presence-reopened"):
-            app.open(name).members["7"] = Raw(b"{}")
+            app.open(name).members.add("7", b"{}")
         capture = Capture(node)
         assert sum(len(channels_in(state)) for state, _ in capture.slices()) == 5
 
         app.channels["moved"].position = Position("e", 2)
         members = app.channels["presence-swapped"].members
-        members["8"] = members.pop("7")
+        members.remove("7")
+        members.add("8", b"{}")
         app.close_if_empty(app.channels["presence-reopened"])
-        app.open("presence-reopened").members["9"] = Raw(b"{}")
+        app.open("presence-reopened").members.add("9", b"{}")
 
         sent = channels_in(capture.final(0.0)[0])
         assert {name: (each.position, list(each.members)) for name, each in sent.items()} == {
@@ -56,13 +57,15 @@ async def test_a_round_that_finds_no_change_is_cut_into_slices_too(tmp_path):
 async def test_cached_events_windows_and_keys_that_change_between_rounds_arrive_in_order(tmp_path):
     def use(node, numbers):
         for number in numbers:
-            node.broker.cache.put(CacheEntry("1", f"cache-{number}", "e", "{}", time.time() + 1000))
-            node.broker.limiter.decide([Check(f"key-{number}", Rate(10, 60 + number % 2))])
-            node.broker.keys.add(number.to_bytes(16), number)
+            node.broker.cache.put(
+                CacheEntry("1", f"cache-{number}", "e", "{}", time.time() + 1000), "account:acme"
+            )
+            node.broker.limiter.decide([Check(f"key-{number}", Rate(10, 60 + number % 2), "account:acme")])
+            node.broker.keys.add(number.to_bytes(16), number, f"owner-{number % 2}")
 
     def tables(node):
         cached = [list(entries) for entries in node.broker.cache.newest_first()]
-        return cached, list(node.broker.limiter.capture()), node.broker.keys.slots
+        return cached, sorted(node.broker.limiter.capture()), node.broker.keys.slots
 
     async with node_in(tmp_path) as old, node_in(tmp_path) as new:
         use(old, range(0, 1500, 3))

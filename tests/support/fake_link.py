@@ -14,15 +14,15 @@ class FakeLink:
     address, closing, lag, heard_at, direct = "test", False, None, 0.0, -1
     encoding = staticmethod(_as_line)
 
-    def __init__(self, scheduler):
+    def __init__(self, share):
         self.id, self.writer, self.messages, self.closed_with = next(_ids), self, [], None
-        self.pings, self.deadline, self._scheduler = 0, None, scheduler
+        self.pings, self.deadline, self._share = 0, None, share
 
     def events(self):
         return [each["event"] for each in self.messages]
 
     def send(self, *messages):
-        self._scheduler.fanout.send(self, list(map(_as_line, messages)))
+        self._share.fanout.send(self, list(map(_as_line, messages)))
 
     def send_ahead(self, message):
         self.write(message)
@@ -32,10 +32,13 @@ class FakeLink:
 
     def close(self, code, reason, last_message=b""):
         self.closing, self.closed_with = True, code
-        self._scheduler.soon(self.receiver.on_closed)
+        self._share.soon(self.receiver.on_closed)
 
     def when_drained(self, callback):
-        self._scheduler.soon(callback)
+        self._share.soon(callback)
+
+    def hold(self, size):
+        self.held = size
 
     def set_timer(self, deadline):
         self.deadline = deadline

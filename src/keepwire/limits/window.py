@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 from keepwire.limits.budget import Budget
 from keepwire.limits.rate import Check, Verdict
@@ -21,7 +22,7 @@ class SlidingWindows:
     as few as the apps and accounts, and are never lost: a tenant could otherwise reset its plan's rate.
     """
 
-    def __init__(self, limit: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic, *, limit: int = 4 * 1024 * 1024) -> None:
         self._clock = clock
         self.budget: Budget[str] = Budget(limit)
         # By owner and window length, then in order of last use, so that idle keys are always at the front.
@@ -46,7 +47,12 @@ class SlidingWindows:
             self._evict(self.budget.largest())
         return min(verdicts, key=lambda verdict: verdict.remaining)
 
-    def free_idle_keys(self) -> Iterator[None]:
+    def free_idle_keys(self, at_most: int = 5000) -> None:
+        for _ in islice(self.expire(), at_most):
+            pass
+
+    def expire(self) -> Iterator[None]:
+        """`free_idle_keys`, in steps."""
         now = self._clock()
         for owner in tuple(self._tables):
             for seconds, table in tuple(self._tables.get(owner, {}).items()):
@@ -55,13 +61,16 @@ class SlidingWindows:
                     yield
             yield
 
+    def capture(self) -> list[Window]:
+        return [window for windows in self.newest_first() for window in reversed(list(windows))]
+
     def newest_first(self) -> Iterator[Iterator[Window]]:
         """The windows of each owner and length."""
         for owner, tables in tuple(self._tables.items()):
             for seconds, table in tuple(tables.items()):
                 yield ((key, seconds, stamps.tobytes(), owner) for key, stamps in reversed(table.items()))
 
-    def restore(self, key: str, seconds: int, stamps: bytes, owner: str) -> None:
+    def restore(self, key: str, seconds: int, stamps: bytes, owner: str = "") -> None:
         held = self._stamps(key, seconds, owner)
         self._charge(owner, len(stamps) - len(held) * _STAMP_MEMORY)
         held[:] = array("d", stamps)

@@ -23,7 +23,9 @@ class MemoryParts(NamedTuple):
     outboxes: int
     inboxes: int  # For unfinished requests, and as much again for unfinished messages.
     cache: int
-    history: int  # Events on their way to the disk, and those kept in memory for readers.
+    history_queue: int  # Events on their way to the disk.
+    history_tail: int  # Events kept in memory for readers.
+    history_index: int
     webhooks: int
     keys: int  # Idempotency keys.
     rates: int  # The windows of users' and addresses' rates.
@@ -44,14 +46,16 @@ def divide(total: int, outboxes: int | None, inboxes: int | None, cache: int | N
     parts = MemoryParts(
         total=total,
         tables=0,
-        outboxes=outboxes or part(0.25, 256),
+        outboxes=outboxes or part(0.22, 256),
         inboxes=inboxes or part(0.05, 128),
         cache=cache or part(0.06, 64),
-        history=part(0.07, 80),
-        webhooks=part(0.05, 48),
+        history_queue=part(0.05, 64),
+        history_tail=part(0.02, 16),
+        history_index=part(0.06, 512),
+        webhooks=part(0.04, 48),
         keys=part(0.05, 72),
         rates=part(0.03, 64),
-        redis=part(0.05, 64),
+        redis=part(0.04, 64),
     )
     return parts._replace(tables=max(room - sum(parts[1:]) - parts.inboxes, int(room * _LEAST_FOR_TABLES)))
 

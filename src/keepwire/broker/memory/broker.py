@@ -48,8 +48,8 @@ class MemoryBroker:
         self._scheduler, self._apps, self._delivery, self._hooks = scheduler, apps, delivery, hooks
         memory = settings.memory
         self.keys = idempotency.Keys(memory.keys)
-        self.store = History(history_path, scheduler, directory, apps, self.keys)
-        self.limiter = SlidingWindows(memory.rates)
+        self.store = History(history_path, scheduler, directory, apps, self.keys, memory)
+        self.limiter = SlidingWindows(limit=memory.rates)
         self.cache = Cache(memory.cache)
         self.counts = CountThrottle()
         self.handover = MemoryHandover(
@@ -73,7 +73,7 @@ class MemoryBroker:
         self.store.tick()
 
     def sweep(self) -> None:
-        expiry = chain(self.limiter.free_idle_keys(), self.cache.expire(), self.keys.expire())
+        expiry = chain(self.limiter.expire(), self.cache.expire(), self.keys.expire())
         self._scheduler.in_background(expiry)
         self.store.sweep()
 
@@ -183,7 +183,14 @@ class MemoryBroker:
         return self.handover.counters()
 
     def budgets(self) -> dict[str, Budget[str]]:
-        return {"cache": self.cache.budget, "keys": self.keys.budget, "rates": self.limiter.budget}
+        return {
+            "cache": self.cache.budget,
+            "keys": self.keys.budget,
+            "rates": self.limiter.budget,
+            "history_queue": self.store.queue_budget,
+            "history_tail": self.store.tail_budget,
+            "history_index": self.store.index_budget,
+        }
 
     def _deliver_each(self, app: AppState, events: Sequence[Event], done: Done[bool]) -> Iterator[None]:
         for event in events:

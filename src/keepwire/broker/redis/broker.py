@@ -25,6 +25,7 @@ from keepwire.hub.channel import Channel
 from keepwire.hub.delivery import Delivery
 from keepwire.hub.state import Apps, AppState
 from keepwire.limits.budget import Budget
+from keepwire.limits.window import SlidingWindows
 from keepwire.net.scheduler import Scheduler
 from keepwire.protocol.inbound import Member
 from keepwire.settings.server import Settings
@@ -68,7 +69,9 @@ class RedisBroker:
         )
         resync = Resync(redis, apps, delivery, replica, self._quotas, self._members)
         self._membership = Membership(redis, dialer, scheduler, replica, resync)
-        self.limiter = SharedWindows(lambda app_id: redis.lanes[app_id], settings.memory.rates)
+        self.limiter = SharedWindows(
+            lambda app_id: redis.lanes[app_id], SlidingWindows(limit=settings.memory.rates)
+        )
         self.handover = RedisHandover(redis, dialer, scheduler, apps, replica, self._membership)
         self._joining: Counter[tuple[Channel, str]] = Counter()  # Members whose join awaits its reply.
         self._reads: dict[tuple[str, str, int, int], list[Done[Page]]] = {}
@@ -92,7 +95,7 @@ class RedisBroker:
             self._upkeep.tick(now)
 
     def sweep(self) -> None:
-        self._scheduler.in_background(self.limiter.alone.free_idle_keys())
+        self._scheduler.in_background(self.limiter.alone.expire())
 
     def reserve_connection(self, app: AppState, done: Callable[[None], None]) -> None:
         self._quotas.reserve(app, done)

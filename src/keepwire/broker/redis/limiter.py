@@ -16,12 +16,15 @@ class SharedWindows:
     """`lane_of` gives an app's way to Redis, with LIMIT_SCRIPT loaded. Without Redis each limits alone."""
 
     def __init__(
-        self, lane_of: Callable[[str], Lane | Wire], limit: int, clock: Callable[[], float] | None = None
+        self,
+        lane_of: Callable[[str], Lane | Wire],
+        alone: SlidingWindows,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         self._lane_of = lane_of
         self._clock = clock  # Redis's own, unless a test has one.
         self._name, self._requests = secrets.token_hex(6), count()
-        self.alone = SlidingWindows(limit)
+        self.alone = alone
 
     def take(self, checks: Sequence[Check], done: Callable[[Verdict], None], app_id: str = "") -> None:
         def decided(answer: Any) -> None:

@@ -55,8 +55,8 @@ class Authenticator:
         self._remembered: dict[tuple[Kind, str], _Remembered] = {}  # The least recently checked first.
         self._revocations = 0
         # Strangers have tables and queues of their own, so that they cannot push out those who are known.
-        self._windows = SlidingWindows(max_keys=10_000)
-        self._attempts = SlidingWindows(max_keys=10_000)
+        self._windows = SlidingWindows()
+        self._attempts = SlidingWindows()
         self._rechecks = Turns("requests", each=1, queue_each=200, total=2)
         self._first_checks = Turns("unknown tokens", each=1, queue_each=64, total=1, queue_total=256)
         # One password at a time: each takes 19 MB.
@@ -160,7 +160,7 @@ class Authenticator:
 
 def _throttle(windows: SlidingWindows, what: str, checks: Sequence[Check]) -> None:
     windows.free_idle_keys()
-    verdict = windows.decide(checks)
+    verdict = windows.decide([check._replace(owner=what) for check in checks])  # Only owned keys are bounded.
     if not verdict.allowed:
         wait = math.ceil(verdict.retry_after)
         raise Refused(429, "throttled", f"too many {what}; try again in {wait} s", {"Retry-After": str(wait)})

@@ -65,8 +65,8 @@ def _count(path: Path) -> int | None:
 
 
 def _outboxes(settings: Settings, room: int) -> Finding:
-    outboxes = settings.workers * settings.outbox_budget
-    others = settings.workers * (settings.inbox_budget + settings.cache_budget)
+    outboxes = settings.workers * settings.memory.outboxes
+    others = settings.workers * (settings.memory.inboxes + settings.memory.cache)
     found = (
         f"slow clients can take {megabytes(outboxes)}, and inboxes and caches {megabytes(others)}, "
         f"of the {megabytes(room)} left"

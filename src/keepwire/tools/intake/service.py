@@ -170,7 +170,7 @@ class Service:
         return {
             "counts": self._archive.agree_on_counts(),
             "windows": [
-                (key, seconds, base64.b64encode(stamps).decode()) for key, seconds, stamps in windows
+                (key, seconds, base64.b64encode(stamps).decode()) for key, seconds, stamps, _ in windows
             ],
             "restarts": {
                 f"{name} {each.address}": (each.restarts, each.started_at)

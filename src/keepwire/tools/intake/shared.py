@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from keepwire.broker.redis.limiter import SharedWindows
 from keepwire.broker.redis.names import LIMIT_SCRIPT, app_keys
 from keepwire.broker.redis.wire import Dialer, Failed, Script, Wire
+from keepwire.limits.window import SlidingWindows
 from keepwire.logs import log
 from keepwire.tools.intake.ledger import Budget, Ledger
 from keepwire.tools.intake.series import LIFETIME, PERIOD
@@ -68,7 +69,7 @@ class Shared:
         self._dialer = Dialer(url, LIMIT_SCRIPT, _SCRIPT)
         self._wire = Wire()
         self._dialled_at = 0.0
-        self.limiter = SharedWindows(lambda: self._wire)
+        self.limiter = SharedWindows(lambda _: self._wire, SlidingWindows())
 
     @property
     def connected(self) -> bool:

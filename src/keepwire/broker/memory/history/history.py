@@ -26,13 +26,13 @@ from keepwire.hub.state import Apps
 from keepwire.limits.budget import Budget
 from keepwire.logs import log
 from keepwire.net.scheduler import Scheduler
+from keepwire.settings.memory import MemoryParts
 from keepwire.system.sqlite import Disk
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.policy import AppPolicy
 
 _REOPEN_SECONDS = 1.0
 _KEYS_A_SLICE = 2000
-_MB = 1024 * 1024
 
 
 class _Opened(NamedTuple):
@@ -49,16 +49,13 @@ class History:
         directory: Directory,
         apps: Apps,
         keys: Keys,
-        *,
-        queue_bytes: int = 64 * _MB,
-        tail_bytes: int = 16 * _MB,
-        index_bytes: int = 128 * _MB,
+        memory: MemoryParts,
     ) -> None:
         self._path, self._scheduler, self._directory, self._apps = path, scheduler, directory, apps
         self._keys = keys
-        self.queue_budget: Budget[str] = Budget(queue_bytes)  # Publishes that wait for their commit.
-        self.tail_budget: Budget[str] = Budget(tail_bytes)
-        self.index_budget: Budget[str] = Budget(index_bytes)
+        self.queue_budget: Budget[str] = Budget(memory.history_queue)  # Publishes that wait for their commit.
+        self.tail_budget: Budget[str] = Budget(memory.history_tail)
+        self.index_budget: Budget[str] = Budget(memory.history_index)
         self._witness, self._tail = Witness(path), Tail(self.tail_budget)
         self._disk: Disk | None = None
         self._reopening: asyncio.Task[None] | None = None

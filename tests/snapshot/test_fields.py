@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from msgspec import Raw, Struct
 
+from keepwire.net.share import Share
 from keepwire.pusher.allowance import Allowance
 from keepwire.worker.capture import Capture
 from keepwire.worker.restore import Restore
@@ -28,11 +29,16 @@ IDLE = "empty or unused whenever the worker is idle, as it is in the freeze"
 FRESH = "starts afresh, and nobody can tell"
 # Paths, functions and live views of tables need no entry: they are always wiring.
 DERIVED = {
-    "Node": {WIRING: "settings name roster listeners _balance", FRESH: "_lags _ticks _tick_due _timer"},
-    "Admin": {WIRING: "_name", FRESH: "_lags"},
+    "Node": {
+        WIRING: "settings name roster listeners _balance heap",
+        FRESH: "_ticks _tick_due _timer",
+        IDLE: "_expelling",
+    },
+    "Shares": {WIRING: "_total", FRESH: "_lags"},
+    "Admin": {WIRING: "_name"},
     "Directory": {WIRING: "_settings"},
     "AppPolicy": {
-        WIRING: "settings stored blocks history_size rules history_rules _other_channels rates has_rates",
+        WIRING: "settings stored blocks history_size rules history_rules _other_channels rates has_rates _matcher",
         "taken by the meter as it is captured": "messages",
         "comes with the next exchange of counts, before any handshake is admitted": "elsewhere",
     },
@@ -45,16 +51,26 @@ DERIVED = {
         "at most the last second of a day that has just ended": "_finished",
         "read from the usage folder": "_folder",
     },
-    "Scheduler": {WIRING: "loop send_path", IDLE: "_callbacks _awake _unread_since running", FRESH: "now"},
-    "Fanout": {IDLE: "replies unsealed jobs"},
-    "Reactor": {WIRING: "acceptors", FRESH: "_timers_from _sweep_at"},
+    "Scheduler": {
+        WIRING: "loop send_path",
+        IDLE: "_queue _awake running payer _serving",
+        FRESH: "now _floor _numbers _step_began",
+        "their times are only counters, of no tenant": "own addresses",
+    },
+    "Share": {IDLE: "ready interrupted callbacks steps fanout _probed_at", FRESH: "clock"},
+    "Turns": {IDLE: "_listings"},
+    "JoinPacer": {"its joins wait among their sessions' messages, and ask again": "_queues"},
+    "Reactor": {WIRING: "acceptors", FRESH: "_timers_from _sweep_at _ticking"},
     "StreamTable": {
         WIRING: "settings poller",
         "rebuilt from each stream's `due`": "wheel",
-        "counts declared bytes": "unfinished_requests",
     },
-    "Backlog": {WIRING: "max_bytes max_frames budget", FRESH: "_recent"},
-    "Stream": {"the number of another process's descriptor": "fd direct"},
+    "Backlog": {WIRING: "max_bytes max_frames", FRESH: "_recent"},
+    "Stream": {
+        "the number of another process's descriptor": "fd direct",
+        IDLE: "events",
+        "follows from its handler, as that resumes": "share",
+    },
     "Outbox": {FRESH: "in_kernel", "replays and waiting requests are resumed": "waiters"},
     "HttpLink": {IDLE: "handling", "parsed again from `inbox`": "unfinished"},
     "Session": {IDLE: "handling"},
@@ -64,9 +80,8 @@ DERIVED = {
     "Hub": {IDLE: "deferring joins_under_way _parked _holds"},
     "Monitor": {WIRING: "_verbose", "the console's next question opens the tap again": "_tap observed"},
     "Channel": {WIRING: "kind _rule _rules", IDLE: "joining"},
-    "_Group": {IDLE: "pending skips"},
+    "_Group": {IDLE: "pending"},
     # One node.
-    "SlidingWindows": {WIRING: "_max_keys"},
     "History": {
         WIRING: "_disk _reopen_at _sources",
         IDLE: "_working _reopening _suspended _writer _reader queue_budget",
@@ -84,16 +99,22 @@ DERIVED = {
     "ChannelIndex": {"read from the file": "generation _start"},
     # A cluster.
     "RedisBroker": {
-        IDLE: "_joining _reads _responder",
+        IDLE: "_joining _reads",
         "its counts are in Redis, and those of an outage end with the outage": "limiter",
     },
     "Registration": {
-        WIRING: "wire _db",
+        WIRING: "wire lanes _db",
+        IDLE: "budget postponed",
         "an upgrade needs Redis, and so nothing is unreported": "unreported",
     },
     "ConnectionQuotas": {IDLE: "_reserved _changed"},
+    "Responder": {IDLE: "_tasks"},
+    "MemberLoader": {IDLE: "loading"},
     "Upkeep": {FRESH: "_round _reported"},
-    "Replica": {"only while it catches up after an outage, when no upgrade can begin": "filling"},
+    "Replica": {
+        "only while it catches up after an outage, when no upgrade can begin": "filling",
+        IDLE: "_dropped",
+    },
     "Membership": {
         WIRING: "_dialer",
         FRESH: "_running _chores _tried _others",
@@ -112,7 +133,10 @@ DERIVED = {
         "an endpoint that is down gets a few attempts more": "failures next_probe_at",
     },
     "Journal": {WIRING: "_disk", IDLE: "_saving _saving_since _writer _held"},
-    "DeliveryLog": {FRESH: "_captured"},
+    "DeliveryLog": {
+        FRESH: "_captured",
+        "tests/webhooks/test_continuity.py carries them": "_lost _lost_bytes",
+    },
     "Absences": {"only after a crash; tests/webhooks/test_continuity.py carries them": "_missing _awaited"},
 }
 PLAIN = str | bytes | bytearray | int | float | tuple | list | frozenset | array | Raw | Struct | None
@@ -138,7 +162,9 @@ class Comparison:
     def compare(self, old, new, path):
         if isroutine(old) or isinstance(old, partial | Path | KeysView):
             return
-        if is_ours(old):
+        if isinstance(old, Share) and old.name == "anonymous":
+            self._expect(new.name == old.name, path)
+        elif is_ours(old):
             self._compare_objects(old, new, path)
         elif isinstance(old, dict):
             old, new = ({self._key(key, value): value for key, value in each.items()} for each in (old, new))
@@ -147,6 +173,8 @@ class Comparison:
                 self.compare(old[key], new[key], f"{path}[{key!r}]")
         elif isinstance(old, set):
             self._expect(set(map(self._key, old)) == set(map(self._key, new)), path)
+        elif isinstance(old, deque) and path.endswith(".head"):  # Its pieces are joined.
+            self._expect(b"".join(old) == b"".join(new), path)
         elif isinstance(old, deque):
             self._expect([(type(each), each) for each in old] == [(type(each), each) for each in new], path)
         elif isinstance(old, tuple | list) and any(map(is_ours, old)):
@@ -176,7 +204,13 @@ class Comparison:
     @staticmethod
     def _key(key, value=None):
         """Streams and links are known by their ids: their objects and descriptors differ."""
-        return value.id if hasattr(value, "fd") else getattr(key, "id", key)
+        return (
+            value.id
+            if hasattr(value, "fd")
+            else key.name
+            if isinstance(key, Share)
+            else getattr(key, "id", key)
+        )
 
 
 @asynccontextmanager
@@ -205,9 +239,9 @@ async def test_every_attribute_is_carried_or_marked_as_derived(tmp_path_factory)
         for settings in ({}, {"redis": redis.url}):
             async with upgraded(tmp_path_factory.mktemp("data"), **settings) as nodes:
                 comparison.compare(*nodes, "node")
-    assert comparison.faults == []
+    assert not comparison.faults, "\n".join(comparison.faults)
     unproven = [name for name, had_value in comparison.carried.items() if not had_value]
-    assert unproven == [], "these are equal only because the scene leaves them empty"
+    assert not unproven, f"equal only because the scene leaves them empty: {unproven}"
     listed = {
         (kind, name) for kind, reasons in DERIVED.items() for name in " ".join(reasons.values()).split()
     }

@@ -46,6 +46,7 @@ def publish_request(channel, data, headers="", app=APP):
 @asynccontextmanager
 async def node_in(folder, **settings):
     """Not yet open. At its end it closes its descriptors and tells no peer, as if it had handed over."""
+    (folder / "run").mkdir(exist_ok=True)
     node = Node(Settings.model_validate({"data_dir": folder, "apps": [APP]} | settings), 0, ())
     try:
         yield node

@@ -18,7 +18,7 @@ class OutboxRecord(Struct, gc=False):
     progress_at: float
 
 
-class StreamRecord(Struct, gc=False, tag="closing"):
+class StreamRecord(Struct, gc=False, kw_only=True, tag="closing"):
     """On its own, a stream that only has to close. Each handler's record extends it."""
 
     id: int
@@ -28,6 +28,7 @@ class StreamRecord(Struct, gc=False, tag="closing"):
     reading: bool
     closing: bool
     due: int
+    owner: str = ""  # The tenant whose part of the descriptors covers it, if any.
 
 
 class HttpRecord(StreamRecord, tag="visitor"):

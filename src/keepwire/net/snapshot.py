@@ -49,6 +49,7 @@ class StreamCapture:
             "reading": stream.reading,
             "closing": stream.closing,
             "due": stream.due,
+            "owner": "" if stream in self._table.spare else stream.owner.name,
         }
 
     def take_descriptors(self) -> dict[int, int]:
@@ -88,6 +89,8 @@ class StreamRestore:
         fd = earlier.detach() if earlier else self._descriptors.pop(record.id)
         stream = self._streams[record.id] = Stream(self._table, record.id, fd, record.address)
         Handler(stream)
+        if record.owner:
+            stream.set_owner(self._table.scheduler.share_of(record.owner), regardless=True)
         if record.closing:
             stream.closing, stream.direct = True, -1
         stream.set_reading(record.reading)

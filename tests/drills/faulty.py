@@ -4,7 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import contextmanager, suppress
 
 from aiohttp import web
@@ -75,6 +75,35 @@ class ClosesOnRestart(Faulty):
             self.signal.unlink()
             everyone = [socket for sockets in self.channels.values() for socket in sockets]
             await asyncio.gather(*(socket.close(code=4200) for socket in everyone))
+
+
+class SharesItsConnections(Faulty):
+    """Has room for 25 sockets of all apps together, and closes the oldest to admit one more."""
+
+    def __init__(self):
+        super().__init__()
+        self.sockets = []
+
+    async def admit(self, socket):
+        self.sockets.append(socket)
+        if len(self.sockets) > 25:
+            await self.sockets.pop(0).close(code=4100)
+        return True
+
+
+class SharesItsKeys(Faulty):
+    """Remembers the last `room` idempotency keys of all apps together."""
+
+    def __init__(self, room):
+        super().__init__()
+        self.keys = deque(maxlen=room)
+
+    async def _publish(self, request):
+        if key := request.headers.get("Idempotency-Key"):
+            if key in self.keys:
+                return web.json_response({})
+            self.keys.append(key)
+        return await super()._publish(request)
 
 
 class Leaks(Faulty):

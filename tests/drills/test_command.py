@@ -66,6 +66,14 @@ def test_a_soak_that_is_stopped_gives_its_verdict_and_leaves_nothing_behind(tmp_
         (["refusals", "HOST", "--token", "a b"], "--token: expected ASCII without spaces"),
         (["stats", "HOST", *APP, "--stats-url", "stats"], "--stats-url: expected a URL"),
         (["soak", "HOST", *APP, "--pid", "99999999"], "there is no process 99999999"),
+        (["neighbours", "HOST", *APP], "neighbours needs --noisy-app-id"),
+        (
+            ["neighbours", "HOST", *APP, *(each.replace("--", "--noisy-") for each in APP)],
+            "two different apps",
+        ),
+        (["neighbours", "--noisy-app-id", "2"], "give its --host too"),
+        (["neighbours", "--only", "noise"], "--only: expected one of subscribe-flood, "),
+        (["soak", "--only", "descriptors"], "are for the neighbours drill"),
         (["cardinality"], "needs victoria-metrics on PATH"),
     ],
 )

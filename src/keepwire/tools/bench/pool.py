@@ -36,7 +36,7 @@ class LoadPool:
         for _ in range(processes):
             ours, theirs = context.Pipe()
             process = context.Process(target=_work, args=(theirs, target, options), daemon=True)
-            _start_without_sigint(process)
+            start_without_sigint(process)
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
@@ -81,7 +81,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
     return result
 
 
-def _start_without_sigint(process: BaseProcess) -> None:
+def start_without_sigint(process: BaseProcess) -> None:
     """Starts it with SIGINT blocked, so that the parent alone handles Ctrl-C and reports partial results."""
     resource_tracker.ensure_running()  # Start it first: starting it unblocks SIGINT.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})

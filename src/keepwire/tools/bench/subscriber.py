@@ -69,7 +69,7 @@ class Subscriber(asyncio.Protocol):
         self._gaps: set[int] = set()
         self._last_event_at = float("inf")
         self._upgraded = False
-        self._unread = self._fragments = b""
+        self._unread = self._fragments = self._second_part = b""
         self._error: tuple[str, str] | None = None
         self._pinger: asyncio.TimerHandle | None = None
 
@@ -78,8 +78,19 @@ class Subscriber(asyncio.Protocol):
         del head[len(head) - size :]
         head[1] |= 0x80
         masked = int.from_bytes(payload) ^ int.from_bytes((mask * (size // 4 + 1))[:size])
+        self._write(self._second_part + head + mask + masked.to_bytes(size))
+
+    async def send_in_two_parts(self, frame: bytes, pause: float) -> None:
+        """Sends the last byte of a masked frame `pause` seconds late, or sooner if another frame follows."""
+        self._write(frame[:-1])
+        self._second_part = frame[-1:]
+        await asyncio.sleep(pause)
+        self._write(self._second_part)
+
+    def _write(self, data: bytes) -> None:
+        self._second_part = b""
         if not self.transport.is_closing():
-            self.transport.write(head + mask + masked.to_bytes(size))
+            self.transport.write(data)
 
     def close(self) -> None:
         """Leaves without counting a failure."""

@@ -1,11 +1,13 @@
 """What a drill is, and what it is given."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from keepwire.limits.rate import Rate
 from keepwire.tools.bench.drills.verdict import Verdict
+from keepwire.tools.bench.drills.webhook_sink import WebhookSink
 from keepwire.tools.bench.target import Target
 
 
@@ -26,7 +28,10 @@ class Setup:
     token: str | None = field(default=None, repr=False)
     read_token: str | None = field(default=None, repr=False)
     refused_token: str | None = field(default=None, repr=False)
-    # These two are set only when the drill started the server.
+    noisy: Target | None = None  # A second app on the same server.
+    only: tuple[str, ...] = ()  # The rows to run. Empty means all.
+    # These are set only when the drill started the server.
+    webhook_sink: WebhookSink | None = None
     realtime: Target | None = None  # The public port beside the intake.
     stop_backends: Callable[[], Awaitable[str]] | None = None  # Returns a write token not used so far.
 
@@ -47,3 +52,5 @@ class Drill:
     app: Mapping[str, Any] = field(
         default_factory=dict
     )  # The app's settings, if the drill starts the server.
+    # Starts the server, for a drill that needs more than one app. It is given fields of the Setup.
+    start: Callable[[Mapping[str, Any]], AbstractAsyncContextManager[Setup]] | None = None

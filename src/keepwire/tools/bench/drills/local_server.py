@@ -48,10 +48,10 @@ async def _realtime(
         own["rate"] = given.get("rate", Rate(100, 1))
         app["publish_rate"] = str(own["rate"])
     admin_token = secrets.token_hex()
-    async with _keepwire(folder, {"apps": [app], "admin_token": admin_token}) as status:
+    async with running_keepwire(folder, {"apps": [app], "admin_token": admin_token}) as status:
         if "rate" not in drill.needs:  # Given a token, the limiter drill would test the intake instead.
             own |= {"stats_url": f"http://{status['addresses']['console'][0]}/stats", "token": admin_token}
-        yield Setup(_target(status, "public", app), pid=status["pid"], **{**own, **given})
+        yield Setup(target_of(status, "public", app), pid=status["pid"], **{**own, **given})
 
 
 @asynccontextmanager
@@ -76,20 +76,20 @@ async def _telemetry(
             backend.wait()
             return spare_token
 
-        async with _keepwire(folder, settings) as status:
+        async with running_keepwire(folder, settings) as status:
             yield Setup(
-                _target(status, "intake", app),
+                target_of(status, "intake", app),
                 pid=backend.pid if drill.subject == "backend" else status["pid"],
                 token=token,
                 read_token=read_token,
                 refused_token=refused_token,
-                realtime=_target(status, "public", app),
+                realtime=target_of(status, "public", app),
                 stop_backends=stop_backends,
                 **given,
             )
 
 
-def _target(status: dict[str, Any], listener: str, app: dict[str, Any]) -> Target:
+def target_of(status: dict[str, Any], listener: str, app: dict[str, Any]) -> Target:
     return Target.parse(status["addresses"][listener][0], app["id"], app["key"], app["secret"])
 
 
@@ -132,7 +132,7 @@ async def _sink() -> AsyncIterator[web.ServerRunner]:
 
 
 @asynccontextmanager
-async def _keepwire(folder: Path, settings: Mapping[str, Any]) -> AsyncIterator[dict[str, Any]]:
+async def running_keepwire(folder: Path, settings: Mapping[str, Any]) -> AsyncIterator[dict[str, Any]]:
     config = folder / "keepwire.toml"
     values = {**SETTINGS, "data_dir": "data", **settings}
     config.write_text("".join(f"{name} = {_toml(value)}\n" for name, value in values.items()))

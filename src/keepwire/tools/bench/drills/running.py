@@ -23,7 +23,7 @@ async def perform(drill: Drill, target: Target | None, given: Mapping[str, Any],
     if target:
         await drill.run(Setup(target, **given), verdict)
         return
-    async with start_for(drill, given) as setup:
+    async with drill.start(given) if drill.start else start_for(drill, given) as setup:
         verdict.note(f"Started a server of its own on {setup.target.authority}")
         await drill.run(setup, verdict)
 

@@ -57,7 +57,11 @@ DERIVED = {
         FRESH: "now _floor _numbers _step_began",
         "their times are only counters, of no tenant": "own addresses",
     },
-    "Share": {IDLE: "ready interrupted callbacks steps fanout _probed_at", FRESH: "clock"},
+    "Share": {
+        IDLE: "ready interrupted callbacks steps fanout _probed_at",
+        FRESH: "clock",
+        "carried, and the new worker has added to them since": "seconds waited",
+    },
     "Turns": {IDLE: "_listings"},
     "JoinPacer": {"its joins wait among their sessions' messages, and ask again": "_queues"},
     "Reactor": {WIRING: "acceptors", FRESH: "_timers_from _sweep_at _ticking"},

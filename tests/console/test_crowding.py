@@ -82,6 +82,11 @@ async def test_a_large_head_is_told_why_and_ordinary_ones_do_not_add_up(send):
     assert (await socket.response()).status == 431
 
 
+async def test_a_malformed_request_is_counted_and_not_logged(console, send, caplog):
+    assert (await (await send(b"\0\r\n\r\n")).response()).status == 400
+    assert console.services.refusals == {"bad_http": 1} and not caplog.records
+
+
 async def test_a_strangers_large_body_is_refused_before_it_is_sent(send):
     socket = await send(b"POST /api/v1/apps HTTP/1.1\r\nContent-Length: 1000000\r\n\r\n")
     assert (await socket.response()).status == 401

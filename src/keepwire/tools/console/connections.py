@@ -52,7 +52,7 @@ class Connection(HttpToolsProtocol):
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._head_size: int | None = 0  # None within a body.
         self._is_half_sent = False
-        self._unsent = 0  # When the wait began.
+        self._unsent = 0  # Bytes that the client had yet to read when the wait began.
 
     def drop(self, cause: str | None) -> None:
         if cause:
@@ -86,6 +86,10 @@ class Connection(HttpToolsProtocol):
                 self.drop("head_too_large")
             elif len(self._unanswered) > MAX_PIPELINED:
                 self.drop("pipelining")
+
+    def send_400_response(self, msg: str) -> None:
+        self._pool.refusals["bad_http"] += 1
+        super().send_400_response(msg)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

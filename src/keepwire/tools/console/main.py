@@ -28,7 +28,7 @@ NICENESS = 5  # Beside a saturated worker it gets a quarter of the core, enough 
 SYNC_INTERVAL = 0.2
 _LAST_REQUESTS_SECONDS = 0.5
 _THREADS = 32  # Well over what strangers and any one tenant may occupy, however few cores there are.
-# Others would import these at first use, and by then a deploy may have deleted this release's folder.
+# Libraries import these at first use, and by then a deploy may have deleted this release's folder.
 _IMPORTED_EARLY = ("argon2", "pydantic.dataclasses")
 _M_MMAP_THRESHOLD = -3
 
@@ -55,6 +55,7 @@ def configure(services: Services) -> uvicorn.Config:
         ws="none",
         lifespan="off",
         log_config=None,
+        log_level="error",  # It warns of each malformed request, so anyone could fill the log.
         access_log=False,
         server_header=False,
         forwarded_allow_ips=list(services.settings.trusted_proxies),
@@ -73,7 +74,7 @@ def main() -> None:
     for module in _IMPORTED_EARLY:
         import_module(module)
     gc.freeze()
-    # Only now, so that a busy worker cannot slow an upgrade. Threads inherit it when they start.
+    # Lowered only after loading, or a busy worker would slow an upgrade. Later threads inherit it.
     os.nice(NICENESS)
     uvloop.run(_serve(child, services, _Server(config)))
     log.flush()
@@ -86,7 +87,7 @@ async def _serve(child: Child, services: Services, server: uvicorn.Server) -> No
     )
     syncing.start()
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    await run_in_threadpool(int)  # Its first use imports, too.
+    await run_in_threadpool(int)  # The first call imports anyio's back end: see _IMPORTED_EARLY.
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.serve(listeners))
         recording = tasks.create_task(services.recorder.run())

@@ -18,7 +18,7 @@ LOGIN_SECONDS = 30 * 86400
 LINK_SECONDS = 3600
 MOST_OF_A_KIND = 100  # For each account, and for the operator.
 _MAX_CLOCK_SKEW = 86400
-_FIRST_LINK = "first"  # This row stays for ever, to say that the first start is over.
+_FIRST_LINK = "first"  # This row is never deleted, so that only the first start prints a link.
 
 
 class Credential(NamedTuple):

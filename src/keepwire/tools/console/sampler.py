@@ -24,7 +24,7 @@ class Sample:
     workers: dict[str, Json]
     keeper: Json
     memory: Memory | None
-    distinct: dict[str, Json] = field(default_factory=dict)  # By app: what must not be added up.
+    distinct: dict[str, Json] = field(default_factory=dict)  # By app: counts from Redis that replace sums.
 
     @cached_property
     def error(self) -> str | None:
@@ -39,8 +39,8 @@ class Sample:
             for app in answer.get("apps", ()):
                 parts.setdefault(app_identity(app), []).append(app)
         apps = {name: found[0] if len(found) == 1 else add_up(found) for name, found in parts.items()}
-        for name, true in self.distinct.items():
-            apps[name] = apps[name] | true | {"occupancy": apps[name]["occupancy"] | true["occupancy"]}
+        for name, exact in self.distinct.items():
+            apps[name] = apps[name] | exact | {"occupancy": apps[name]["occupancy"] | exact["occupancy"]}
         return apps
 
     @cached_property
@@ -61,7 +61,7 @@ def app_identity(figures: Json) -> str:
 
 
 def add_up(entries: Iterable[Json]) -> Json:
-    """Sums numbers, at any depth. Of other values the first stands."""
+    """Sums numbers, at any depth. For a value that is not a number, keeps the first."""
     total: Json = {}
     for entry in entries:
         _add(total, entry)

@@ -24,7 +24,7 @@ class Services:
         self.authenticator = Authenticator(self.registry, self.credentials)
         self.workers = Workers(settings.data_dir / "run", settings.workers)
         self.sampler = self.machine_sampler = Sampler(self.workers)
-        if settings.redis:  # Only /metrics stays with this machine: Prometheus scrapes each, and adds up.
+        if settings.redis:  # /metrics alone covers only this machine, since Prometheus scrapes every one.
             self.workers = ClusterWorkers(settings)
             self.sampler = Sampler(self.workers)
         self.charts = Charts(settings.data_dir)

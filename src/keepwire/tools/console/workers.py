@@ -74,8 +74,8 @@ class ClusterWorkers(Workers):
         self._inquirer = Inquirer(settings.redis or "")
 
     async def names(self) -> list[str]:
-        posts = answered(await self._ask_redis("posts", self._inquirer.nodes))["posts"]
-        return sorted({*posts, *self._paths})
+        nodes = answered(await self._ask_redis("nodes", self._inquirer.nodes))["nodes"]
+        return sorted({*nodes, *self._paths})
 
     async def ask(self, name: str, request: Json, *, repeatable: bool = True) -> Json:
         if name in self._paths:

@@ -10,7 +10,7 @@ from keepwire.tools.doctor.services import check_services
 
 
 def examine(settings: Settings, root: Path = Path("/")) -> list[Finding]:
-    """Limits are the running server's own, since a login shell's are seldom the same."""
+    """Checks the running server's resource limits, since this shell's are seldom the same."""
     server = Server(settings)
     return [
         *server.check_health(),

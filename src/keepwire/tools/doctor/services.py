@@ -26,7 +26,7 @@ _BACKENDS = ("metrics", "logs", "traces", "metrics_read", "logs_read", "traces_r
 
 
 class _NoAnswer(Exception):
-    """Says why, and never repeats a URL: it may hold a password."""
+    """Its message gives the cause without the URL, which may hold a password."""
 
 
 async def check_services(settings: Settings) -> list[Finding]:
@@ -45,7 +45,7 @@ async def check_services(settings: Settings) -> list[Finding]:
 
 
 async def _check(subject: str, setting: str, ask: Callable[[], Awaitable[float | None]]) -> list[Finding]:
-    """`ask` returns the other side's time, if it tells it."""
+    """`ask` returns the service's own time, or None if the service does not report it."""
     before = time.time()
     try:
         their_time = await asyncio.wait_for(ask(), _TIMEOUT)
@@ -77,7 +77,7 @@ async def _ask_redis(url: str) -> float:
 
 
 def _ask_postgres(url: str) -> float:
-    """Not through the Store, which would migrate the schema under a running server."""
+    """Connects directly, because `Store` would migrate the schema under a running server."""
     try:
         engine = postgres_engine(url)
         try:

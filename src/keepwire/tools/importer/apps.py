@@ -32,7 +32,7 @@ class Context:
 
     sockudo: bool
     auth_deadline: float
-    sizes: dict[str, float] = field(default_factory=dict)  # For those that the app leaves out.
+    sizes: dict[str, float] = field(default_factory=dict)  # Size limits, where the app sets none.
     cache_ttl: float | None = None
     batch_webhooks: bool = False
 

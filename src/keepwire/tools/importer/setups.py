@@ -46,7 +46,8 @@ _REASONS = {
 def translate(sources: Sources) -> Findings:
     findings, options = Findings(), sources.options
     names = options.names()
-    prefix = "" if any(name.startswith("DEFAULT_APP_") for name in names) else "SOKETI_"  # Bare before 1.0.
+    # Before Soketi 1.0, its variables had no prefix.
+    prefix = "" if any(name.startswith("DEFAULT_APP_") for name in names) else "SOKETI_"
     is_soketi = not prefix or any(re.match(r"SOKETI_|appManager\.", name) for name in names)
     is_sockudo = any(re.match(r"SOCKUDO_|app_manager\.", name) for name in names) or (
         not is_soketi and "APP_MANAGER_DRIVER" in names
@@ -101,7 +102,7 @@ def _soketi(options: Options, prefix: str, findings: Findings) -> apps.Context:
             index, _, name = path.partition(".")
             if not index.isdecimal() or not isinstance(record := records.setdefault(int(index), {}), dict):
                 raise Unreadable("appManager.array.apps: expected a list of apps")
-            # Two names of one rate would both be present, and the variable's must win.
+            # A rate has two spellings. With only one, a variable replaces the file's value.
             name = re.sub(r"_per_sec$", "_per_second", name).replace("_req_", "_requests_")
             record[name] = value
         for record in records.values():
@@ -227,7 +228,7 @@ def _private_webhooks(findings: Findings) -> None:
             try:
                 host = urlsplit(hook["url"]).hostname or ""
             except ValueError:
-                continue  # Storing the app reports it.
+                continue  # A bad URL is reported when the app is stored.
             try:
                 private = not ipaddress.ip_address(host).is_global
             except ValueError:

@@ -23,7 +23,7 @@ CountRows = list[tuple[str, str, int]]
 class _SavedApp(msgspec.Struct):
     series: SavedSeries
     churn: Churn
-    untold: CountRows  # Counted since the two processes last agreed. Only in a last save.
+    untold: CountRows  # Counts that the other process lacks. Empty except in the save at exit.
 
 
 class _Saved(msgspec.Struct):
@@ -93,4 +93,4 @@ class Archive:
         else:
             ledger.counts.update(as_counts(app.untold))
         await ledger.series.merge(app.series)
-        ledger.use_rules(())  # So that the gate applies the app's rules to what came in.
+        ledger.use_rules(())  # Makes the gate apply the app's drop rules to the merged series.

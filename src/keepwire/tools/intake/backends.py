@@ -107,13 +107,13 @@ def unavailable(signal: Signal, why: str) -> Refused:
 
 
 async def failure(answer: aiohttp.ClientResponse, signal: Signal, cause: str) -> Refused:
-    """`cause` is for a fault in what the client sent. A back end's own words name addresses, so they go."""
+    """`cause` applies if the client was at fault. Addresses are removed from the back end's message."""
     text = (await answer.content.read(16 * 1024)).decode(errors="replace")
     if found := re.search(r'"error":"((?:[^"\\]|\\.)*)', text):
         text = re.sub(r'\\(["\\])', r"\1", found[1])
     text = " ".join(_PRIVATE.sub("", text).split())
     if answer.status not in _ABOUT_THE_CONTENT or _WRONG_ADDRESS.match(text):
         return unavailable(signal, f"it answered {answer.status}")
-    if cause == "bad_query" and _NO_MEMORY.search(text):  # Alone, the same query may well succeed.
+    if cause == "bad_query" and _NO_MEMORY.search(text):  # Other queries may hold the memory.
         return Refused("too_many_queries", "the store has no memory to spare; try again, or ask for less")
     return Refused(cause, f"the store for {signal} says: {text[:500]}")

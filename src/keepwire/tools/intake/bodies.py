@@ -69,7 +69,7 @@ def check_length(length: int, limit: int) -> None:
 
 
 async def discard(request: web.BaseRequest, limit: int) -> None:
-    """An agent that is cut off while it sends sees a network error, which it retries, not our answer."""
+    """Reads a refused body to its end. An agent that is cut off sees no answer, and retries."""
     content = request.content
     if (request.content_length or 0) > limit or (_waits_for_leave(request) and not content.total_bytes):
         return

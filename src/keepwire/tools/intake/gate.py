@@ -34,7 +34,7 @@ _BETWEEN_PAUSES = 500
 
 
 class Gate:
-    """Checks one request, part by part. Its maker holds the ledger's `decoding` lock."""
+    """Checks one request, part by part. The caller holds the ledger's `decoding` lock."""
 
     def __init__(self, settings: Intake, policy: AppPolicy, ledger: Ledger, shared: "Shared | None") -> None:
         self.left_out: Counter[str] = Counter()  # Series, by cause.
@@ -103,7 +103,7 @@ class Gate:
         return causes
 
     def _inspect(self, label_set: bytes) -> tuple[str | None, str]:
-        """Why the series can never pass, or else its metric."""
+        """Returns the cause for which the series can never pass, or else its metric's name."""
         pairs = remote_write.labels_of(label_set, self._settings.max_labels + 1)
         labels = dict(pairs)
         name = labels.get(remote_write.NAME, b"")

@@ -71,7 +71,7 @@ class Ledger:
         self.held_bytes = 0
         self.queries = 0
         self.query_ended = asyncio.Condition()
-        self.refusal_bucket = 0.0  # The state of the bucket that paces refusals.
+        self.refusal_bucket = 0.0  # For the token bucket that delays a storm of refusals.
         self._taken = 0
         self._marks = deque([(time.monotonic() - 1, 0)], maxlen=60)
 

@@ -34,11 +34,10 @@ async def _serve(child: Child) -> None:
     service = Service(settings, settings.intake, shared)
     gc.freeze()
     _reuse_freed_memory()
-    sys.setswitchinterval(0.001)  # Beside a thread that decodes, the loop waits this long at each call.
+    sys.setswitchinterval(0.001)  # The loop waits this long for the GIL while a thread decodes.
     await service.start(child.listeners["intake"])
-    os.nice(
-        NICENESS
-    )  # On a shared core, broadcasts come first. Only now, so that they cannot slow an upgrade.
+    # On a shared core, broadcasts come first. Lowered only after starting, or they would slow an upgrade.
+    os.nice(NICENESS)
     await child.serve()
     await service.stop()
 

@@ -63,7 +63,7 @@ def label_sets(request: bytes, room: int, max_series: int) -> tuple[bytes, Seque
         raise too_many(max_series)
     message.DiscardUnknownFields()
     together = message.SerializeToString()
-    return together, _parse("Opaque", together).timeseries  # Not a list, whose copies would cost fresh pages.
+    return together, _parse("Opaque", together).timeseries  # A list would copy every series.
 
 
 def labels_of(label_set: bytes, at_most: int) -> list[tuple[bytes, bytes]]:

@@ -139,7 +139,7 @@ class Service:
                     async with ledger.decoding:
                         await Gate(self._intake, policy, ledger, self._shared).catch_up()
                 if command == "preview":
-                    async with self._previewing:  # Or tenants could fill the threads that decode.
+                    async with self._previewing:  # One at a time, to leave threads for decoding.
                         return await reports.preview(ledger, request["rule"])
                 return reports.detail(policy, ledger)
         return {"error": "unknown command; expected stats, app or preview"}
@@ -147,9 +147,8 @@ class Service:
     def _stats(self) -> Json:
         policies, shared = self._access.directory.by_identity, self._shared
         for _, ledger in self._ledgers:
-            if (
-                time.monotonic() > ledger.shared_at + PERIOD
-            ):  # Its agents have gone quiet, or to another node.
+            # The cluster's counts go stale once an app's agents stop, or move to another node.
+            if time.monotonic() > ledger.shared_at + PERIOD:
                 ledger.shared = None
         return {
             "connections": len(self._connections),

@@ -22,7 +22,7 @@ _WINDOW = re.compile(r"\[([^\]:]*+)(:?)")
 
 def bounded(route: Read, given: list[tuple[str, str]], longest: float) -> list[tuple[str, str]]:
     """The parameters, with a start and an end where the route takes them."""
-    single = dict(reversed(given))  # As in Go, the first of several counts.
+    single = dict(reversed(given))  # Of a repeated parameter, the back end reads the first.
     times = {
         name: _parse_time(name, single[name], route) for name in ("start", "end", "time") if name in single
     }

@@ -1,4 +1,4 @@
-"""A write, from its body to the back end's answer. Nothing is queued: what fails, the agent still has."""
+"""A write, from its body to the back end's answer. Nothing is queued: the agent retries what fails."""
 
 import asyncio
 import gzip
@@ -134,7 +134,7 @@ class Writer:
             if passed := await gate.filter(part):
                 samples += remote_write.count_samples(passed)
                 bodies.append(body if passed is data and encoding == "snappy" else compression.snappy(passed))
-                if sum(map(len, bodies)) > limit:  # They wait for the back end in memory that all apps share.
+                if sum(map(len, bodies)) > limit:  # These are held in memory that all apps share.
                     raise remote_write.too_large(limit)
         return _Batch(bodies, _REMOTE_WRITE_HEADERS, samples, gate.left_out)
 
@@ -156,7 +156,7 @@ class Writer:
         else:
             good, bad = lines.json_lines(data, limit)
             headers, count, data = {"Content-Type": "application/stream+json"}, len(good), b"\n".join(good)
-        if len(data) > max(2 * len(body), 1024 * 1024):  # It may wait long, and should take little memory.
+        if len(data) > max(2 * len(body), 1024 * 1024):  # Saves memory while the back end is slow.
             headers["Content-Encoding"], data = "gzip", gzip.compress(data, 1)
         return _Batch([data] if count else [], headers, count, +Counter(bad_line=bad))
 

@@ -38,7 +38,8 @@ DERIVED = {
     "Admin": {WIRING: "_name"},
     "Directory": {WIRING: "_settings"},
     "AppPolicy": {
-        WIRING: "settings stored blocks history_size rules history_rules _other_channels rates has_rates _matcher",
+        WIRING: "settings stored blocks history_size rules history_rules _other_channels rates has_rates "
+        "_matcher",
         "taken by the meter as it is captured": "messages",
         "comes with the next exchange of counts, before any handshake is admitted": "elsewhere",
     },

@@ -121,7 +121,7 @@ async def test_a_watcher_hears_each_change_once_whatever_waited_for_redis(cluste
     for client in (watcher, late) if waiting == "a sign-in" else (watcher,):
         await client.send("pusher:subscribe", {"channel": f"end-{name}"})
         heard = [await client.next()]
-        while heard[-1].channel != f"end-{name}":
+        while heard[-1].get("channel") != f"end-{name}":
             heard.append(await client.next())
         assert statuses(heard) == [f"{comer} online", f"{goer} offline"]
 

@@ -73,5 +73,6 @@ async def test_a_full_worker_leaves_connections_to_the_others_until_all_are_full
             socket = await open_socket(node)
             await socket.write(handshake(node.app))
             statuses.append((await socket.response()).status)
-        assert sockets(node) == [52, 52]  # The rest of the limit is kept back.
-        assert statuses == [101] * 104 + [503]
+        # Each worker has room for 52, of which one tenant gets 50. The refused socket is still open.
+        assert sorted(sockets(node)) == [50, 51]
+        assert statuses == [101] * 100 + [503]

@@ -91,7 +91,7 @@ async def test_events_that_passed_while_history_was_off_are_not_called_recovered
     async def with_rules(rules):
         node = await start({"channels": rules})
         position = node.broker.store.recoverable(node.policy, "kept").position
-        await eventually(lambda: node.broker.store.index.apps["1"].rules == node.policy.history_rules)
+        await eventually(lambda: node.broker.store.index.apps["1"].saved_rules == node.policy.history_rules)
         return node, position
 
     _, position = await with_rules(KEPT)

@@ -179,21 +179,28 @@ class TestClientAddress:
         assert not await admitted("other nonsense")
 
 
-async def test_unfinished_bodies_share_a_budget(tuned, open_socket, connect):
+async def test_the_tenant_with_most_unfinished_bodies_gives_way(tuned, open_socket, connect):
     server, client, hogs = tuned, await connect(tuned), []
+    modest, request = await open_socket(server), server.api(MODEST).publish_wire("a", data="\0" * 90_000)
+    await modest.write(request[:-1])
     for _ in range(8):
-        hog = await open_socket(server)
-        await hog.write(server.api().wire("POST", "events", b"x" * 600_000)[:10_000])
-        hogs.append(hog)
-    assert {(await hog.response()).status for hog in hogs[3:]} == {503}
-    await server.api().publish("a")
-    hogs[0].abort()
-
-    async def has_room():
-        return (await server.api().try_publish("a", data="\0" * 90_000)).status == 200
-
-    await eventually(has_room)
+        hogs.append(await open_socket(server))
+        await hogs[-1].write(server.api().wire("POST", "events", b"x" * 600_000)[:-1])
+    await eventually(lambda: server.worker_stats()["budgets"]["requests"]["used"] > 1_500_000)
+    await eventually(lambda: server.worker_stats()["apps"][0]["refusals"].get("inbox_budget") == 6)
+    await modest.write(request[-1:])
+    assert (await modest.response()).status == 200
     assert await client.sync() == []
+
+
+async def test_a_declared_length_takes_nothing_from_the_budget(tuned, open_socket):
+    request = tuned.api().publish_wire("a", data="\0" * 90_000)
+    sockets = [await open_socket(tuned) for _ in range(8)]
+    for each in sockets:
+        await each.write(request[:2000])
+    for each in sockets:
+        await each.write(request[2000:])
+        assert (await each.response()).status == 200
 
 
 async def test_an_app_that_fills_the_cache_evicts_only_its_own_entries(tuned):

@@ -145,6 +145,7 @@ async def test_at_the_descriptor_limit_newcomers_are_refused_and_the_rest_are_se
     server = serve(wrapper=[require("prlimit"), "--nofile=200:200"], console=False)
     client, back_end = await connect(server), closing(await RawSocket.open(server.address))
     await client.subscribe("a")
+    assert (await back_end.pipeline([server.api().publish_wire("b")]))[0].status == 200
     crowd, statuses = [], []
     for _ in range(250):
         crowd.append(closing(await RawSocket.open(server.address)))
@@ -156,7 +157,12 @@ async def test_at_the_descriptor_limit_newcomers_are_refused_and_the_rest_are_se
 
     assert (await back_end.pipeline([server.api().publish_wire("a")]))[0].status == 200
     await client.expect("e")
-    assert server.worker_stats()["counters"]["descriptor_refusals"] == 250 - admitted > 50
+    newcomer = closing(await RawSocket.open(server.address))
+    assert (await newcomer.pipeline([server.api().publish_wire("a")]))[0].status == 200
+    newcomer.abort()
+    stats = server.worker_stats()
+    assert stats["apps"][0]["refusals"]["descriptor_limit"] == 250 - admitted > 50
+    assert stats["counters"]["descriptor_evictions"] > 50
     for each in crowd:
         each.abort()
     await eventually(lambda: server.worker_stats()["sockets"] == 2)

@@ -98,8 +98,8 @@ async def test_an_ordinary_user_with_few_descriptors_can_upgrade_a_nearly_full_s
     server.folder.chmod(0o777)
     with server:
         assert psutil.Process(server.worker_pid).uids().effective != 0
-        async with crowd(server, idle=590):
-            assert (await asyncio.to_thread(server.upgrade))["connections"] > 590
+        async with crowd(server, idle=570):
+            assert (await asyncio.to_thread(server.upgrade))["connections"] > 570
 
 
 async def test_as_pid_1_the_keeper_upgrades_reaps_orphans_and_obeys_term(serve):

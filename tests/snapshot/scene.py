@@ -51,8 +51,9 @@ async def scene(folder, **changes):
     async with node_in(folder, **changes) as node, AsyncExitStack() as stack:
         await node.open()
         await _serve_clients(node, *(Peer(node, stack) for _ in range(5)))
+        Peer(node, stack)  # It has not said whose it is.
         await _use_webhooks(node)
-        node.reactor.streams.backlog.sample(5)
+        list(node.reactor.streams.backlog.sample(6))
         node.scheduler.counters["internal_errors"] += 1
         node.meter.add(node.directory.by_id["1"], "samples", 3)
         if not node.settings.redis:

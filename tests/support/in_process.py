@@ -27,7 +27,9 @@ class InProcessNode(ExitStack):
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="keepwire-")))
             (folder / "run").mkdir()
-            settings = Settings.model_validate(DEFAULTS | {"data_dir": folder} | (config or {}))
+            # A process has one io_uring, which belongs to the first thread that uses it.
+            own = {"data_dir": folder, "send_path": "c"}
+            settings = Settings.model_validate(DEFAULTS | own | (config or {}))
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
             listener.setblocking(False)
             self.address = f"127.0.0.1:{listener.getsockname()[1]}"

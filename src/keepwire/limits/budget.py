@@ -22,6 +22,11 @@ class Budget(Generic[Owner]):
     def over(self) -> bool:
         return self.used > self.limit
 
+    @property
+    def crowded(self) -> bool:
+        """Whether one owner of all that is used would be refused more."""
+        return self.used > self._held_to_free * (self.limit - self.used - 1)
+
     def add(self, owner: Owner, amount: int) -> None:
         """A negative amount gives back."""
         self.used += amount

@@ -36,8 +36,7 @@ class Listener:
     @property
     def full(self) -> bool:
         """For a worker with siblings: whether a new client is better off with one of them."""
-        streams = self._streams
-        return len(streams) >= self.capacity or streams.descriptors.used >= self.capacity * 31 // 33
+        return len(self._streams) >= self.capacity or self._streams.descriptors.crowded
 
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_A_TURN):

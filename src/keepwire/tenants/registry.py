@@ -349,7 +349,7 @@ class Registry:
         """So that a stored entry which takes one of the settings' names later starts with nothing."""
         with self.store.write() as db:
             for catalog in (self._apps, self._accounts):
-                for name in used_names.note_fixed(db, catalog.noun, catalog.fixed):
+                for name in used_names.note_fixed(self.store, db, catalog.noun, catalog.fixed):
                     if not catalog.fixed[name].incarnation:
                         log.warning(
                             "this entry gets what a deleted one left, unless you set its incarnation",

@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, delete, false, func, insert, s
 
 from keepwire.settings.identity import INCARNATIONS, identity_of
 from keepwire.tenants.schema import used_names
+from keepwire.tenants.store import Store
 
 
 class Holder(NamedTuple):
@@ -35,13 +36,15 @@ def retire(db: Connection, kind: str, name: str) -> None:
     _note(db, kind, name, deleted=True)
 
 
-def note_fixed(db: Connection, kind: str, names: Collection[str]) -> list[str]:
+def note_fixed(store: Store, db: Connection, kind: str, names: Collection[str]) -> list[str]:
     """Notes the names in the settings. Returns, once, those that were last a deleted entry's."""
     query = select(used_names.c.name, used_names.c.deleted).filter_by(kind=kind)
     known = {name: deleted for name, deleted in db.execute(query) if name in names}
-    for name in names:
+    for name in sorted(names):  # Another node may be noting them too, and must not deadlock with us.
         if name not in known and name.isprintable():  # No stored entry can have any other.
-            db.execute(insert(used_names).values(kind=kind, name=name, deleted=False))
+            db.execute(
+                store.upsert(used_names).values(kind=kind, name=name, deleted=False).on_conflict_do_nothing()
+            )
     inherited = [name for name, deleted in known.items() if deleted]
     for name in inherited:
         db.execute(update(used_names).filter_by(kind=kind, name=name).values(deleted=False))

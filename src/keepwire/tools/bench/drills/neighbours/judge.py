@@ -119,13 +119,14 @@ async def _measure(quiet: QuietTenant, seconds: float) -> Tally:
 
 
 async def _wait_for_recovery(setup: Setup, quiet: QuietTenant, baseline: Tally) -> None:
-    """Keeps a row from being blamed for what the one before left behind."""
+    """Keeps a row from being blamed for, or refused because of, what the one before left behind."""
     deadline, limit = time.monotonic() + setup.seconds, (baseline.latency.ms(100) or 0) + _IDLE_MS
     while True:
         seen = await _measure(quiet, hold_seconds(setup.load) / 3)
-        if not seen.failures and (seen.latency.ms(100) or 0) <= limit:
+        with closing(NoisyTenant(setup)) as noisy:
+            admitted = await noisy.try_sockets(1)
+        if admitted and not seen.failures and (seen.latency.ms(100) or 0) <= limit:
             return
         if time.monotonic() > deadline:
-            raise NotProduced(
-                f"the server had not recovered after {setup.seconds:g} s: {_failures(seen)}{delays(seen)}"
-            )
+            sign = f"{_failures(seen)}{delays(seen)}" if admitted else "it refuses the noisy app's sockets"
+            raise NotProduced(f"the server had not recovered after {setup.seconds:g} s: {sign}")

@@ -9,6 +9,7 @@ from keepwire.hub.channel import Channel, Cursor
 from keepwire.hub.delivery import Delivery
 from keepwire.hub.holds import Holds
 from keepwire.hub.pacing import JoinPacer
+from keepwire.hub.parts import part_at, part_key
 from keepwire.hub.replay import Replay
 from keepwire.hub.state import Apps, AppState, Client
 from keepwire.net.scheduler import Scheduler
@@ -133,8 +134,12 @@ class Hub:
             app.monitor.note("signin", socket_id=client.socket_id, detail=user.id)
         self._register_user(client, user.id, watchlist, done)
 
-    def publish(self, app: AppState, events: Sequence[Event], key: str | None, done: Done[None]) -> None:
-        self.broker.publish(app, events, key, partial(self._published, app, events, done))
+    def publish(
+        self, app: AppState, events: Sequence[Event], key: str | None, done: Done[None], start: int = 0
+    ) -> None:
+        part = part_at(events, start) if len(events) > 1 else events
+        published = partial(self._published, app, events, key, done, start, part)
+        self.broker.publish(app, part, part_key(key, start) if start else key, published)
 
     def relay(self, client: Client, channel: Channel, name: str, data: str) -> None:
         """A client event. The broker keeps the order, so the client need not wait for it."""
@@ -220,20 +225,30 @@ class Hub:
             self._parked[client] = retry
 
     def _published(
-        self, app: AppState, events: Sequence[Event], done: Done[None], accepted: bool | Refusal
+        self,
+        app: AppState,
+        events: Sequence[Event],
+        key: str | None,
+        done: Done[None],
+        start: int,
+        part: Sequence[Event],
+        accepted: bool | Refusal,
     ) -> None:
         monitor = app.monitor
         if accepted is True:
-            monitor.counters.events += len(events)
-            app.policy.count_messages(len(events))
-            for event in events if monitor.observed else ():
+            monitor.counters.events += len(part)
+            app.policy.count_messages(len(part))
+            for event in part if monitor.observed else ():
                 monitor.note("event", channel=event.channel, event=event.name, detail=event.data)
         elif accepted is False:
-            monitor.counters.duplicate_publishes += 1
+            monitor.counters.duplicate_publishes += not start
         else:
-            done(accepted)
+            taken = f"; the first {start} of its {len(events)} events were published" if start else ""
+            done(accepted._replace(message=accepted.message + taken))
             return
-        if app.policy.blocks:
+        if (end := start + len(part)) < len(events):
+            app.share.soon(partial(self.publish, app, events, key, done, end))
+        elif app.policy.blocks:
             self._holds.add(app, [event.channel for event in events], partial(done, None))
         else:
             done(None)

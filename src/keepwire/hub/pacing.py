@@ -6,13 +6,13 @@ last has mostly left. Within a batch, each member gets all the newcomers in one 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
 from keepwire.limits.budget import Budget
 from keepwire.net.scheduler import Scheduler
-from keepwire.net.share import Share
+from keepwire.net.share import STEPS_A_ROUND, Share
 
 _CHEAP = 128 * 1024  # A join that sends less than this never waits.
 _MAX_BATCH = 32 * 1024 * 1024
@@ -62,14 +62,15 @@ class JoinPacer:
             self._check_later(share, queue)
         elif queue.waiting:
             queue.spent, queue.shrank_at = 0, 0.0
-            self._scheduler.in_steps(share, self._call_batch(share, queue))
+            # As callbacks of one round, so that no fan-out comes between them.
+            for _ in range(min(len(queue.waiting), STEPS_A_ROUND)):
+                share.soon(partial(self._call_next, queue))
+            share.soon(partial(self._check_later, share, queue))
         else:
             del self._queues[share]
 
-    def _call_batch(self, share: Share, queue: _Queue) -> Iterator[None]:
-        while queue.waiting and queue.spent < self._batch:
+    def _call_next(self, queue: _Queue) -> None:
+        if queue.waiting and queue.spent < self._batch:
             queue.calling = True
             self._scheduler.guarded(queue.waiting.popleft())
             queue.calling = False
-            yield
-        self._check_later(share, queue)

@@ -13,7 +13,7 @@ from keepwire.net.fanout import Fanout
 from keepwire.net.sending import Send
 
 Step = Callable[[], None]
-_STEPS_A_ROUND = 256  # Of each kind. The more there are, the more frames leave in one write.
+STEPS_A_ROUND = 256  # Of each kind. The more there are, the more frames leave in one write.
 # While this many streams have input that was read and not finished with, no other is read.
 _MAX_INTERRUPTED = 16
 
@@ -68,7 +68,7 @@ class Share:
         while ready or interrupted or callbacks or fanout.busy:
             if interrupted:
                 yield from self._run(interrupted)
-            for _ in range(min(len(ready), _STEPS_A_ROUND)):
+            for _ in range(min(len(ready), STEPS_A_ROUND)):
                 if len(interrupted) >= _MAX_INTERRUPTED:
                     break
                 ready.popleft()()
@@ -80,8 +80,8 @@ class Share:
             if due:
                 yield from self._run(callbacks, due)
 
-    def _run(self, queue: deque[Step], most: int = _STEPS_A_ROUND) -> Iterator[None]:
-        for _ in range(min(len(queue), most, _STEPS_A_ROUND)):
+    def _run(self, queue: deque[Step], most: int = STEPS_A_ROUND) -> Iterator[None]:
+        for _ in range(min(len(queue), most, STEPS_A_ROUND)):
             queue.popleft()()
             yield
             if self.fanout.full:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import sys
 
 import uvloop
 
@@ -41,6 +42,8 @@ async def _work(child: Child) -> None:
 
 
 def main() -> None:
+    # Or a busy loop keeps the disk's thread waiting for the GIL, 5 ms at a time and often for each commit.
+    sys.setswitchinterval(0.0001)
     uvloop.run(_work(Child.from_keeper()))
 
 

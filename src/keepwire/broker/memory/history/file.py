@@ -85,15 +85,6 @@ def append(values: Sequence[Any], db: sqlite3.Connection) -> None:
     db.execute(f"{_INSERT} {','.join([_ROW] * (len(values) // COLUMNS))}", values)
 
 
-def append_each(values: Sequence[Any], db: sqlite3.Connection) -> None:
-    """For megabytes: one statement would copy them all while it held the GIL."""
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        db.executemany(
-            f"{_INSERT} {_ROW}", (values[at : at + COLUMNS] for at in range(0, len(values), COLUMNS))
-        )
-
-
 def read(rows: Sequence[int], db: sqlite3.Connection) -> list[list[Any]]:
     """As one value, because the thread must win back the GIL for every row that SQLite returns."""
     query = """SELECT json_group_array(

@@ -26,7 +26,7 @@ from keepwire.protocol import outbound
 from keepwire.protocol.outbound import Position
 from keepwire.tenants.policy import AppPolicy, Refusal
 
-GROUP_SIZE = 256 * 1024  # A publish is all or nothing, so a larger one is a group of its own.
+GROUP_SIZE = 256 * 1024
 _EVENT_COST = 1024  # As many bytes take as long as an event does.
 _TRIM_EVERY = 16  # Events of a channel.
 _BEHIND = Refusal("history_behind", "the disk is not keeping up with this app's history", 503, 1)
@@ -36,13 +36,7 @@ _size = attrgetter("size")
 class Numbered(Struct, gc=False):
     event: Event
     position: Position
-    size: int
-    encoded: bytes | None  # A large publish is encoded only for the channels that have subscribers.
-
-    @property
-    def payload(self) -> bytes:
-        event = self.event
-        return self.encoded or outbound.event(event.name, event.channel, event.data, *self.position)
+    payload: bytes
 
 
 class _Append(Struct):
@@ -96,7 +90,6 @@ class Writer:
         values: list[Any] = []
         heads: dict[tuple[str, str], int] = {}
         keys: set[bytes] = set()
-        large = appends[0].size > GROUP_SIZE
         for append in appends:
             numbered: list[Numbered] = []
             group.append((append, numbered))
@@ -113,14 +106,13 @@ class Writer:
                 )
                 seq = heads[app.id, name] = heads.get((app.id, name), head) + 1
                 position = Position(f"{index.epoch}{generation}", seq)
-                payload = outbound.event(event.name, name, "" if large else event.data, *position)
-                size = len(payload) + len(event.data.encode()) if large else len(payload)
-                numbered.append(Numbered(event, position, size, None if large else payload))
+                payload = outbound.event(event.name, name, event.data, *position)
+                numbered.append(Numbered(event, position, payload))
                 row += 1
-                values += row, app.id, name, generation, seq, now, size
+                values += row, app.id, name, generation, seq, now, len(payload)
                 values += key, event.sender, event.name, event.data
                 key = None
-        commit = partial(self._commit, values, large, Mark(index.revision, row))
+        commit = partial(self._commit, values, Mark(index.revision, row))
         return Job(commit, partial(self._committed, group, sizes, now))
 
     def _take(self) -> list[_Append]:
@@ -128,9 +120,9 @@ class Writer:
             return self.waiting.take(GROUP_SIZE, lambda append: None if append.app in held else append.size)
         return self.waiting.take(GROUP_SIZE, _size)
 
-    def _commit(self, values: list[Any], large: bool, mark: Mark, db: sqlite3.Connection) -> None:
+    def _commit(self, values: list[Any], mark: Mark, db: sqlite3.Connection) -> None:
         if values:
-            (file.append_each if large else file.append)(values, db)
+            file.append(values, db)
             self._witness.note(mark)
 
     def _committed(self, group: _Group, sizes: dict[str, int], at: float, succeeded: bool, _: None) -> None:
@@ -150,9 +142,8 @@ class Writer:
             for each in numbered:
                 row = index.last_row = index.last_row + 1
                 channel, seq = app.channel(each.event.channel, app.generation), each.position.seq
-                app.append(channel, row, seq, at, each.size)
-                if each.encoded:
-                    newest[row] = Stored(seq, at, each.event.sender, each.encoded)
+                app.append(channel, row, seq, at, len(each.payload))
+                newest[row] = Stored(seq, at, each.event.sender, each.payload)
                 if seq % _TRIM_EVERY == 0:
                     retention.trim(policy, app, channel)
             if append.key and numbered:

@@ -35,6 +35,37 @@ def test_only_the_tenants_that_changed_are_touched(open_registry):
     assert not policy.settings.enabled and loose.key not in directory.by_key
 
 
+def test_a_change_is_taken_in_steps_between_which_every_app_is_found(open_registry):
+    registry = open_registry()
+    registry.create_plan({"name": "p"}, **BY)
+    registry.create_account({"name": "a", "plan": "p"}, **BY)
+    with registry.together():
+        apps = [registry.create_app({"account": "a"}, **BY) for _ in range(20)]
+    directory, roster = follow(registry.settings)
+    registry.update_plan("p", {"max_history_size": 7}, **BY)
+    updated = [0]
+    for _ in roster.refresh_in_steps():
+        policies = [directory.by_id[app.id] for app in apps]
+        assert policies == [directory.by_key[app.key] for app in apps]
+        assert policies == [directory.by_identity[app.identity] for app in apps]
+        updated.append(sum(policy.history_size == 7 for policy in policies))
+    assert sorted(set(updated)) == list(range(21))
+
+
+def test_a_change_that_arrives_during_another_is_taken_after_it(open_registry):
+    registry = open_registry()
+    app = registry.create_app({}, **BY)
+    directory, roster = follow(registry.settings)
+    registry.update_app(app.id, {"max_batch": 1}, **BY)
+    first = roster.refresh_in_steps()
+    next(first)
+    registry.update_app(app.id, {"max_batch": 2}, **BY)
+    assert roster.refresh() == []
+    list(first)
+    roster.refresh()
+    assert directory.by_id[app.id].settings.max_batch == 2
+
+
 @pytest.mark.parametrize("content", [b"", b'{"version": 1, "apps"', b"\xff\xfe", b'{"version": 2}', None])
 def test_a_damaged_or_lost_roster_leaves_apps_working_until_it_is_rewritten(open_registry, content):
     registry = open_registry()

@@ -6,6 +6,8 @@ from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.tenants.policy import AccountQuota, AppPolicy
 
+Changes = Iterator[AppPolicy | None]  # A policy that has just changed, or None: only a place to pause.
+
 
 class Directory:
     """The apps of the settings file and the store. Where an id, key or name is in both, the file's wins."""
@@ -33,23 +35,34 @@ class Directory:
 
         Entries are compared with `is`, so pass the same object for one that has not changed.
         """
-        moved = self._replace_accounts(plans, accounts)
-        before, changed = self.by_identity, []
-        self.by_id, self.by_key, self.by_identity = {}, {}, {}
+        return list(filter(None, self.replace_in_steps(plans, accounts, apps)))
+
+    def replace_in_steps(
+        self, plans: Iterable[Plan], accounts: Iterable[Account], apps: Iterable[App]
+    ) -> Changes:
+        """As `replace_stored`. The old tables stay in use until the new ones are whole."""
+        moved: set[str] = set()
+        yield from self._replace_accounts(plans, accounts, moved)
+        before = self.by_identity.copy()
+        by_id: dict[str, AppPolicy] = {}
+        by_key: dict[str, AppPolicy] = {}
+        by_identity: dict[str, AppPolicy] = {}
         for stored, entries in ((False, self._settings.apps), (True, apps)):
             for app in entries:
-                if app.id in self.by_id or app.key in self.by_key:
+                if app.id in by_id or app.key in by_key:
                     continue
-                policy = before.pop(app.identity, None)
+                policy, changed = before.pop(app.identity, None), None
                 if policy is None:
                     policy = AppPolicy(app, self._quota_of(app), stored)
                 elif policy.settings is not app or app.account in moved:
                     policy.update(app, self._quota_of(app), stored)
-                    changed.append(policy)
-                self.by_id[app.id] = self.by_key[app.key] = self.by_identity[policy.identity] = policy
+                    changed = policy
+                by_id[app.id] = by_key[app.key] = by_identity[policy.identity] = policy
+                yield changed
+        self.by_id, self.by_key, self.by_identity = by_id, by_key, by_identity
         for policy in before.values():
             policy.update(policy.settings.model_copy(update={"enabled": False}), policy.quota, policy.stored)
-        return [*changed, *before.values()]
+            yield policy
 
     def _quota_of(self, app: App) -> AccountQuota:
         if app.account is None:
@@ -57,23 +70,26 @@ class Directory:
         # An account that has left the file must not leave its apps without limits.
         return self.quotas.get(app.account) or AccountQuota(Account(name=app.account, suspended=True))
 
-    def _replace_accounts(self, plans: Iterable[Plan], accounts: Iterable[Account]) -> set[str]:
-        """Returns the names of the accounts that came, went or changed."""
+    def _replace_accounts(
+        self, plans: Iterable[Plan], accounts: Iterable[Account], moved: set[str]
+    ) -> Iterator[None]:
+        """Adds to `moved` the names of the accounts that came, went or changed."""
         plan_by_name = {plan.name: plan for plan in (*plans, *self._settings.plans)}
-        wanted = {account.name: account for account in (*accounts, *self._settings.accounts)}
-        moved = {
-            name
-            for name, quota in self.quotas.items()
-            if name not in wanted or wanted[name].identity != quota.identity
-        }
-        for name in moved:
+        wanted: dict[str, Account] = {}
+        for account in (*accounts, *self._settings.accounts):
+            wanted[account.name] = account
+            yield
+        for name in self.quotas.keys() - wanted.keys():
             del self.quotas[name]
+            moved.add(name)
         for name, account in wanted.items():
-            quota = self.quotas.get(name) or self.quotas.setdefault(name, AccountQuota())
+            quota = self.quotas.get(name)
+            if quota is None or quota.identity != account.identity:
+                quota = self.quotas[name] = AccountQuota()
             plan = plan_by_name.get(account.plan or "")
             before = quota.account, quota.plan
             if before[0] is not account or before[1] is not plan:
                 quota.update(account, plan)
                 if before[0] is not account or before[1] is not quota.plan:
                     moved.add(name)
-        return moved
+            yield

@@ -1,5 +1,6 @@
 """The store's plans, accounts and apps as a file, so that a worker never waits for a database."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
@@ -11,7 +12,7 @@ from keepwire.settings.errors import explain
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.system import files
-from keepwire.tenants.directory import Directory
+from keepwire.tenants.directory import Changes, Directory
 from keepwire.tenants.policy import AppPolicy
 
 Entry = TypeVar("Entry", App, Account, Plan)
@@ -55,28 +56,42 @@ class Roster:
         self._path = roster_path(settings)
         self._directory = directory
         self._stamp: files.Stamp | None = None
+        self._refreshing = False
         self._plans, self._accounts, self._apps = _Entries(Plan), _Entries(Account), _Entries(App)
         for model in (Plan, Account, App):
             model.model_rebuild()  # Now, rather than while serving.
 
     def refresh(self) -> list[AppPolicy]:
         """Returns the policies that changed. Costs one `stat` when the file has not."""
+        return list(filter(None, self.refresh_in_steps()))
+
+    def refresh_in_steps(self) -> Changes:
+        """For a loop that must not stand still. Does nothing while an earlier call is unfinished."""
+        if self._refreshing or (roster := self._read_if_changed()) is None:
+            return
+        self._refreshing = True
+        try:
+            yield None
+            yield from self._plans.update(roster.plans)
+            yield from self._accounts.update(roster.accounts)
+            yield from self._apps.update(roster.apps)
+            yield from self._directory.replace_in_steps(self._plans, self._accounts, self._apps)
+        finally:
+            self._refreshing = False
+
+    def _read_if_changed(self) -> RosterFile | None:
         stamp = files.stamp(self._path)
         if stamp is None or stamp == self._stamp:
-            return []
+            return None
         try:
             roster = read_roster(self._path)
         except (OSError, ValueError) as error:
             if isinstance(error, ValueError):  # An OSError may pass, as when descriptors have run out.
                 self._stamp = stamp
             log.occasionally("roster is unreadable; known apps go on", path=self._path, error=str(error))
-            return []
+            return None
         self._stamp = stamp
-        return self._directory.replace_stored(
-            self._plans.update(roster.plans),
-            self._accounts.update(roster.accounts),
-            self._apps.update(roster.apps),
-        )
+        return roster
 
 
 class _Entries(Generic[Entry]):
@@ -87,11 +102,14 @@ class _Entries(Generic[Entry]):
         self._texts: dict[str, str] = {}
         self._entries: dict[str, Entry] = {}
 
-    def update(self, texts: dict[str, str]) -> list[Entry]:
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._entries.values())
+
+    def update(self, texts: dict[str, str]) -> Iterator[None]:
         for name in self._entries.keys() - texts.keys():
             del self._entries[name]
         for name, text in texts.items():
             if text != self._texts.get(name) and (entry := parse_entry(self._model, name, text)):
                 self._entries[name] = entry
+            yield
         self._texts = texts
-        return list(self._entries.values())

@@ -113,11 +113,6 @@ class Node:
         }
         return app.figures() | extra
 
-    def refresh_tenants(self) -> None:
-        for policy in self.roster.refresh():
-            if (app := self.hub.apps.get(policy.identity)) and self.scheduler.running:
-                self._enforce_policy(app)
-
     async def drain(self) -> None:
         """A real stop. Clients get events until their turn, and back ends are served to the last."""
         settings, deadline = self.settings, monotonic() + self.settings.stop_grace * 0.85
@@ -168,7 +163,7 @@ class Node:
             self._should_leave_accepting,  # Which also tells the other workers that we are here.
             self.reactor.tick,
             partial(self.webhooks.tick, now),
-            self.refresh_tenants,
+            partial(self.scheduler.in_steps, self.scheduler.own, self._refresh_tenants()),
         ]
         if not self.hub.deferring:  # An upgrade is waiting for the broker to fall idle.
             steps += partial(self.broker.tick, now), self.hub.retry_parked
@@ -182,6 +177,12 @@ class Node:
             )
         for step in steps:
             self.scheduler.guarded(step)
+
+    def _refresh_tenants(self) -> Iterator[None]:
+        for policy in self.roster.refresh_in_steps():
+            if policy and (app := self.hub.apps.get(policy.identity)) and self.scheduler.running:
+                self._enforce_policy(app)
+            yield
 
     def _sweep_apps(self) -> Iterator[None]:
         for app in tuple(self.hub.apps.values()):

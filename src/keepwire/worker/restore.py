@@ -38,7 +38,7 @@ class Restore:
 
     async def apply(self, state: bytes, fds: Sequence[int], final: bool) -> None:
         batch = _DECODER.decode(state)
-        self._node.refresh_tenants()
+        self._node.roster.refresh()
         self._streams.add_descriptors(batch.descriptors, fds)
         for closed in batch.closed:
             self._remove_session(closed)

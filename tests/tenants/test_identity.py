@@ -117,6 +117,8 @@ def test_names_that_were_deleted_before_the_migration_count_as_used(registry, op
     with registry.store.write() as db:
         for undone in ("TABLE used_names", "INDEX ix_usage_account", "INDEX ix_actions_account"):
             db.exec_driver_sql(f"DROP {undone}")
+        db.exec_driver_sql("DROP INDEX ix_actions_trimmed_with")
+        db.exec_driver_sql("ALTER TABLE actions DROP COLUMN trimmed_with")
         db.exec_driver_sql("UPDATE alembic_version SET version_num = '0002'")
     migrated = open_registry(database=database)
     assert all(entry.incarnation for entry in create_both(migrated))

@@ -215,6 +215,36 @@ def test_the_log_keeps_only_its_latest_entries(registry, monkeypatch):
     assert [entry.target for entry in registry.actions()] == ["5", "4", "3"]
 
 
+def test_entries_that_the_first_release_wrote_are_trimmed_with_their_actors_others(registry, monkeypatch):
+    for actor in ("bob", "ann", "ann (token 1a)", "ann (token 2b)"):
+        registry.record_action("test", "old", actor=actor)
+    with registry.store.write() as db:
+        db.exec_driver_sql("UPDATE actions SET trimmed_with = NULL")
+    monkeypatch.setattr(actions, "KEPT", 2)
+    registry.record_action("test", "new", actor="ann")
+    monkeypatch.undo()
+    assert [entry.actor for entry in registry.actions()] == ["ann", "ann (token 2b)", "bob"]
+
+
+def test_trimming_the_log_does_not_read_other_actors_entries(open_registry, monkeypatch):
+    def instructions_with(others):
+        counted = []
+        with registry.store.write() as db:
+            for _ in range(others):
+                actions.record(db, "bob", "test", "", None, "")
+            sqlite = db.connection.driver_connection
+            sqlite.set_progress_handler(lambda: counted.append(1), 1)
+            with monkeypatch.context() as patch:
+                patch.setattr(actions, "KEPT", 3)
+                actions.record(db, "ann", "test", "", None, "")
+            sqlite.set_progress_handler(None, 1)
+        return len(counted)
+
+    registry = open_registry()
+    few, many = instructions_with(5), instructions_with(300)
+    assert 0 < many < few + 300
+
+
 @pytest.mark.parametrize(("undo", "left"), [(False, ["1", "3"]), (True, [])])
 def test_changes_made_together_fail_alone_and_can_all_be_undone(registry, undo, left):
     with registry.together(undo=undo):

@@ -4,13 +4,14 @@ import re
 import time
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, func, insert, select
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from keepwire.settings.identity import name_in
 from keepwire.tenants.schema import actions
 from keepwire.tenants.used_names import Holder
 
 KEPT = 10_000
+_LABELLED_AT_ONCE = 200
 _TOKEN = re.compile(r" \(token \w+\)$")
 
 
@@ -28,19 +29,28 @@ def record(db: Connection, actor: str, action: str, target: str, account: str | 
     """`account` is an identity."""
     row = {"actor": actor, "action": action, "target": target, "detail": detail}
     row = {name: text[:1000] if text.isprintable() else ascii(text[:1000]) for name, text in row.items()}
-    added = insert(actions).values(time=time.time(), account=account, **row).returning(actions.c.id)
-    if db.execute(added).scalar_one() > KEPT:
-        # The log is trimmed per actor, so that a busy tenant cannot push out what anyone else has done.
-        # An actor's tokens share its limit; otherwise each new token would get a limit of its own.
-        owner = _TOKEN.sub("", row["actor"])
-        by_token = func.substr(actions.c.actor, 1, len(f"{owner} (token ")) == f"{owner} (token "
-        own = (actions.c.actor == owner) | by_token
+    # The log is trimmed per actor, so that a busy tenant cannot push out what anyone else has done.
+    # An actor's tokens share its limit; otherwise each new token would get a limit of its own.
+    owner = _TOKEN.sub("", row["actor"])
+    added = insert(actions).values(time=time.time(), account=account, trimmed_with=owner, **row)
+    if db.execute(added.returning(actions.c.id)).scalar_one() > KEPT:
+        _label_older_rows(db)
+        own = actions.c.trimmed_with == owner
         newest_unwanted = select(actions.c.id).where(own).order_by(actions.c.id.desc()).offset(KEPT).limit(1)
         db.execute(delete(actions).where(own, actions.c.id <= newest_unwanted.scalar_subquery()))
 
 
+def _label_older_rows(db: Connection) -> None:
+    """Not done once in a migration, because 0.1.0 may write to the store again."""
+    unlabelled = select(actions.c.id, actions.c.actor).where(actions.c.trimmed_with.is_(None))
+    rows = db.execute(unlabelled.limit(_LABELLED_AT_ONCE))
+    if labels := [{"row": number, "trimmed_with": _TOKEN.sub("", actor)} for number, actor in rows]:
+        db.execute(update(actions).where(actions.c.id == bindparam("row")), labels)
+
+
 def latest(db: Connection, account: Holder | None, limit: int, before: int | None) -> list[AdminAction]:
-    query = select(actions).order_by(actions.c.id.desc()).limit(max(0, min(limit, KEPT)))
+    columns = (actions.c[name] for name in AdminAction._fields)
+    query = select(*columns).order_by(actions.c.id.desc()).limit(max(0, min(limit, KEPT)))
     if account is not None:
         query = query.where(account.is_in(actions.c.account))
     if before is not None:

@@ -77,7 +77,9 @@ actions = Table(
     Column("target", Text, nullable=False),
     Column("account", Text),
     Column("detail", Text, nullable=False),
+    Column("trimmed_with", Text),  # The actor without its token. Null in a row that 0.1.0 wrote.
     Index("ix_actions_account", "account", "id"),
+    Index("ix_actions_trimmed_with", "trimmed_with", "id"),
 )
 
 # The console's tokens, logins and links. `stamp` is that of the account's password when one was issued.

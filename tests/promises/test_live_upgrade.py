@@ -1,6 +1,7 @@
 """A released server upgrades to the working tree and rolls back, and its clients notice neither."""
 
 import asyncio
+import json
 import sys
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
@@ -242,3 +243,10 @@ async def test_an_upgrade_from_a_release_and_a_rollback_to_it_disturb_nobody(
         for server in (node, peer):
             assert server.status()["restarts"] == 0
             assert "Traceback" not in server.logs
+
+
+def test_a_releases_commands_read_the_settings_that_the_working_tree_served_with(release, serve):
+    server = serve(CONFIG | {"accounts": [{"name": "acme"}]}, console=False)
+    server.stop()
+    server.command = [release / "bin/keepwire"]
+    assert [app["id"] for app in json.loads(server.cli("apps", "list", "--json").stdout)] == [APP.id]

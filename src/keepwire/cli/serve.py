@@ -28,6 +28,8 @@ _FIXED = {
     "redis",
     "database",
 }
+# A keeper of any release reads these from the plan, and knows no defaults.
+_FOR_KEEPER = {"data_dir", "workers", "log_format", "hang_timeout", "start_timeout", "stop_grace"}
 _INTAKE_MODULES = ("cramjam", "xxhash", "re2", "opentelemetry", "opentelemetry.proto")
 _FIRST_APP = """
 Made a first app, and kept it in {data_dir}. `keepwire apps show {app.id}` prints it again.
@@ -159,7 +161,9 @@ def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "
             "console": [(settings.console_host, settings.console_port)],
         },
         "fixed": {name: values[name] for name in sorted(_FIXED)},
-        "settings": values,
+        # Without defaults, so that an earlier release meets no setting that is new to it, unless one is used.
+        "settings": settings.model_dump(mode="json", exclude_defaults=True)
+        | {name: values[name] for name in sorted(_FOR_KEEPER)},
     }
     plan["fixed"]["intake"] = settings.intake is not None
     if intake := settings.intake:

@@ -34,7 +34,7 @@ DERIVED = {
         FRESH: "_ticks _tick_due _timer",
         IDLE: "_expelling",
     },
-    "Shares": {WIRING: "_total", FRESH: "_lags"},
+    "Shares": {WIRING: "_total", FRESH: "_lags _marks"},
     "Admin": {WIRING: "_name"},
     "Directory": {WIRING: "_settings"},
     "AppPolicy": {

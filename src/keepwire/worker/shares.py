@@ -2,6 +2,7 @@
 
 from collections import deque
 from heapq import nlargest
+from time import monotonic
 from typing import Any
 
 from keepwire.hub.state import AppState
@@ -14,7 +15,9 @@ from keepwire.settings.identity import name_in
 from keepwire.webhooks.service import Webhooks
 
 _RECENT_TICKS = 100
-_SHOWN = 50  # Tenants by time, and as many by memory. There may be thousands.
+_MARK_EVERY = 5.0  # Recent use is counted from the last mark but one.
+_SHOWN = 50  # Tenants by recent time, and as many by memory. There may be thousands.
+_UNUSED = 0.0, 0.0
 
 
 class Shares:
@@ -22,6 +25,8 @@ class Shares:
         self._hub, self._scheduler, self._shedding = gateway.hub, gateway.hub.scheduler, gateway.shedding
         self._streams, self._webhooks, self._total = streams, webhooks, gateway.settings.memory.total
         self._lags: deque[float] = deque([0.0], maxlen=_RECENT_TICKS)
+        # When, and each share's `seconds` and `waited` then.
+        self._marks: deque[tuple[float, dict[Share, tuple[float, float]]]] = deque(maxlen=2)
 
     @property
     def loop_lag(self) -> float:
@@ -39,6 +44,9 @@ class Shares:
             shedding.everyone.level,
         )
         self._lags.append(loop_lag)
+        if not self._marks or now >= self._marks[-1][0] + _MARK_EVERY:
+            shares = self._scheduler.own, *self._scheduler.addresses, *tenants.values()
+            self._marks.append((now, {share: (share.seconds, share.waited) for share in shares}))
         shedding.observe(loop_lag, lags, now)
         if shedding.everyone.level != everyone:
             log.warning(
@@ -71,9 +79,13 @@ class Shares:
             for owner, size in budget.held.items():
                 parts = memory.setdefault((owner.name if isinstance(owner, Share) else owner) or "worker", {})
                 parts[part] = parts.get(part, 0) + size
-        tenants = scheduler.tenants
+        tenants, marked = scheduler.tenants, self._marks[0][1] if self._marks else {}
         shown = {
-            *nlargest(_SHOWN, tenants, key=lambda name: tenants[name].seconds),
+            *nlargest(
+                _SHOWN,
+                tenants,
+                key=lambda name: tenants[name].seconds - marked.get(tenants[name], _UNUSED)[0],
+            ),
             *nlargest(_SHOWN, tenants.keys() & memory.keys(), key=lambda name: sum(memory[name].values())),
             *(share.name for share in self._shedding.tenants if share.name in tenants),
         }
@@ -90,9 +102,21 @@ class Shares:
             "name": name_in(shares[0].name),
             "seconds": sum(share.seconds for share in shares),
             "waited": sum(share.waited for share in shares),
+            "recent": self._recent(shares),
             "shedding": self._shedding.level(shares[0]).name.lower(),
             "descriptors": self._streams.descriptors.held.get(shares[0], 0),
             "memory": memory,
+        }
+
+    def _recent(self, shares: list[Share]) -> dict[str, float] | None:
+        """Seconds a second, over the last 5 to 10. None until the first tick."""
+        if not self._marks:
+            return None
+        since, marked = self._marks[0]
+        span = monotonic() - since
+        return {
+            "busy": sum(share.seconds - marked.get(share, _UNUSED)[0] for share in shares) / span,
+            "waiting": sum(share.waited - marked.get(share, _UNUSED)[1] for share in shares) / span,
         }
 
     def _budgets(self) -> dict[str, Budget[Any]]:

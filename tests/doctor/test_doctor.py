@@ -26,12 +26,15 @@ def by_subject(result):
 
 @pytest.mark.slow
 def test_it_reports_the_running_servers_own_limit_send_path_and_restarts(serve):
-    server = serve({"send_path": "python"}, wrapper=[require("prlimit"), "--nofile=900:900"])
+    server = serve(
+        {"send_path": "python", "memory_budget": "200MB"}, wrapper=[require("prlimit"), "--nofile=900:900"]
+    )
     found = by_subject(server.cli("doctor", "--json", check=False))
     assert [found[each]["level"] for each in ("server", "restarts", "database")] == ["ok"] * 3
     assert found["descriptors"]["found"].startswith("a worker may open 900, and the busiest has")
     assert found["send path"]["found"] == "python, the slowest"
-    assert {"backlog", "memory", "OOM kills", "outboxes", "clock"} < found.keys()
+    assert {"backlog", "memory", "OOM kills", "outboxes", "tables", "clock"} < found.keys()
+    assert found["memory budget"]["found"].startswith("200 MB a worker")
 
     os.kill(server.worker_pid, signal.SIGKILL)
     wait_until(lambda: server.status()["restarts"])

@@ -8,6 +8,7 @@ from keepwire.tools.doctor.memory import check_memory
 
 MB = 1 << 20
 PID = 42
+SETTINGS = Settings(memory_budget="1000MB")
 HOST = {"proc/meminfo": "MemTotal: 16777216 kB\nMemAvailable: 8388608 kB", "proc/vmstat": "oom_kill 0"}
 
 
@@ -54,23 +55,65 @@ def complaints(findings):
     [
         ({}, []),
         ({"peak": 1950}, [("warning memory", "500 MB used of a limit of 2,000 MB", "50 MB were left")]),
-        ({"limit": 9000, "used": 8500, "peak": 8600}, [("problem memory", "8,500 MB used")]),
+        (
+            {"limit": 9000, "used": 8500, "peak": 8600},
+            [("problem memory", "8,500 MB used"), ("warning memory budget", "500 MB left")],
+        ),
         ({"kills": 3}, [("problem OOM kills: 3 in this control group",)]),
-        ({"limit": 900}, [("warning outboxes", "256 MB", "400 MB left")]),
-        ({"limit": 700}, [("problem outboxes", "256 MB", "200 MB left")]),
+        ({"limit": 1200}, [("warning memory budget", "1,000 MB a worker", "944 MB more", "700 MB left")]),
+        ({"limit": 900}, [("problem memory budget", "400 MB left")]),
+        ({"limit": 700}, [("problem memory budget",), ("problem outboxes", "208 MB", "200 MB left")]),
     ],
 )
 def test_the_servers_own_control_group_is_judged(machine, version, group, expected):
-    found = complaints(check_memory(Settings(), PID, machine(HOST | version(**group))))
+    found = complaints(check_memory(SETTINGS, PID, machine(HOST | version(**group))))
     assert len(found) == len(expected)
     for complaint, words in zip(found, expected, strict=True):
         assert all(word in complaint for word in words), complaint
 
 
-def test_every_workers_outboxes_count(machine):
-    settings = Settings(workers=8, redis="redis://127.0.0.1")
-    (found,) = complaints(check_memory(settings, PID, machine(HOST | v2())))
-    assert found.startswith("problem outboxes: slow clients can take 2,048 MB")
+def running(total, tables_used):
+    return {"memory_budget": total * MB, "budgets": {"tables": {"limit": 300 * MB, "used": tables_used * MB}}}
+
+
+def test_every_workers_budget_counts(machine):
+    settings = Settings(memory_budget="1000MB", workers=8, redis="redis://127.0.0.1")
+    budget, outboxes = complaints(check_memory(settings, PID, machine(HOST | v2())))
+    assert budget.startswith("problem memory budget: 1,000 MB a worker; tenants can take 7,552 MB more")
+    assert outboxes.startswith("problem outboxes: slow clients can take 1,661 MB")
+
+
+def test_the_budget_that_is_advised_fits(machine):
+    root = machine(HOST | v2(limit=1200))
+    (advice,) = [each.advice for each in check_memory(SETTINGS, PID, root) if each.advice]
+    assert advice.endswith("lower memory_budget to 756MB.")
+    assert complaints(check_memory(Settings(memory_budget="756MB"), PID, root)) == []
+
+
+def test_a_running_workers_budget_is_believed_and_what_it_holds_is_not_counted_twice(machine):
+    root = machine(HOST | v2(limit=1300))
+    (found,) = complaints(check_memory(Settings(), PID, root, [running(1000, 0)]))
+    assert "1,000 MB a worker; tenants can take 944 MB more, of the 800 MB left" in found
+    assert complaints(check_memory(Settings(), PID, root, [running(1000, 200)])) == []
+
+
+def test_a_worker_that_reports_no_budget_is_judged_by_the_settings(machine):
+    findings = list(check_memory(SETTINGS, PID, machine(HOST | v2()), [{"ready": True}, {"error": "silent"}]))
+    assert complaints(findings) == []
+    assert any(each.found.startswith("1,000 MB a worker") for each in findings)
+
+
+def test_separate_budgets_that_outgrow_the_default_are_named(machine):
+    settings = Settings(outbox_budget="400MB")
+    (found,) = complaints(check_memory(settings, PID, machine(HOST | v2()), [running(500, 0)]))
+    assert found.startswith("warning memory budget") and "outbox_budget" in found
+
+
+def test_the_worker_with_the_fullest_tables_is_judged(machine):
+    settings, workers = Settings(workers=2, redis="redis://127.0.0.1"), [running(500, 10), running(500, 250)]
+    assert complaints(check_memory(settings, PID, machine(HOST | v2()), workers)) == [
+        "warning tables: connections and channels hold 250 MB of 300 MB on the fullest worker"
+    ]
 
 
 def test_a_kernel_without_a_peak_is_said_to_have_none(machine):
@@ -80,7 +123,7 @@ def test_a_kernel_without_a_peak_is_said_to_have_none(machine):
 
 def test_kills_from_before_a_restart_show_on_the_host(machine):
     root = machine(HOST | v2() | {"proc/vmstat": "oom_kill 2"})
-    assert complaints(check_memory(Settings(), PID, root)) == [
+    assert complaints(check_memory(SETTINGS, PID, root)) == [
         "warning OOM kills: 2 on this host since it started"
     ]
 

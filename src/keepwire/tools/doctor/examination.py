@@ -16,7 +16,7 @@ def examine(settings: Settings, root: Path = Path("/")) -> list[Finding]:
         *server.check_health(),
         *host.check_descriptors(settings, server.worker_pids, root),
         *host.check_backlog(root),
-        *check_memory(settings, server.pid, root),
+        *check_memory(settings, server.pid, root, server.worker_stats),
         *server.check_send_path(),
         *host.check_clock(host.clock_state()),
         *asyncio.run(check_services(settings)),

@@ -1,19 +1,25 @@
-"""Room under the server's memory limit: at its peak so far, and with every outbox full."""
+"""Room under the server's memory limit: at its peak so far, and with every budget full."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from keepwire.settings.memory import MIN_BUDGET, MemoryParts
 from keepwire.settings.server import Settings
 from keepwire.system.memory import Group, Memory, groups_of, read_fields, read_limits
 from keepwire.tools.doctor.finding import MB, Finding, megabytes
 
 _TIGHT = 0.9
+_TABLES_TIGHT = 0.8  # A tenant that is alone is refused at 8/9.
 _IDLE_SERVER = 150 * MB
 _MORE = "Raise the limit (MemoryMax= in systemd, --memory in Docker), or move load elsewhere."
 
 
-def check_memory(settings: Settings, pid: int | None, root: Path) -> Iterator[Finding]:
+def check_memory(
+    settings: Settings, pid: int | None, root: Path, workers: Sequence[dict[str, Any]] = ()
+) -> Iterator[Finding]:
+    """`workers` has the running workers' stats."""
     process = pid or "self"
     limits = read_limits(root, process)
     if not limits:
@@ -23,7 +29,16 @@ def check_memory(settings: Settings, pid: int | None, root: Path) -> Iterator[Fi
         yield _headroom(memory, group)
     yield _kills(groups_of(root, process), root)
     room = min(memory.free for memory, _ in limits) - (0 if pid else _IDLE_SERVER)
-    yield _outboxes(settings, max(room, 0))
+    room, limit = max(room, 0), min(memory.total for memory, _ in limits)
+    budgets = [each["budgets"] for each in workers if "budgets" in each]
+    if totals := [each["memory_budget"] for each in workers if "memory_budget" in each]:
+        # The default follows the server's limit, which need not be this shell's.
+        settings = settings.model_copy(update={"memory_budget": max(totals)})
+    held = sum(part["used"] for parts in budgets for part in parts.values())
+    yield _budget(settings.memory, settings.workers, held, room, limit)
+    yield _outboxes(settings.workers * settings.memory.outboxes, room)
+    if budgets:
+        yield _tables([parts["tables"] for parts in budgets])
 
 
 def _headroom(memory: Memory, group: Group | None) -> Finding:
@@ -45,7 +60,7 @@ def _headroom(memory: Memory, group: Group | None) -> Finding:
 
 
 def _kills(groups: list[Group], root: Path) -> Finding:
-    advice = "`journalctl -k | grep -i oom` names them. Give more memory, or lower outbox_budget."
+    advice = "`journalctl -k | grep -i oom` names them. Give more memory, or lower memory_budget."
     here = _count(groups[0].events) if groups else None
     # A service that is restarted gets a new group, whose count starts again.
     anywhere = _count(root / "proc/vmstat")
@@ -64,17 +79,40 @@ def _count(path: Path) -> int | None:
     return None
 
 
-def _outboxes(settings: Settings, room: int) -> Finding:
-    outboxes = settings.workers * settings.memory.outboxes
-    others = settings.workers * (settings.memory.inboxes + settings.memory.cache)
+def _budget(parts: MemoryParts, workers: int, held: int, room: int, limit: int) -> Finding:
+    most = workers * (sum(parts[1:]) + parts.inboxes)
+    growth = max(most - held, 0)
     found = (
-        f"slow clients can take {megabytes(outboxes)}, and inboxes and caches {megabytes(others)}, "
+        f"{megabytes(parts.total)} a worker; tenants can take {megabytes(growth)} more, "
         f"of the {megabytes(room)} left"
     )
-    if outboxes + others <= room:
+    if not parts.fits:
+        found += ", since outbox_budget, twice inbox_budget and cache_budget do not fit in it"
+        advice = "Lower them or leave them out, or give more memory and raise memory_budget."
+    elif growth <= room:
+        return Finding("ok", "memory budget", found)
+    else:
+        fitting = parts.total - (growth - room) // workers
+        advice = "Give more memory" + (
+            f", or lower memory_budget to {fitting // MB}MB." if fitting >= MIN_BUDGET else "."
+        )
+    # What other programs hold may be given back. A budget above the limit itself can never be met.
+    return Finding("problem" if most > limit else "warning", "memory budget", found, advice)
+
+
+def _outboxes(outboxes: int, room: int) -> Finding:
+    """Of all the parts, this one can fill in a moment: one network fault stalls every client."""
+    found = f"slow clients can take {megabytes(outboxes)}, of the {megabytes(room)} left"
+    if outboxes <= room:
         return Finding("ok", "outboxes", found)
-    advice = (
-        "Give more memory, or lower outbox_budget, inbox_budget and cache_budget until they add up to "
-        f"under {megabytes(room / settings.workers)}."
-    )
-    return Finding("problem" if outboxes > room else "warning", "outboxes", found, advice)
+    return Finding("problem", "outboxes", found, "Give more memory, or lower memory_budget or outbox_budget.")
+
+
+def _tables(budgets: list[dict[str, int]]) -> Finding:
+    fullest = max(budgets, key=lambda each: each["used"] / each["limit"])
+    used, limit = fullest["used"], fullest["limit"]
+    found = f"connections and channels hold {megabytes(used)} of {megabytes(limit)} on the fullest worker"
+    if used <= _TABLES_TIGHT * limit:
+        return Finding("ok", "tables", found)
+    advice = "The console's Load page shows who holds them. Raise memory_budget, or add workers."
+    return Finding("warning", "tables", found, advice)

@@ -39,6 +39,10 @@ class Server:
     def worker_pids(self) -> list[int]:
         return [each["pid"] for each in self.status.get("children", ()) if each["name"].startswith("worker")]
 
+    @property
+    def worker_stats(self) -> list[dict[str, Any]]:
+        return list(self._workers.values())
+
     def check_health(self) -> Iterator[Finding]:
         status, folder = self.status, self._settings.data_dir
         if self._error:

@@ -58,6 +58,48 @@ tests:
           - exp_labels: { severity: critical, instance: a, source: cgroup2 }
             exp_annotations: { summary: a has under 10% of its memory left }
 
+  - name: tables at 85% fire, and neither tables at 75% nor a full cache do
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_budget_used_bytes{instance="a",worker="worker-0",part="tables"}', values: 85x10 }
+      - { series: 'keepwire_budget_limit_bytes{instance="a",worker="worker-0",part="tables"}', values: 100x10 }
+      - { series: 'keepwire_budget_used_bytes{instance="b",worker="worker-0",part="tables"}', values: 75x10 }
+      - { series: 'keepwire_budget_limit_bytes{instance="b",worker="worker-0",part="tables"}', values: 100x10 }
+      - { series: 'keepwire_budget_used_bytes{instance="b",worker="worker-0",part="cache"}', values: 100x10 }
+      - { series: 'keepwire_budget_limit_bytes{instance="b",worker="worker-0",part="cache"}', values: 100x10 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: KeepwireTablesNearlyFull
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, worker: worker-0, part: tables }
+            exp_annotations: { summary: worker-0 on a has used 80% of its memory for connections and channels }
+
+  - name: two tenants that fill one core fire, and the same two on a core each do not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_tenant_busy_seconds_total{instance="a",worker="worker-0",tenant="app:7"}', values: 0+27x20 }
+      - { series: 'keepwire_tenant_busy_seconds_total{instance="a",worker="worker-0",tenant="app:8"}', values: 0+27x20 }
+      - { series: 'keepwire_tenant_busy_seconds_total{instance="b",worker="worker-0",tenant="app:7"}', values: 0+27x20 }
+      - { series: 'keepwire_tenant_busy_seconds_total{instance="b",worker="worker-1",tenant="app:8"}', values: 0+27x20 }
+    alert_rule_test:
+      - eval_time: 18m
+        alertname: KeepwireCoreBusy
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, worker: worker-0 }
+            exp_annotations: { summary: worker-0 on a is busy over 80% of the time }
+
+  - name: a tenant that is shed most of the time fires, and one that was shed once does not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_tenant_shedding{instance="a",worker="worker-0",tenant="account:acme"}', values: 1x6 0 1x6 }
+      - { series: 'keepwire_tenant_shedding{instance="a",worker="worker-0",tenant="app:8"}', values: 0x6 1 0x6 }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: KeepwireTenantShed
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, worker: worker-0, tenant: "account:acme" }
+            exp_annotations: { summary: "worker-0 on a is shedding work of account:acme" }
+
   - name: steady refusals fire, and a trickle does not
     interval: 1m
     input_series:

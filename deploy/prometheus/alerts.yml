@@ -34,6 +34,30 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has under 10% of its memory left"
 
+      - alert: KeepwireTablesNearlyFull
+        expr: keepwire_budget_used_bytes{part="tables"} / keepwire_budget_limit_bytes{part="tables"} > 0.8
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.worker }} on {{ $labels.instance }} has used 80% of its memory for connections and channels"
+
+      - alert: KeepwireCoreBusy
+        expr: sum by (instance, worker) (rate(keepwire_tenant_busy_seconds_total[5m])) > 0.8
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.worker }} on {{ $labels.instance }} is busy over 80% of the time"
+
+      - alert: KeepwireTenantShed
+        expr: avg_over_time(keepwire_tenant_shedding{tenant=~"(account|app):.*"}[5m]) > 0.5
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.worker }} on {{ $labels.instance }} is shedding work of {{ $labels.tenant }}"
+
       - alert: KeepwireRefusing
         expr: sum by (instance, cause) (rate(keepwire_worker_refusals_total[5m])) > 1
         for: 10m

@@ -114,6 +114,7 @@ def test_from_the_first_start_to_a_tenants_event_arriving(page, serve):
     page.keyboard.press("Enter")
     expect(page.get_by_text("No apps yet")).to_be_visible()
     expect(page.get_by_role("region", name="Health")).to_be_hidden()
+    expect(page.get_by_role("link", name="Load", exact=True)).to_be_hidden()
     fill_dialog(page, "New app", "Create app", Name="Chat")
 
     press(page, "Show secret")
@@ -246,6 +247,51 @@ def test_a_failed_webhook_is_shown_and_retried_and_a_busy_app_is_sampled(page, s
     for _ in range(5):
         back_end.trigger([f"channel-{n}" for n in range(100)], "e", "x")
     expect(page.get_by_text("The app is busy, so this is a sample")).to_be_visible()
+
+
+def test_the_load_page_names_who_holds_memory_and_leads_to_them(page, server, operator):
+    ok(operator.post("accounts", json={"name": (name := f"load/{MARKUP}")}))
+    app = ok(operator.post("apps", json={"account": name}))
+    sign_in(page, server, f"apps/{app['id']}/keys")
+    run_snippet(page, page.locator("pre").inner_text())
+    follow(page, "Load")
+    cells = page.get_by_role("row").filter(has_text=name).get_by_role("cell")
+    figures = [r"^[\d.]+%$", r"^[\d.]+ ms/s$", "^1$", r"^[\d.]+ KB$", r"^Connections and channels [\d.]+ KB$"]
+    expect(cells).to_have_text([name, *map(re.compile, figures)])
+    budget = page.get_by_role("region", name="Memory budget")
+    expect(budget).to_contain_text(re.compile(r"Connections and channels[\d.]+ KB of [\d.,]+ [MG]B"))
+    page.set_viewport_size({"width": 360, "height": 740})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    follow(page, name)
+    expect(page.get_by_role("heading", name=name)).to_be_visible()
+
+
+def test_the_load_page_adds_workers_up_and_says_which_it_cannot_count(page, server, operator):
+    """The answer is made from a real worker's, since no test can order a given load."""
+
+    def worker(name, busy, shedding, used):
+        share = real["shares"][0] | {
+            "owner": "app:7",
+            "name": "app:7",
+            "shedding": shedding,
+            "descriptors": 2,
+        }
+        share |= {"recent": {"busy": busy, "waiting": 0.1}, "memory": {"tables": used}}
+        return real | {"name": name, "shares": [share], "budgets": {"tables": {"limit": 1000, "used": used}}}
+
+    (real,) = ok(operator.get("health"))["workers"]
+    workers = [worker("a", 0.25, "nothing", 100), worker("b", 0.5, "client_events", 900)]
+    workers += [{"name": "c", "version": "0.1.0"}, {"name": "d", "error": "d does not answer"}]
+    sign_in(page, server, "load")
+    page.route("**/health", lambda route: route.fulfill(json={"workers": workers}))
+    cells, budget = page.get_by_role("cell"), page.get_by_role("region", name="Memory budget")
+    both = ["App 7 Shedding client events", "75%", "200 ms/s", "4", "1,000 B"]
+    expect(cells).to_have_text([*both, "Connections and channels 1,000 B"])
+    expect(budget).to_contain_text("900 B of 1,000 B")
+    expect(page.get_by_text("Not counted")).to_contain_text(["c runs a release without", "d does not answer"])
+    press(page, "a")
+    expect(cells).to_have_text(["App 7", "25%", "100 ms/s", "2", "100 B", "Connections and channels 100 B"])
+    expect(budget).to_contain_text("100 B of 1,000 B")
 
 
 def test_it_works_by_keyboard_alone(page, server):

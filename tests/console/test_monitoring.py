@@ -12,9 +12,11 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from keepwire.tools.console import metrics
+from keepwire.tools.console.sampler import Sample
 from tests.console.support import client_of, ok, refusal
-from tests.support.api import fetch
-from tests.support.server import ADMIN_TOKEN, Server, is_alive
+from tests.support.api import App, fetch
+from tests.support.server import ADMIN_TOKEN, APP, Server, is_alive
 from tests.support.services import ROOT, require
 from tests.support.waiting import eventually, wait_until
 
@@ -112,6 +114,35 @@ async def test_metrics_has_every_counter_and_passes_promtools_lint(server, conne
         [require("promtool"), "check", "metrics"], input=text, capture_output=True, text=True
     )
     assert lint.returncode == 0, lint.stderr
+
+
+async def test_metrics_say_who_uses_the_core_and_the_memory(serve, connect):
+    apps = [APP.config(), (other := App.numbered(2)).config(account="acme")]
+    server = serve({"apps": apps, "accounts": [{"name": "acme", "incarnation": 1}], "memory_budget": "200MB"})
+    light, heavy = await connect(server), await connect(server, app=other)
+    await light.subscribe("one")
+    for number in range(50):
+        await heavy.subscribe(f"many-{number}")
+    found, tenants = samples(server), ("app:1", "account:acme~000000000001")
+    little, much = (value(found, "tenant_memory_bytes", tenant=each, part="tables") for each in tenants)
+    assert 0 < 10 * little < much
+    assert value(found, "budget_used_bytes", part="tables") == little + much
+    limits = [sample.value for sample in found if sample.name == "keepwire_budget_limit_bytes"]
+    assert 100 << 20 < sum(limits) < value(found, "memory_budget_bytes") == 200 << 20
+    for tenant in tenants:
+        assert value(found, "tenant_busy_seconds_total", tenant=tenant) > 0
+        assert value(found, "tenant_wait_seconds_total", tenant=tenant) > 0
+        assert value(found, "tenant_descriptors", tenant=tenant) == 1
+        assert value(found, "tenant_shedding", tenant=tenant) == 0
+
+
+def test_a_worker_of_the_first_release_has_its_other_metrics(server):
+    new = server.worker_stats()
+    old = {key: new[key] for key in new.keys() - {"memory_budget", "budgets", "shares"}}
+    console = {"store_error": None, "store_failures": 0, "refusals": {}}
+    text = metrics.render(Sample(0, {"new": new, "old": old}, {}, None), console).decode()
+    assert 'keepwire_sockets{worker="old"}' in text
+    assert set(re.findall(r'keepwire_(?:tenant|budget|memory)_.*worker="(\w+)"', text)) == {"new"}
 
 
 def test_a_worker_that_does_not_answer_is_named_and_has_no_figures(server, operator):

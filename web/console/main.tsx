@@ -4,6 +4,7 @@ import { useEffect, useRef, useState } from "preact/hooks";
 import { type ApiError, call, isOperator, line, path, refreshAll, useResource } from "./api";
 import { AppPage } from "./app/page";
 import { AccountPage, Accounts } from "./pages/accounts";
+import { Load } from "./pages/load";
 import { Log } from "./pages/log";
 import { Overview } from "./pages/overview";
 import { Plans } from "./pages/plans";
@@ -73,6 +74,7 @@ function Frame({ session, route, reachable }: { session: Session; route: string[
     ["", "Overview"],
     ...(isOperator()
       ? [
+          ["load", "Load"],
           ["accounts", "Accounts"],
           ["plans", "Plans"],
         ]
@@ -120,6 +122,7 @@ function Page({ route: [page, name, tab] }: { route: string[] }) {
   if (page === "apps" && name) return <AppPage id={name} tab={tab ?? ""} />;
   if (page === "accounts" && name) return <AccountPage name={name} />;
   if (page === "accounts" && isOperator()) return <Accounts />;
+  if (page === "load" && isOperator()) return <Load />;
   if (page === "plans" && isOperator()) return <Plans />;
   if (page === "tokens") return <Tokens />;
   if (page === "log") return <Log />;

@@ -2,7 +2,7 @@
 import type { ComponentChildren as Children } from "preact";
 import { useEffect, useId, useRef, useState } from "preact/hooks";
 import { type Polled, useAction } from "./api";
-import { count, sentence } from "./format";
+import { count, sentence, UNKNOWN } from "./format";
 
 export type Tone = "good" | "warn" | "bad" | "plain";
 
@@ -145,19 +145,29 @@ export function Choice<T extends string>(props: {
   );
 }
 
-export function Meter({ label, used, limit }: { label: string; used?: number; limit?: number | null }) {
+export const Bar = ({ share, tone }: { share: number; tone: Tone }) => (
+  <div class={`bar ${tone}`}>
+    <i style={{ width: `${Math.min(share, 1) * 100}%` }} />
+  </div>
+);
+
+export function Meter(props: {
+  label: string;
+  used?: number;
+  limit?: number | null;
+  format?(value: number): string;
+  /** For what is full in ordinary use, such as a cache. */
+  calm?: boolean;
+}) {
+  const { label, used, limit, format = count, calm } = props;
   const share = used === undefined || limit == null ? 0 : limit ? used / limit : 1;
   return (
     <div class="meter">
       <span>{label}</span>
       <span>
-        <b>{count(used)}</b> {limit != null && `of ${count(limit)}`}
+        <b>{used === undefined ? UNKNOWN : format(used)}</b> {limit != null && `of ${format(limit)}`}
       </span>
-      {limit != null && (
-        <div class={`bar ${share >= 1 ? "bad" : share >= 0.8 ? "warn" : "good"}`}>
-          <i style={{ width: `${Math.min(share, 1) * 100}%` }} />
-        </div>
-      )}
+      {limit != null && <Bar share={share} tone={calm || share < 0.8 ? "good" : share < 1 ? "warn" : "bad"} />}
     </div>
   );
 }

@@ -67,6 +67,10 @@ class _Families(Collector):
         ):
             self._gauge(name, meaning, value, **labels)
         self._add_fill(outbox["fill"], labels)
+        if "shares" in stats:  # A worker of 0.1.0 has none of these.
+            self._add_budgets(stats, labels)
+            for share in stats["shares"]:
+                self._add_share(share, **labels, tenant=share["owner"])
         for name, value in stats["counters"].items():
             self._count(f"worker_{name}", f"The worker's {name.replace('_', ' ')}", value, **labels)
         for cause, value in stats["refusals"].items():
@@ -81,6 +85,27 @@ class _Families(Collector):
             family.add_sample(f"{name}_bucket", labels | {"le": bound}, below)
         family.add_sample(f"{name}_count", labels, count)
         family.add_sample(f"{name}_sum", labels, fill["sum"])
+
+    def _add_budgets(self, stats: Json, labels: dict[str, str]) -> None:
+        self._gauge("memory_budget_bytes", "The worker's memory_budget", stats["memory_budget"], **labels)
+        for part, budget in stats["budgets"].items():
+            self._gauge(
+                "budget_limit_bytes", "One part of memory_budget", budget["limit"], **labels, part=part
+            )
+            self._gauge("budget_used_bytes", "What is held in that part", budget["used"], **labels, part=part)
+
+    def _add_share(self, share: Json, **labels: str) -> None:
+        """A worker names only its heaviest tenants, which bounds these series."""
+        self._count("tenant_busy_seconds", "The loop's time that it has used", share["seconds"], **labels)
+        self._count(
+            "tenant_wait_seconds", "How long its work has waited for a turn", share["waited"], **labels
+        )
+        self._gauge(
+            "tenant_shedding", "Whether its work is being shed", share["shedding"] != "nothing", **labels
+        )
+        self._gauge("tenant_descriptors", "The descriptors that it holds", share["descriptors"], **labels)
+        for part, size in share["memory"].items():
+            self._gauge("tenant_memory_bytes", "What it holds of a budget", size, **labels, part=part)
 
     def _add_app(self, app: Json, **labels: str) -> None:
         figures = {name: app[name] for name in ("connections", "authenticated_connections", "users")}

@@ -12,8 +12,8 @@ async def start(tmp_path, monkeypatch, listen):  # noqa: F811
     for module in (journal, sender, service):
         monkeypatch.setattr(module, "monotonic", clock)
 
-    def start(*hooks, stored=False, **settings):
-        rigs.append(Rig(tmp_path, clock, hooks, stored, settings))
+    def start(*hooks, stored=False, limits=None, **settings):
+        rigs.append(Rig(tmp_path, clock, hooks, stored, limits or {}, settings))
         return rigs[-1]
 
     yield start

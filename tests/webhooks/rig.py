@@ -24,8 +24,8 @@ class Clock:
 
 
 class Rig:
-    def __init__(self, folder, clock, hooks, stored, settings):
-        self.clock = clock
+    def __init__(self, folder, clock, hooks, stored, limits, settings):
+        self.clock, self.limits = clock, limits
         self.settings = Settings(data_dir=folder, apps=[] if stored else [self.app(hooks)], **settings)
         self.directory = Directory(self.settings)
         if stored:
@@ -91,7 +91,7 @@ class Rig:
             await service.close(0)
 
     def _replace(self):
-        self.service = Webhooks(self.settings, self.directory, 0)
+        self.service = Webhooks(self.settings, self.directory, 0, **self.limits)
         self.all.append(self.service)
         return self.service
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
 
-from keepwire.webhooks import endpoint
+from keepwire.webhooks import endpoint, journal
 from tests.support.server import APP
 from tests.support.waiting import PATIENCE, eventually
 
@@ -91,6 +92,63 @@ async def test_webhooks_go_out_when_the_journal_cannot_be_written(start, receive
     (tmp_path / "webhooks-0.db").mkdir()
     rig.emit()
     await rig.counted(delivered=1, unjournaled=1)
+
+
+async def test_what_the_journal_could_not_take_is_written_once_it_can(start, receiver, tmp_path):
+    rig = start(receiver)
+    (tmp_path / "webhooks-0.db").mkdir()
+    rig.presence("news", None, True)
+    await rig.counted(delivered=1)
+    receiver.status = 500
+    rig.emit()
+    await rig.counted(failed_attempts=1, unjournaled=2)
+    (tmp_path / "webhooks-0.db").rmdir()
+    rig.skip(1.1)
+    await eventually(lambda: not rig.service.unsaved_budget.used)
+    assert journaled(tmp_path, "announced") == ['["1","news"]']
+    assert journaled(tmp_path, "delivery") == [receiver.calls[-1].id]
+
+
+async def test_a_journal_that_is_out_of_reach_is_left_for_the_next_start(start, receiver, monkeypatch):
+    def out_of_reach(*_, **__):
+        raise sqlite3.OperationalError("unable to open database file")
+
+    receiver.status = 500
+    rig = start(receiver)
+    rig.emit()
+    await rig.counted(failed_attempts=1)
+    receiver.status = 200
+    with monkeypatch.context() as patch:
+        patch.setattr(journal, "connect", out_of_reach)
+        await rig.restart()
+    await rig.restart()
+    await rig.counted(delivered=1)
+
+
+async def test_one_unreadable_delivery_costs_no_other(start, receiver, tmp_path):
+    rig = start(receiver)
+    await rig.service.settle(0)
+    rig.emit("spoilt")
+    rig.emit("whole")
+    await rig.service.pause()
+    with closing(sqlite3.connect(tmp_path / "webhooks-0.db", isolation_level=None)) as db:
+        db.execute("UPDATE entries SET value = '{' WHERE value LIKE '%spoilt%'")
+    await rig.restart()
+    assert [event["data"] for event in await receiver.wait_for(1)] == ["whole"]
+
+
+async def test_webhooks_keep_their_order_after_the_clock_was_far_ahead(start, receiver, monkeypatch):
+    rig, ahead = start(receiver), time.time_ns() + 10**17
+    for data in ("first", "second"):
+        await rig.service.settle(0)
+        with monkeypatch.context() as patch:
+            if data == "first":
+                patch.setattr(time, "time_ns", lambda: ahead)
+            rig.emit(data)
+        await rig.service.pause()
+        await rig.service.close(0)
+        rig._replace().start(resumed=False)
+    assert [event["data"] for event in await receiver.wait_for(2)] == ["first", "second"]
 
 
 async def test_an_upgrade_carries_queues_delays_counters_and_reports(start, receiver, monkeypatch):

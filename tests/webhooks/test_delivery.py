@@ -11,7 +11,7 @@ import time
 import pytest
 from aiohttp import web
 
-from keepwire.webhooks import client, endpoint, ledger, sender
+from keepwire.webhooks import client, delivery_log, endpoint, sender
 from tests.support.server import APP
 from tests.support.waiting import PATIENCE, eventually
 
@@ -172,11 +172,10 @@ async def test_an_endpoint_that_is_down_is_probed_slowly_and_catches_up_when_it_
 
 
 async def test_a_hanging_endpoint_delays_no_other(start, listen, monkeypatch):
-    monkeypatch.setattr(sender, "MAX_SHARED_REQUESTS", 2)
     monkeypatch.setattr(client, "TIMEOUT", 10 * PATIENCE)
     hanging, healthy = await listen(), await listen()
     hanging.gate.clear()
-    rig = start(hanging, healthy)
+    rig = start(hanging, healthy, limits={"descriptors": 7})
     for number in range(20):
         rig.emit(channel=f"private-{number}")
     await rig.counted(delivered=20, pending=20, failed_attempts=0)
@@ -220,10 +219,13 @@ async def test_a_queue_is_bounded_in_bytes(start, receiver, monkeypatch):
     await rig.counted(dropped=5, delivered=3)
 
 
-async def test_when_all_queues_together_are_full_the_largest_loses(start, listen, monkeypatch):
-    monkeypatch.setattr(sender, "MAX_TOTAL_BYTES", 108_000)
+async def test_when_all_queues_together_are_full_the_largest_loses(start, listen):
     large, small = await listen(), await listen()
-    rig = start({"url": large.url, "channels": ["large"]}, {"url": small.url, "channels": ["small"]})
+    rig = start(
+        {"url": large.url, "channels": ["large"]},
+        {"url": small.url, "channels": ["small"]},
+        limits={"queue_bytes": 108_000},
+    )
     for channel in ["small"] + ["large"] * 20 + ["small"] * 2:
         rig.emit("x" * 10_000, channel)
     await rig.counted(dropped=13, pending=0)
@@ -307,7 +309,7 @@ async def test_reports_and_logs_name_the_cause_and_no_credential(start, receiver
 
 async def test_reports_are_bounded_and_newest_first(start, receiver):
     rig = start(receiver)
-    for _ in range(ledger.MAX_REPORTS + 5):
+    for _ in range(delivery_log.MAX_REPORTS + 5):
         rig.emit()
     await rig.idle()
     assert [report["id"] for report in rig.deliveries] == [call.id for call in receiver.calls[:4:-1]]

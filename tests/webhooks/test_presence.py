@@ -1,5 +1,3 @@
-from keepwire.webhooks import presence
-
 ROOM = "presence-room"
 
 
@@ -44,9 +42,8 @@ async def test_a_webhook_may_ask_for_leaving_alone(start, receiver):
     assert receiver.summary == [("channel_vacated", "news")]
 
 
-async def test_with_no_room_to_wait_leaving_is_announced_at_once(start, receiver, monkeypatch):
-    monkeypatch.setattr(presence, "MAX_LEAVING", 1)
-    rig = start(receiver)
+async def test_with_no_room_to_wait_leaving_is_announced_at_once(start, receiver):
+    rig = start(receiver, limits={"absence_bytes": 200})
     rig.presence(ROOM, "ann", False)
     rig.presence(ROOM, "bob", False)
     await rig.idle()

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -16,17 +17,19 @@ import idna.uts46data  # noqa: F401  So would yarl, for a host that is not ASCII
 from aiohttp.abc import AbstractResolver, ResolveResult
 
 from keepwire import __version__
+from keepwire.limits.budget import Budget
 from keepwire.settings.addresses import parse_proxy
 from keepwire.settings.tenancy import Webhook
 from keepwire.tenants.policy import AppPolicy
 from keepwire.webhooks.addresses import may_reach
+from keepwire.webhooks.keepalive import IDLE_SECONDS, KeepAlive
 from keepwire.webhooks.records import Delivery
 
 TIMEOUT = 10.0
 _ANSWER_BYTES = 16 * 1024
 _ANSWER_SECONDS = 0.25
-_IDLE_SECONDS = 4  # Node and uvicorn close an idle connection after 5 s, and a request would race that.
-_LOOKUPS = 128
+_ADDRESSES_A_FAMILY = 2  # While none answers, each that is tried holds a descriptor.
+_owner: ContextVar[str] = ContextVar("owner")  # Of the request, for the resolver, which aiohttp calls.
 _RESERVED_HEADERS = frozenset(
     {
         "content-length",
@@ -54,10 +57,12 @@ class _AddressRefused(OSError):
 
 
 class WebhookClient:
-    def __init__(self, allowed_networks: Iterable[str]) -> None:
+    def __init__(self, allowed_networks: Iterable[str], max_lookups: int, max_kept: int) -> None:
+        self.lookups: Budget[str] = Budget(max_lookups)
+        self._keep_alive = KeepAlive(max_kept)
         self._allowed = tuple(map(parse_proxy, allowed_networks))
         # Stored apps have a pool of their own, so they never borrow a connection that was not checked.
-        self._sessions: dict[bool, aiohttp.ClientSession] = {}
+        self._sessions: dict[tuple[bool, bool], aiohttp.ClientSession] = {}
 
     async def post(self, policy: AppPolicy, webhook: Webhook, delivery: Delivery) -> AttemptResult:
         events = ",".join(event.text for event in delivery.events)
@@ -69,10 +74,19 @@ class WebhookClient:
             "X-Pusher-Signature": hmac.digest(policy.settings.secret.encode(), body, "sha256").hex(),
             "X-Keepwire-Delivery": delivery.id,
         }
-        session = self._session(guarded=policy.stored)
+        _owner.set(policy.owner)
+        with self._keep_alive.request(policy.owner, delivery.url.split("/", 3)[2]) as kept:
+            return await self._send(
+                self._session(guarded=policy.stored, kept=kept), webhook.url, headers, body
+            )
+
+    @staticmethod
+    async def _send(
+        session: aiohttp.ClientSession, url: str, headers: dict[str, str], body: bytes
+    ) -> AttemptResult:
         try:
             async with asyncio.timeout(TIMEOUT):
-                answer = await session.post(webhook.url, data=body, headers=headers, allow_redirects=False)
+                answer = await session.post(url, data=body, headers=headers, allow_redirects=False)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             refused = isinstance(error.__cause__, _AddressRefused)
             return AttemptResult(error=str(error.__cause__) if refused else _describe(error), refused=refused)
@@ -86,23 +100,24 @@ class WebhookClient:
         while self._sessions:
             await self._sessions.popitem()[1].close()
 
-    def _session(self, *, guarded: bool) -> aiohttp.ClientSession:
-        if guarded not in self._sessions:
+    def _session(self, *, guarded: bool, kept: bool) -> aiohttp.ClientSession:
+        if (guarded, kept) not in self._sessions:
             # aiohttp loaded the trusted certificates when it was imported, so this touches no file.
             connector = aiohttp.TCPConnector(
                 limit=0,  # The sender sets the limits: in a shared one, hanging endpoints would hold up all.
-                keepalive_timeout=_IDLE_SECONDS,
-                resolver=_Resolver(),
+                keepalive_timeout=IDLE_SECONDS if kept else None,
+                force_close=not kept,
+                resolver=_Resolver(self.lookups),
                 socket_factory=self._checked_socket if guarded else None,
             )
-            self._sessions[guarded] = aiohttp.ClientSession(
+            self._sessions[guarded, kept] = aiohttp.ClientSession(
                 connector=connector,
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers={"User-Agent": f"keepwire/{__version__}"},
                 auto_decompress=False,
                 trust_env=False,
             )
-        return self._sessions[guarded]
+        return self._sessions[guarded, kept]
 
     def _checked_socket(self, target: aiohttp.AddrInfoType) -> socket.socket:
         """Sees the very address about to be dialled, whether the URL spelled it or DNS gave it."""
@@ -135,16 +150,17 @@ def _describe(error: Exception) -> str:
 class _Resolver(AbstractResolver):
     """A thread for each lookup. In the loop's small pool, a few slow names would hold up all the others.
 
-    aiohttp caches the answers, and asks once at a time for each name.
+    aiohttp caches the answers, and asks once at a time for each name. A lookup may outlast its request, so
+    lookups have a budget of their own.
     """
 
-    def __init__(self) -> None:
-        self._free = threading.Semaphore(_LOOKUPS)
+    def __init__(self, lookups: Budget[str]) -> None:
+        self._lookups = lookups
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
     ) -> list[ResolveResult]:
-        loop = asyncio.get_running_loop()
+        loop, owner = asyncio.get_running_loop(), _owner.get()
         found: asyncio.Queue[list[Any] | Exception] = asyncio.Queue(1)
 
         def look_up() -> None:
@@ -153,19 +169,21 @@ class _Resolver(AbstractResolver):
                 result = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)
             except (OSError, ValueError) as error:
                 result = error
-            self._free.release()
             with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._lookups.add, owner, -1)
                 loop.call_soon_threadsafe(found.put_nowait, result)
 
-        if not self._free.acquire(blocking=False):
+        if owner in self._lookups.held and not self._lookups.admits(owner, 1):
             raise OSError(None, "too many lookups are under way")
         threading.Thread(target=look_up, name="lookup", daemon=True).start()
+        self._lookups.add(owner, 1)
         if isinstance(result := await found.get(), Exception):
             raise result
         flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
         return [
             ResolveResult(hostname=host, host=address[0], port=port, family=kind, proto=proto, flags=flags)
-            for kind, _, proto, _, address in result
+            for place, (kind, _, proto, _, address) in enumerate(result[:100])
+            if sum(each[0] == kind for each in result[:place]) < _ADDRESSES_A_FAMILY
         ]
 
     async def close(self) -> None:

@@ -2,11 +2,12 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 from msgspec.structs import asdict
 
+from keepwire.limits.budget import Budget
 from keepwire.webhooks.client import AttemptResult
 from keepwire.webhooks.records import Delivery, Lost, Report, Status, Tally
 
@@ -15,15 +16,50 @@ MAX_REPORTS = 50  # For each app.
 MAX_REPORTED_APPS = 200
 MAX_LOST_BYTES = 1024 * 1024
 _NO_ATTEMPT = AttemptResult()
+T = TypeVar("T")
+
+
+class _Recent(Generic[T]):
+    """A table in which, when it is full, whoever holds most loses its oldest."""
+
+    def __init__(self, limit: int) -> None:
+        self._budget: Budget[str] = Budget(limit)
+        self._entries: dict[str, tuple[T, str, int]] = {}  # With the owner and the size.
+        self._keys: dict[str, dict[str, None]] = {}  # By owner, oldest first.
+
+    def get(self, key: str) -> T | None:
+        return self._entries[key][0] if key in self._entries else None
+
+    def values(self) -> Iterator[T]:
+        return (entry[0] for entry in self._entries.values())
+
+    def put(self, owner: str, key: str, value: T, size: int) -> list[str]:
+        """Returns the keys that had to go."""
+        self.remove(key)
+        self._entries[key] = value, owner, size
+        self._keys.setdefault(owner, {})[key] = None
+        self._budget.add(owner, size)
+        evicted = []
+        while self._budget.over:
+            evicted.append(next(iter(self._keys[self._budget.largest()])))
+            self.remove(evicted[-1])
+        return evicted
+
+    def remove(self, key: str) -> None:
+        if key in self._entries:
+            _, owner, size = self._entries.pop(key)
+            self._budget.add(owner, -size)
+            del self._keys[owner][key]
+            if not self._keys[owner]:
+                del self._keys[owner]
 
 
 class DeliveryLog:
-    def __init__(self) -> None:
+    def __init__(self, owner_of: Callable[[str], str]) -> None:
+        self._owner_of = owner_of
         self._counters: dict[str, dict[str, int]] = {}
-        # These are in order of last change, and lose their oldest.
-        self._reports: OrderedDict[str, OrderedDict[str, Report]] = OrderedDict()
-        self._lost: OrderedDict[str, Delivery] = OrderedDict()
-        self._lost_bytes = 0
+        self._reports: _Recent[OrderedDict[str, Report]] = _Recent(MAX_REPORTED_APPS)  # By app.
+        self._lost: _Recent[Delivery] = _Recent(MAX_LOST_BYTES)
         self._captured: dict[str, Tally] = {}
 
     def count(self, app_id: str, counter: str) -> None:
@@ -62,8 +98,8 @@ class DeliveryLog:
         delivery = self._lost.get(delivery_id)
         if delivery is None or delivery.app != app_id:
             return None
-        self._lost_bytes -= delivery.size
-        return self._lost.pop(delivery_id)
+        self._lost.remove(delivery_id)
+        return delivery
 
     def counters(self, app_id: str) -> dict[str, int]:
         return dict.fromkeys(COUNTERS, 0) | self._counters.get(app_id, {})
@@ -76,7 +112,7 @@ class DeliveryLog:
         yield "webhook-lost", Lost(tuple(self._lost.values()))
         for app_id in self._counters:
             if app_id not in self._captured:
-                reports = tuple(self._reports[app_id].values()) if app_id in self._reports else ()
+                reports = tuple((self._reports.get(app_id) or {}).values())
                 self._captured[app_id] = Tally(app_id, self._counters[app_id].copy(), reports)
             yield f"webhook-tally:{app_id}", self._captured[app_id]
 
@@ -87,20 +123,14 @@ class DeliveryLog:
             return
         self._counters[record.app] = record.counters.copy()
         if record.reports:
-            self._reports[record.app] = OrderedDict([(report.id, report) for report in record.reports])
+            self._reports_of(record.app).update((report.id, report) for report in record.reports)
 
     def _reports_of(self, app_id: str) -> OrderedDict[str, Report]:
-        self._captured.pop(app_id, None)
-        if app_id not in self._reports:
-            self._counters.setdefault(app_id, {})
-            self._reports[app_id] = OrderedDict()
-            if len(self._reports) > MAX_REPORTED_APPS:
-                self._captured.pop(self._reports.popitem(last=False)[0], None)
-        self._reports.move_to_end(app_id)
-        return self._reports[app_id]
+        self._counters.setdefault(app_id, {})
+        reports = self._reports.get(app_id) or OrderedDict()
+        for changed in (app_id, *self._reports.put(self._owner_of(app_id), app_id, reports, 1)):
+            self._captured.pop(changed, None)
+        return reports
 
     def _keep(self, delivery: Delivery) -> None:
-        self._lost[delivery.id] = delivery
-        self._lost_bytes += delivery.size
-        while self._lost_bytes > MAX_LOST_BYTES:
-            self._lost_bytes -= self._lost.popitem(last=False)[1].size
+        self._lost.put(self._owner_of(delivery.app), delivery.id, delivery, delivery.size)

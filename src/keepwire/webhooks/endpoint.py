@@ -16,9 +16,10 @@ _PART = 256
 
 
 class Endpoint:
-    __slots__ = ("batch", "failures", "next_probe_at", "running", "size", "waiting")
+    __slots__ = ("app", "batch", "failures", "hook", "next_probe_at", "owner", "running", "size", "waiting")
 
-    def __init__(self) -> None:
+    def __init__(self, owner: str, app: str, hook: str) -> None:
+        self.owner, self.app, self.hook = owner, app, hook
         # A delivery is in one of these three.
         self.batch: Delivery | None = None  # Still taking events.
         self.waiting: list[Delivery] = []  # A heap.
@@ -43,6 +44,10 @@ class Endpoint:
         """Close the open batch, unless a request is in flight and the batch can still wait for more."""
         if self.batch and (not self.running or now >= self.batch.due + _BATCH_WAIT):
             self.seal()
+
+    def has_work(self, now: float) -> bool:
+        """A quick look. `may_start` has the last word."""
+        return bool(self.waiting) and self.waiting[0].due <= now
 
     def may_start(self, delivery: Delivery, now: float) -> bool:
         if delivery.due > now:

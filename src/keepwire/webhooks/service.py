@@ -1,5 +1,6 @@
 """The worker's whole view of webhooks: facts from the hub go in, and signed requests come out."""
 
+import resource
 from collections.abc import Iterable, Iterator
 from time import monotonic
 from typing import Any
@@ -14,35 +15,54 @@ from keepwire.webhooks.client import WebhookClient
 from keepwire.webhooks.delivery_log import DeliveryLog
 from keepwire.webhooks.hooks import hooks_of, wants
 from keepwire.webhooks.journal import Journal
+from keepwire.webhooks.misses import RecentMisses
 from keepwire.webhooks.presence import Absences, key_of, parse_key
+from keepwire.webhooks.queues import Queues
 from keepwire.webhooks.records import Absent, Event, Lost, Misses, Queued, Record, Tally, Unsaved
 from keepwire.webhooks.sender import Sender
 
 __all__ = ["Record", "Webhooks"]
 
-MISS_WINDOW = 1.0  # Seconds in which a channel's further cache misses cause no webhook.
-_MAX_MISSES = 10_000
-_RETRACTIONS_PER_TICK = 250
+_MB = 1024 * 1024
+_RETRACTION_STEPS = 500  # In a tick. A retraction takes one, and one more for each of its app's webhooks.
 _PAUSE_WAIT = 0.02
 _CHANNEL_KINDS = ("channel_vacated", "channel_occupied")
 _MEMBER_KINDS = ("member_removed", "member_added")
 
 
 class Webhooks:
-    def __init__(self, settings: Settings, directory: Directory, index: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        directory: Directory,
+        index: int,
+        *,
+        queue_bytes: int = 48 * _MB,
+        unsaved_bytes: int = 32 * _MB,
+        absence_bytes: int = 32 * _MB,
+        descriptors: int | None = None,
+    ) -> None:
+        """`descriptors` are for requests and idle connections. Beyond them, an owner may have one request."""
         self._settings, self._directory = settings, directory
-        self._delivery_log = DeliveryLog()
+        descriptors = descriptors or _spare_descriptors()
+        requests = descriptors * 3 // 4
+        self._delivery_log = DeliveryLog(self._owner_of)
         self._journal: Journal = Journal(
             settings.data_dir / f"webhooks-{index}.db",
+            unsaved_bytes,
             on_written=lambda: self._sender.journal_written(),
             on_lost=self._delivery_log.count_unjournaled,
         )
-        self._sender: Sender = Sender(
-            directory, WebhookClient(settings.webhook_networks), self._journal, self._delivery_log
-        )
-        self._absences = Absences()
-        self._misses: dict[str, float] = {}
+        client = WebhookClient(settings.webhook_networks, requests, descriptors - requests)
+        queues = Queues(self._owner_of, queue_bytes)
+        self._sender: Sender = Sender(directory, client, self._journal, self._delivery_log, queues, requests)
+        self._absences = Absences(self._owner_of, absence_bytes)
+        self._misses = RecentMisses()
         self._paused = True
+        # Who holds what: bytes in the first three, and counts in the others.
+        self.queue_budget, self.unsaved_budget = queues.budget, self._journal.changes.budget
+        self.absence_budget = self._absences.budget
+        self.request_budget, self.lookup_budget = self._sender.requests, client.lookups
 
     def start(self, *, resumed: bool) -> None:
         """After an upgrade the state came by `restore`. Otherwise it is read from the journal."""
@@ -64,7 +84,10 @@ class Webhooks:
         except UnicodeError:
             self._unencodable(policy)
             return
-        held_back = self._absences.returned(key) if present else self._absences.left(key, monotonic() + delay)
+        if present:
+            held_back = self._absences.returned(policy.identity, key)
+        else:
+            held_back = self._absences.left(policy.identity, key, monotonic() + delay)
         if not held_back:
             self._announce(key, present)
 
@@ -83,10 +106,13 @@ class Webhooks:
             self._sender.add(policy.identity, hook, encoded)
 
     def tick(self, now: float) -> None:
-        for key in self._absences.take_overdue(now, _RETRACTIONS_PER_TICK):
-            self._announce(key, False)
-        if self._misses:
-            self._misses = {key: until for key, until in self._misses.items() if until > now}
+        steps = _RETRACTION_STEPS
+        for keys in self._absences.overdue(now):
+            steps -= sum(1 + self._announce(key, False) for key in keys)
+            if steps <= 0:
+                break
+        self._misses.expire(now)
+        self._journal.tick(now)
         self._sender.tick(now)
 
     async def settle(self, timeout: float) -> None:
@@ -106,8 +132,8 @@ class Webhooks:
 
     def capture(self) -> Iterator[tuple[str, Record]]:
         yield "webhook-absent", self._absences.capture()
-        yield "webhook-misses", Misses(self._misses.copy())
-        yield "webhook-unsaved", self._journal.capture()
+        yield "webhook-misses", self._misses.capture()
+        yield "webhook-unsaved", self._journal.changes.capture()
         yield from self._delivery_log.capture()
         yield from self._sender.capture()
 
@@ -120,9 +146,9 @@ class Webhooks:
                 case Absent():
                     self._absences.restore(record)
                 case Misses():
-                    self._misses = record.merged_until.copy()
+                    self._misses.restore(record, lambda key: self._owner_of(parse_key(key)[0]))
                 case Unsaved():
-                    self._journal.restore(record)
+                    self._journal.changes.restore(record, self._owner_of, monotonic())
                 case Tally() | Lost():
                     self._delivery_log.restore(record)
         self._sender.restore(queued)
@@ -147,23 +173,30 @@ class Webhooks:
         """Sends a waiting or lost delivery next. False if it is in flight, delivered or forgotten."""
         return self._sender.retry(app_id, delivery_id)
 
-    def _announce(self, key: str, present: bool) -> None:
-        self._journal.set_announced(key, present)
+    def _announce(self, key: str, present: bool) -> int:
+        """Returns how many webhooks it had to consider."""
         app_id, channel, user_id = parse_key(key)
-        if policy := self._directory.by_identity.get(app_id):
-            if user_id is None:
-                self.emit(policy, {"name": _CHANNEL_KINDS[present], "channel": channel})
-            else:
-                self.emit(policy, {"name": _MEMBER_KINDS[present], "channel": channel, "user_id": user_id})
+        self._journal.set_announced(self._owner_of(app_id), key, present)
+        if (policy := self._directory.by_identity.get(app_id)) is None:
+            return 0
+        if user_id is None:
+            self.emit(policy, {"name": _CHANNEL_KINDS[present], "channel": channel})
+        else:
+            self.emit(policy, {"name": _MEMBER_KINDS[present], "channel": channel, "user_id": user_id})
+        return len(policy.settings.webhooks)
 
     def _missed_just_now(self, policy: AppPolicy, channel: str) -> bool:
-        key = key_of(policy.identity, channel, None)
-        if key in self._misses:
-            return True
-        if len(self._misses) < _MAX_MISSES:
-            self._misses[key] = monotonic() + MISS_WINDOW
-        return False
+        return self._misses.is_repeat(policy.owner, key_of(policy.identity, channel, None), monotonic())
+
+    def _owner_of(self, app_id: str) -> str:
+        policy = self._directory.by_identity.get(app_id)
+        return policy.owner if policy else f"app:{app_id}"
 
     def _unencodable(self, policy: AppPolicy) -> None:
         log.exception("webhook event could not be encoded", app=policy.identity)
         self._delivery_log.count(policy.identity, "dropped")
+
+
+def _spare_descriptors() -> int:
+    """Those that the listener keeps back from clients, less what files, the console and an upgrade need."""
+    return min(256, max(48, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)) - 32

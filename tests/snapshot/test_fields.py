@@ -127,22 +127,26 @@ DERIVED = {
     },
     "RedisHandover": {WIRING: "_dialer", "each worker keeps its own copy of those messages": "_after_marker"},
     # Webhooks.
-    "Webhooks": {WIRING: "_settings", IDLE: "_paused"},
+    "Webhooks": {WIRING: "_settings", IDLE: "_paused request_budget lookup_budget"},
     "Sender": {
         WIRING: "_client",
-        IDLE: "stopped _requests",
+        IDLE: "stopped _tasks requests",
         FRESH: "_last_stamp _id_suffix _awaiting_journal",
+        "the next tick finds the same work": "_ready _turns _next_turn",
     },
+    "Queues": {"the endpoints of `_by_app` again, in the order of their turns": "_by_owner"},
     "Endpoint": {
         "they travel as waiting deliveries": "batch running",
         "an endpoint that is down gets a few attempts more": "failures next_probe_at",
     },
-    "Journal": {WIRING: "_disk", IDLE: "_saving _saving_since _writer _held"},
+    "Journal": {WIRING: "_disk", IDLE: "_writer _held", FRESH: "_retry_at"},
+    "Changes": {IDLE: "_taken", "their entries are carried, and divided into parts anew": "_queues"},
+    "Part": {IDLE: "taken", FRESH: "since only_removals"},
     "DeliveryLog": {
         FRESH: "_captured",
-        "tests/webhooks/test_continuity.py carries them": "_lost _lost_bytes",
+        "tests/webhooks/test_continuity.py carries them": "_lost",
     },
-    "Absences": {"only after a crash; tests/webhooks/test_continuity.py carries them": "_missing _awaited"},
+    "_Away": {"only after a crash; tests/webhooks/test_continuity.py carries them": "missing awaited"},
 }
 PLAIN = str | bytes | bytearray | int | float | tuple | list | frozenset | array | Raw | Struct | None
 

@@ -224,8 +224,8 @@ async def test_when_all_queues_together_are_full_the_largest_loses(start, listen
     rig = start(
         {"url": large.url, "channels": ["large"]},
         {"url": small.url, "channels": ["small"]},
-        limits={"queue_bytes": 108_000},
     )
+    rig.service.queue_budget.limit = 108_000
     for channel in ["small"] + ["large"] * 20 + ["small"] * 2:
         rig.emit("x" * 10_000, channel)
     await rig.counted(dropped=13, pending=0)

@@ -43,7 +43,8 @@ async def test_a_webhook_may_ask_for_leaving_alone(start, receiver):
 
 
 async def test_with_no_room_to_wait_leaving_is_announced_at_once(start, receiver):
-    rig = start(receiver, limits={"absence_bytes": 200})
+    rig = start(receiver)
+    rig.service.absence_budget.limit = 200
     rig.presence(ROOM, "ann", False)
     rig.presence(ROOM, "bob", False)
     await rig.idle()

@@ -7,9 +7,10 @@ import threading
 import psutil
 import pytest
 
+from keepwire.limits.budget import Budget
 from keepwire.settings.tenancy import Account
 from keepwire.webhooks import client, delivery_log, endpoint, misses
-from keepwire.webhooks.changes import COMMIT_BYTES, Changes
+from keepwire.webhooks.changes import COMMIT_BYTES, Changes, merged
 from keepwire.webhooks.client import WebhookClient
 from keepwire.webhooks.records import Delivery
 from tests.support.waiting import PATIENCE, eventually
@@ -19,8 +20,10 @@ from tests.support.waiting import PATIENCE, eventually
 def crowded(start, receiver):
     """The rig's own app is the neighbour. `rig.noisy` are the apps of one other account."""
 
-    def crowded(urls, apps=1, **limits):
-        rig = start(receiver, limits=limits, webhook_networks=["127.0.0.1"])
+    def crowded(urls, apps=1, descriptors=None, **byte_limits):
+        rig = start(receiver, limits={"descriptors": descriptors}, webhook_networks=["127.0.0.1"])
+        for name, limit in byte_limits.items():
+            getattr(rig.service, name).limit = limit
         hooks = [{"url": url} for url in urls]
         others = [rig.app(hooks, id=f"n{n}", key=f"n{n}", account="noisy") for n in range(apps)]
         rig.directory.replace_stored((), [Account(name="noisy")], others)
@@ -121,7 +124,7 @@ async def test_lookups_that_never_end_leave_room_for_a_neighbours(start, receive
 
 
 async def test_many_small_queues_of_one_owner_do_not_push_out_a_neighbours_larger_one(crowded, silent):
-    rig = crowded([silent] * 20, apps=5, queue_bytes=300_000)
+    rig = crowded([silent] * 20, apps=5, queue_budget=300_000)
     for _ in range(10):
         rig.emit("x" * 10_000)
     for policy in rig.noisy * 10:
@@ -132,7 +135,7 @@ async def test_many_small_queues_of_one_owner_do_not_push_out_a_neighbours_large
 
 
 async def test_a_large_event_drops_only_a_few_small_ones_at_once(crowded, silent):
-    rig = crowded([silent], queue_bytes=1_000_000)
+    rig = crowded([silent], queue_budget=1_000_000)
     for _ in range(2000):
         rig.emit(policy=rig.noisy[0])
     for _ in range(30):
@@ -143,11 +146,12 @@ async def test_a_large_event_drops_only_a_few_small_ones_at_once(crowded, silent
 
 
 async def test_a_mass_departure_neither_hurries_nor_delays_a_neighbours_leave(crowded, receiver, silent):
-    rig = crowded([silent], absence_bytes=500_000)
+    rig = crowded([silent], absence_budget=500_000)
     for number in range(5000):
         rig.service.presence(rig.noisy[0], "presence-big", str(number), False)
     rig.presence("presence-room", "ann", False)
     assert rig.service.counters("n0")["pending"] and not rig.counters["pending"]
+    assert rig.service.counters("n0")["undelayed"] == rig.service.counters("n0")["pending"]
     rig.skip(4)
     assert rig.counters["pending"] == 1
     assert rig.service.absence_budget.held[rig.owner] > 300_000
@@ -177,7 +181,7 @@ async def test_a_neighbours_reports_and_lost_deliveries_are_remembered(crowded, 
 
 
 def test_the_journal_commits_owners_in_turn_and_its_largest_loses():
-    changes = Changes(2_000_000)
+    changes = Changes(Budget(2_000_000))
     for owner, count in (("early", 1), ("noisy", 500), ("late", 1)):
         for number in range(count):
             delivery = Delivery(0, f"{owner}{number}", owner, "hook", "url", (), 10_000, 0)
@@ -186,3 +190,70 @@ def test_the_journal_commits_owners_in_turn_and_its_largest_loses():
     parts = changes.take()
     assert {part.owner for part in parts} == {"early", "noisy", "late"}
     assert sum(part.size for part in parts) < 2 * COMMIT_BYTES
+
+
+def test_a_disk_that_never_catches_up_is_not_left_with_ended_deliveries():
+    changes, file, most = Changes(Budget(1_000_000)), {}, 0
+    for turn in range(200):
+        for number in range(100):  # Four commits' worth.
+            delivery = Delivery(0, f"{turn}.{number}", "noisy", "hook", "url", (), 10_000, 0)
+            changes.set_delivery("noisy", delivery.id, delivery, 0)
+            changes.set_delivery("noisy", f"{turn - 3}.{number}", None, 0)
+            changes.shed()
+        file |= merged(changes.take()).deliveries
+        changes.finish(True)
+        most = max(most, sum(map(bool, file.values())))
+        assert not changes.budget.over
+    assert 0 < most <= 400
+
+
+async def test_all_that_an_owner_holds_stays_within_the_workers_part_for_webhooks(start, silent):
+    rig = start(*[{"url": f"{silent}{number}"} for number in range(2)], memory_budget="96MB")
+    budget = rig.service.budget
+    for number in range(3000):
+        rig.presence("presence-big", str(number), False)
+        rig.emit("x" * 1000)
+    assert budget.limit == rig.settings.memory.webhooks
+    assert budget.limit * 0.8 < budget.held[rig.policy.owner] <= budget.limit
+    assert rig.counters["dropped"] and rig.counters["unjournaled"] and rig.counters["undelayed"]
+
+
+async def test_the_log_forgets_a_deleted_app(crowded, silent, monkeypatch):
+    monkeypatch.setattr(endpoint, "MAX_DELIVERIES", 0)
+    rig = crowded([silent])
+    for policy in (rig.policy, *rig.noisy):
+        rig.emit(policy=policy)
+    await rig.service.pause()
+    assert "webhook-tally:n0" in dict(rig.service.capture())
+    rig.directory.replace_stored((), (), ())
+    rig.service.sweep()
+    assert "n0" not in repr(dict(rig.service.capture()))
+    assert rig.service.budget.held.keys() == {rig.policy.owner}
+    assert rig.counters["dropped"] == len(rig.deliveries) == 1
+
+
+@pytest.mark.parametrize("meanwhile", ["restart", "upgrade"])
+async def test_an_app_that_is_given_a_deleted_apps_id_gets_nothing_of_its_webhooks(
+    start, receiver, meanwhile
+):
+    receiver.status = 500
+    rig = start(receiver, stored=True, webhook_networks=["127.0.0.1"])
+    rig.presence("presence-room", "ann", True)
+    rig.emit("the first app's")
+    await rig.counted(failed_attempts=2)
+    rig.presence("presence-room", "ann", False)
+    earlier = [report["id"] for report in rig.deliveries]
+
+    rig.store([receiver], incarnation=5)
+    heir, receiver.status = rig.directory.by_id["1"], 200
+    receiver.calls.clear()
+    await getattr(rig, meanwhile)()
+    assert not rig.service.deliveries(heir.identity)
+    assert not any(rig.service.retry(heir.identity, each) for each in earlier)
+    rig.skip(60)
+    rig.emit("the heir's", policy=heir)
+    await eventually(lambda: rig.service.counters(heir.identity)["delivered"])
+    rig.skip(400)
+    await rig.idle()
+    assert [event["data"] for event in await receiver.wait_for(1)] == ["the heir's"]
+    assert sum(rig.service.counters(heir.identity).values()) == 1

@@ -46,3 +46,15 @@ class Budget(Generic[Owner]):
     def largest(self) -> Owner:
         """Looks at every owner, so take back a good amount for each call."""
         return max(self.held, key=self.held.__getitem__)
+
+
+class Portion(Budget[Owner]):
+    """A part of `whole` with a limit of its own. What is held here shows there too."""
+
+    def __init__(self, whole: Budget[Owner], fraction: float) -> None:
+        super().__init__(int(whole.limit * fraction))
+        self._whole = whole
+
+    def add(self, owner: Owner, amount: int) -> None:
+        super().add(owner, amount)
+        self._whole.add(owner, amount)

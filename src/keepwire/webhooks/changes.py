@@ -20,11 +20,12 @@ class Part:
         self.deliveries: dict[str, Delivery | None] = {}
         self.size = 0
         self.taken = False
+        self.only_removals = False  # All that is left of parts that were shed.
 
 
 class Changes:
-    def __init__(self, max_bytes: int) -> None:
-        self.budget: Budget[str] = Budget(max_bytes)
+    def __init__(self, budget: Budget[str]) -> None:
+        self.budget = budget
         self._queues: OrderedDict[str, deque[Part]] = OrderedDict()
         self._taken: list[Part] = []
         self._latest: dict[str, Part] = {}  # For each delivery.
@@ -74,11 +75,23 @@ class Changes:
                 self._queues.setdefault(part.owner, deque()).appendleft(part)
 
     def shed(self) -> list[Part]:
-        """Over the budget, whoever holds most loses its oldest."""
+        """Over the budget, whoever holds most loses its oldest additions. Returns the parts that had them.
+
+        Removals go last, when none of the owner's additions reach the file. So the file cannot keep growing.
+        """
         lost = []
         while self.budget.over and (owner := self.budget.largest()) in self._queues:
-            lost.append(part := self._pop(owner))
+            queue = self._queues[owner]
+            place = next((place for place, part in enumerate(queue) if not part.only_removals), None)
+            if place is None:
+                self._release(self._pop(owner))
+                continue
+            lost.append(part := queue[place])
+            del queue[place]
             self._release(part)
+            self._keep_removals(part, queue, place)
+            if not queue:
+                del self._queues[owner]
         return lost
 
     def capture(self) -> Unsaved:
@@ -92,9 +105,23 @@ class Changes:
 
     def _open_part(self, owner: str, fuller_than: int, now: float) -> Part:
         queue = self._queues.get(owner) or self._queues.setdefault(owner, deque())
-        if not queue or queue[-1].size > fuller_than:
+        if not queue or queue[-1].size > fuller_than or queue[-1].only_removals:
             queue.append(Part(owner, now))
         return queue[-1]
+
+    def _keep_removals(self, shed: Part, queue: deque[Part], place: int) -> None:
+        keys = [key for key, announced in shed.announced.items() if not announced]
+        ids = [delivery_id for delivery_id, delivery in shed.deliveries.items() if not delivery]
+        if not keys and not ids:
+            return
+        if place and queue[place - 1].size < _PART_BYTES:
+            kept = queue[place - 1]
+        else:
+            queue.insert(place, kept := Part(shed.owner, shed.since))
+            kept.only_removals = True
+        kept.announced |= dict.fromkeys(keys)
+        kept.deliveries |= dict.fromkeys(ids)
+        self._grow(kept, _ENTRY_BYTES * (len(keys) + len(ids)) + sum(map(len, keys)))
 
     def _grow(self, part: Part, size: int) -> None:
         part.size += size

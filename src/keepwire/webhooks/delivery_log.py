@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, KeysView
 from typing import Any, Generic, TypeVar
 
 from msgspec.structs import asdict
@@ -11,10 +11,18 @@ from keepwire.limits.budget import Budget
 from keepwire.webhooks.client import AttemptResult
 from keepwire.webhooks.records import Delivery, Lost, Report, Status, Tally
 
-COUNTERS = ("delivered", "failed_attempts", "failed", "refused", "dropped", "abandoned", "unjournaled")
+COUNTERS = (
+    "delivered",
+    "failed_attempts",
+    "failed",
+    "refused",
+    "dropped",
+    "abandoned",
+    "unjournaled",
+    "undelayed",
+)
 MAX_REPORTS = 50  # For each app.
 MAX_REPORTED_APPS = 200
-MAX_LOST_BYTES = 1024 * 1024
 _NO_ATTEMPT = AttemptResult()
 T = TypeVar("T")
 
@@ -22,8 +30,8 @@ T = TypeVar("T")
 class _Recent(Generic[T]):
     """A table in which, when it is full, whoever holds most loses its oldest."""
 
-    def __init__(self, limit: int) -> None:
-        self._budget: Budget[str] = Budget(limit)
+    def __init__(self, budget: Budget[str]) -> None:
+        self._budget = budget
         self._entries: dict[str, tuple[T, str, int]] = {}  # With the owner and the size.
         self._keys: dict[str, dict[str, None]] = {}  # By owner, oldest first.
 
@@ -55,11 +63,11 @@ class _Recent(Generic[T]):
 
 
 class DeliveryLog:
-    def __init__(self, owner_of: Callable[[str], str]) -> None:
+    def __init__(self, owner_of: Callable[[str], str], lost_bytes: Budget[str]) -> None:
         self._owner_of = owner_of
         self._counters: dict[str, dict[str, int]] = {}
-        self._reports: _Recent[OrderedDict[str, Report]] = _Recent(MAX_REPORTED_APPS)  # By app.
-        self._lost: _Recent[Delivery] = _Recent(MAX_LOST_BYTES)
+        self._reports: _Recent[OrderedDict[str, Report]] = _Recent(Budget(MAX_REPORTED_APPS))  # By app.
+        self._lost: _Recent[Delivery] = _Recent(lost_bytes)
         self._captured: dict[str, Tally] = {}
 
     def count(self, app_id: str, counter: str) -> None:
@@ -100,6 +108,16 @@ class DeliveryLog:
             return None
         self._lost.remove(delivery_id)
         return delivery
+
+    def keep_only(self, app_ids: KeysView[str]) -> None:
+        if not (deleted := self._counters.keys() - app_ids):
+            return
+        for app_id in deleted:
+            del self._counters[app_id]
+            self._reports.remove(app_id)
+            self._captured.pop(app_id, None)
+        for delivery in [each for each in self._lost.values() if each.app in deleted]:
+            self._lost.remove(delivery.id)
 
     def counters(self, app_id: str) -> dict[str, int]:
         return dict.fromkeys(COUNTERS, 0) | self._counters.get(app_id, {})

@@ -15,6 +15,7 @@ from time import monotonic
 import msgspec
 from msgspec.structs import astuple
 
+from keepwire.limits.budget import Budget
 from keepwire.logs import log
 from keepwire.system.sqlite import Disk, connect, is_damage
 from keepwire.webhooks.changes import Changes, merged
@@ -40,13 +41,13 @@ class Journal:
     def __init__(
         self,
         path: Path,
-        max_bytes: int,
+        budget: Budget[str],
         on_written: Callable[[], None],
         on_lost: Callable[[Iterable[Delivery]], None],
     ) -> None:
         self._path, self._on_written, self._on_lost = path, on_written, on_lost
         self._disk: Disk | None = None
-        self.changes = Changes(max_bytes)
+        self.changes = Changes(budget)
         self._writer: asyncio.Task[bool] | None = None
         self._retry_at: float | None = None  # While writes are failing.
         self._held = True

@@ -46,10 +46,10 @@ class _Away:
 
 
 class Absences:
-    def __init__(self, owner_of: Callable[[str], str], max_bytes: int) -> None:
+    def __init__(self, owner_of: Callable[[str], str], budget: Budget[str]) -> None:
         self._owner_of = owner_of
         self._apps: dict[str, _Away] = {}
-        self.budget: Budget[str] = Budget(max_bytes)
+        self.budget = budget
 
     def expect(self, keys: Iterable[str], deadline: float) -> None:
         for key in sorted(keys, key=lambda key: "\n" not in key):  # Members first.

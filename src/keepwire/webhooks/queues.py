@@ -13,11 +13,11 @@ _LOOKS_A_TURN = 20  # As many as one app may have.
 
 
 class Queues:
-    def __init__(self, owner_of: Callable[[str], str], max_bytes: int) -> None:
+    def __init__(self, owner_of: Callable[[str], str], budget: Budget[str]) -> None:
         self._owner_of = owner_of
         self._by_app: dict[str, dict[str, Endpoint]] = {}  # And by hook.
         self._by_owner: OrderedDict[str, OrderedDict[Endpoint, None]] = OrderedDict()  # Last looked at, last.
-        self.budget: Budget[str] = Budget(max_bytes)
+        self.budget = budget
 
     def __iter__(self) -> Iterator[Endpoint]:
         return (endpoint for endpoints in self._by_app.values() for endpoint in endpoints.values())

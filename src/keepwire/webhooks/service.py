@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from keepwire.limits.budget import Budget, Portion
 from keepwire.logs import log
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
@@ -23,7 +24,6 @@ from keepwire.webhooks.sender import Sender
 
 __all__ = ["Record", "Webhooks"]
 
-_MB = 1024 * 1024
 _RETRACTION_STEPS = 500  # In a tick. A retraction takes one, and one more for each of its app's webhooks.
 _PAUSE_WAIT = 0.02
 _CHANNEL_KINDS = ("channel_vacated", "channel_occupied")
@@ -32,36 +32,28 @@ _MEMBER_KINDS = ("member_removed", "member_added")
 
 class Webhooks:
     def __init__(
-        self,
-        settings: Settings,
-        directory: Directory,
-        index: int,
-        *,
-        queue_bytes: int = 48 * _MB,
-        unsaved_bytes: int = 32 * _MB,
-        absence_bytes: int = 32 * _MB,
-        descriptors: int | None = None,
+        self, settings: Settings, directory: Directory, index: int, *, descriptors: int | None = None
     ) -> None:
         """`descriptors` are for requests and idle connections. Beyond them, an owner may have one request."""
         self._settings, self._directory = settings, directory
         descriptors = descriptors or _spare_descriptors()
         requests = descriptors * 3 // 4
-        self._delivery_log = DeliveryLog(self._owner_of)
+        self.budget: Budget[str] = Budget(settings.memory.webhooks)
+        self.queue_budget, self.unsaved_budget = Portion(self.budget, 0.58), Portion(self.budget, 0.2)
+        self.absence_budget = Portion(self.budget, 0.2)
+        self._delivery_log = DeliveryLog(directory.owner_of, Portion(self.budget, 0.02))
         self._journal: Journal = Journal(
             settings.data_dir / f"webhooks-{index}.db",
-            unsaved_bytes,
+            self.unsaved_budget,
             on_written=lambda: self._sender.journal_written(),
             on_lost=self._delivery_log.count_unjournaled,
         )
         client = WebhookClient(settings.webhook_networks, requests, descriptors - requests)
-        queues = Queues(self._owner_of, queue_bytes)
+        queues = Queues(directory.owner_of, self.queue_budget)
         self._sender: Sender = Sender(directory, client, self._journal, self._delivery_log, queues, requests)
-        self._absences = Absences(self._owner_of, absence_bytes)
+        self._absences = Absences(directory.owner_of, self.absence_budget)
         self._misses = RecentMisses()
         self._paused = True
-        # Who holds what: bytes in the first three, and counts in the others.
-        self.queue_budget, self.unsaved_budget = queues.budget, self._journal.changes.budget
-        self.absence_budget = self._absences.budget
         self.request_budget, self.lookup_budget = self._sender.requests, client.lookups
 
     def start(self, *, resumed: bool) -> None:
@@ -88,6 +80,8 @@ class Webhooks:
             held_back = self._absences.returned(policy.identity, key)
         else:
             held_back = self._absences.left(policy.identity, key, monotonic() + delay)
+            if not held_back:
+                self._delivery_log.count(policy.identity, "undelayed")
         if not held_back:
             self._announce(key, present)
 
@@ -114,6 +108,9 @@ class Webhooks:
         self._misses.expire(now)
         self._journal.tick(now)
         self._sender.tick(now)
+
+    def sweep(self) -> None:
+        self._delivery_log.keep_only(self._directory.by_identity.keys())
 
     async def settle(self, timeout: float) -> None:
         """Starts no request until `resume`, and waits for those in flight, which a successor would repeat."""
@@ -146,9 +143,9 @@ class Webhooks:
                 case Absent():
                     self._absences.restore(record)
                 case Misses():
-                    self._misses.restore(record, lambda key: self._owner_of(parse_key(key)[0]))
+                    self._misses.restore(record, lambda key: self._directory.owner_of(parse_key(key)[0]))
                 case Unsaved():
-                    self._journal.changes.restore(record, self._owner_of, monotonic())
+                    self._journal.changes.restore(record, self._directory.owner_of, monotonic())
                 case Tally() | Lost():
                     self._delivery_log.restore(record)
         self._sender.restore(queued)
@@ -176,7 +173,7 @@ class Webhooks:
     def _announce(self, key: str, present: bool) -> int:
         """Returns how many webhooks it had to consider."""
         app_id, channel, user_id = parse_key(key)
-        self._journal.set_announced(self._owner_of(app_id), key, present)
+        self._journal.set_announced(self._directory.owner_of(app_id), key, present)
         if (policy := self._directory.by_identity.get(app_id)) is None:
             return 0
         if user_id is None:
@@ -187,10 +184,6 @@ class Webhooks:
 
     def _missed_just_now(self, policy: AppPolicy, channel: str) -> bool:
         return self._misses.is_repeat(policy.owner, key_of(policy.identity, channel, None), monotonic())
-
-    def _owner_of(self, app_id: str) -> str:
-        policy = self._directory.by_identity.get(app_id)
-        return policy.owner if policy else f"app:{app_id}"
 
     def _unencodable(self, policy: AppPolicy) -> None:
         log.exception("webhook event could not be encoded", app=policy.identity)

@@ -173,6 +173,7 @@ class Node:
             steps += (
                 self.meter.tick,
                 self.broker.sweep,
+                self.webhooks.sweep,
                 partial(self.scheduler.in_background, self._sweep_apps()),
             )
         for step in steps:

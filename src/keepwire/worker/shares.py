@@ -126,5 +126,6 @@ class Shares:
             "outboxes": streams.backlog.budget,
             "requests": streams.unfinished_requests,
             "messages": streams.unfinished_messages,
+            "webhooks": self._webhooks.budget,
             **self._hub.broker.budgets(),
         }

@@ -89,6 +89,7 @@ DERIVED = {
     # One node.
     "History": {
         WIRING: "_disk _reopen_at _sources",
+        FRESH: "_checkpoints",
         IDLE: "_working _reopening _suspended _writer _reader queue_budget",
         "read from the file when it is wanted": "_tail tail_budget",
         "the next sweep finds the same work": "_retention _cleaner index_budget",

@@ -18,5 +18,5 @@ def part_at(events: Sequence[Event], start: int) -> Sequence[Event]:
 
 
 def part_key(key: str | None, start: int) -> str | None:
-    """Each later part has an idempotency key of its own, so that a retry sends just those that were left out."""
+    """A later part's own idempotency key, so that a retry sends just the parts that were left out."""
     return key and f"{key}\n{start}"

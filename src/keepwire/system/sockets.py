@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import resource
 import socket
@@ -120,6 +121,13 @@ def raise_descriptor_limit() -> int:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
                 return wanted
     return soft
+
+
+def grow_descriptor_table() -> None:
+    """Linux doubles the table as it fills, and once there are threads each doubling takes about 20 ms."""
+    highest = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 131_072) - 1
+    with contextlib.suppress(OSError):
+        os.close(fcntl.fcntl(2, fcntl.F_DUPFD, highest))
 
 
 @contextlib.contextmanager

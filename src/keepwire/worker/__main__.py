@@ -12,6 +12,7 @@ from keepwire.child import Child
 from keepwire.logs import log
 from keepwire.system.control import serve_control
 from keepwire.system.handover import End
+from keepwire.system.sockets import grow_descriptor_table
 from keepwire.worker.handover import Giving, take_over
 from keepwire.worker.heap import Heap
 from keepwire.worker.node import Node
@@ -44,6 +45,7 @@ async def _work(child: Child) -> None:
 def main() -> None:
     # Or a busy loop keeps the disk's thread waiting for the GIL, 5 ms at a time and often for each commit.
     sys.setswitchinterval(0.0001)
+    grow_descriptor_table()
     uvloop.run(_work(Child.from_keeper()))
 
 

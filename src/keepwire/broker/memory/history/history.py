@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from keepwire.broker.idempotency import KEEP_SECONDS, Keys
 from keepwire.broker.memory.history import file
+from keepwire.broker.memory.history.checkpoints import Checkpoints
 from keepwire.broker.memory.history.cleaner import Cleaner
 from keepwire.broker.memory.history.file import UNAVAILABLE, Job
 from keepwire.broker.memory.history.index import AppIndex, Index
@@ -57,6 +58,7 @@ class History:
         self.tail_budget: Budget[str] = Budget(memory.history_tail)
         self.index_budget: Budget[str] = Budget(memory.history_index)
         self._witness, self._tail = Witness(path), Tail(self.tail_budget)
+        self._checkpoints = Checkpoints(path, self._wake)
         self._disk: Disk | None = None
         self._reopening: asyncio.Task[None] | None = None
         self._reopen_at = 0.0
@@ -72,7 +74,7 @@ class History:
 
     @property
     def busy(self) -> bool:
-        return self._working or self._reopening is not None
+        return self._working or self._reopening is not None or bool(self._disk and self._writer.waiting)
 
     def open(self, *, taking_over: bool = False) -> None:
         """Blocks. A worker that is taking over only reads, and calls `catch_up` for what comes later."""
@@ -98,6 +100,7 @@ class History:
         self.suspend(True)
         if self._reopening:
             await self._reopening
+        await self._checkpoints.close()
         if disk := self._disk:
             self._disk = None
             try:
@@ -210,7 +213,13 @@ class History:
         self._retention = Retention(index, self._cleaner, self._directory, self._apps, self.index_budget)
         self._reader = Reader(index, self._tail, self._scheduler, self._wake)
         self._writer = Writer(
-            index, self._tail, self._keys, self._retention, self._witness, self.queue_budget
+            index,
+            self._tail,
+            self._keys,
+            self._retention,
+            self._witness,
+            self._checkpoints,
+            self.queue_budget,
         )
         self._sources = deque([self._cleaner.next_job, self._reader.next_job, self._writer.next_job])
 

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from keepwire.broker.idempotency import Keys
 from keepwire.broker.memory.history import file
+from keepwire.broker.memory.history.checkpoints import Checkpoints
 from keepwire.broker.memory.history.file import UNAVAILABLE, Job
 from keepwire.broker.memory.history.index import AppIndex, Index
 from keepwire.broker.memory.history.retention import Retention
@@ -60,10 +61,11 @@ class Writer:
         keys: Keys,
         retention: Retention,
         witness: Witness,
+        checkpoints: Checkpoints,
         budget: Budget[str],
     ) -> None:
         self._index, self._tail, self._keys, self._retention = index, tail, keys, retention
-        self._witness, self._budget = witness, budget
+        self._witness, self._checkpoints, self._budget = witness, checkpoints, budget
         self.waiting: Turns[_Append] = Turns()
 
     def append(
@@ -116,8 +118,11 @@ class Writer:
         return Job(commit, partial(self._committed, group, sizes, now))
 
     def _take(self) -> list[_Append]:
-        if held := self._retention.held_back():
-            return self.waiting.take(GROUP_SIZE, lambda append: None if append.app in held else append.size)
+        apps, owners = self._retention.held_back(), self._checkpoints.waiting
+        if apps or owners:
+            return self.waiting.take(
+                GROUP_SIZE, lambda each: None if each.app in apps or each.owner in owners else each.size
+            )
         return self.waiting.take(GROUP_SIZE, _size)
 
     def _commit(self, values: list[Any], mark: Mark, db: sqlite3.Connection) -> None:
@@ -130,6 +135,7 @@ class Writer:
             self._budget.add(owner, -size)
         if succeeded:
             self._record(group, at)
+            self._checkpoints.note_commit(sizes)
         for append, numbered in group:
             append.done(numbered if succeeded else UNAVAILABLE)
 

@@ -32,7 +32,7 @@ def dismiss(link: Link, code: int, reason: str) -> None:
 class Client:
     """A socket as the hub sees it."""
 
-    __slots__ = ("app", "channels", "link", "socket_id", "user", "watchlist")
+    __slots__ = ("app", "channels", "link", "socket_id", "user")
 
     def __init__(self, app: "AppState", link: Link, socket_id: str) -> None:
         self.app = app
@@ -40,7 +40,6 @@ class Client:
         self.socket_id = socket_id
         self.channels: dict[str, str | None] = {}  # With its user id, on presence channels.
         self.user: Member | None = None
-        self.watchlist: tuple[str, ...] = ()
 
     def refuse(self, cause: str, message: str, code: int | None = None) -> None:
         self.app.monitor.count_refusal(cause, message, self.socket_id)
@@ -79,7 +78,15 @@ class AppState:
 
     def shrink_tables(self) -> None:
         """A dict keeps its room when entries leave it."""
-        for table in (self.clients, self.channels, self.users.links, self.users.watchers, self.users.online):
+        users = self.users
+        for table in (
+            self.clients,
+            self.channels,
+            users.links,
+            users.watchers,
+            users.watchlists,
+            users.online,
+        ):
             if len(table) < 10_000 and sys.getsizeof(table) > 65_536 + 400 * len(table):
                 entries = table.copy()
                 table.clear()
@@ -96,8 +103,7 @@ class AppState:
             self.unsubscribe(client, self.channels[name])
         if client.user:
             self.users.sign_out(client.user.id, client.link)
-            self.users.unwatch(client.watchlist, client.link)
-            self._charge(-_USER - len(client.user.info) - _WATCH * len(client.watchlist))
+            self._charge(-_USER - len(client.user.info) - _WATCH * self.users.unwatch(client.link))
         del self.clients[client.socket_id]
         self._charge(-_CLIENT)
         self.policy.count_connections(-1)
@@ -108,7 +114,6 @@ class AppState:
         self._charge(_USER + len(user.info))
 
     def watch(self, client: Client, watchlist: tuple[str, ...]) -> None:
-        client.watchlist = watchlist
         self.users.watch(watchlist, client.link)
         self._charge(_WATCH * len(watchlist))
 

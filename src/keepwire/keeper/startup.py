@@ -10,7 +10,7 @@ from pathlib import Path
 
 from keepwire.keeper.state import Address, KeeperState, LaunchPlan
 from keepwire.system import files
-from keepwire.system.sockets import bind_tcp, bind_unix
+from keepwire.system.sockets import bind_tcp, bind_unix, tune_for_clients
 from keepwire.system.systemd import activated_sockets
 
 
@@ -26,6 +26,9 @@ def acquire_resources(plan: LaunchPlan) -> KeeperState:
     for name, addresses in plan["listeners"].items():
         if name not in state.listeners:
             state.listeners[name] = [_bind(state, address, 0o660) for address in addresses]
+    for fd in state.listeners["public"]:
+        with socket.socket(fileno=os.dup(fd)) as sock:
+            tune_for_clients(sock)
     for name in ("control", *(f"worker-{index}" for index in range(plan["settings"]["workers"]))):
         state.listeners[name] = [_bind(state, str(run_dir / f"{name}.sock"), 0o600)]
     return state

@@ -1,5 +1,6 @@
 """Accepts connections, and refuses them cheaply once descriptors run short."""
 
+import os
 import resource
 import socket
 import sys
@@ -11,10 +12,9 @@ from keepwire.net.http import HttpError
 from keepwire.net.poller import READ
 from keepwire.net.reactor import Reactor
 from keepwire.net.stream import Stream
+from keepwire.system.sockets import tune_for_clients
 
 _ACCEPTS_A_TURN = 32
-_TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25
-_KERNEL_QUEUE = 16 * 1024  # Without this a client that stops reading holds megabytes in the kernel.
 _FULL = HttpError(503, "descriptor_limit", "this server has no descriptor left", 15).response(closing=True)
 
 
@@ -26,6 +26,7 @@ class Listener:
         self._socket = sock
         self._on_stream = on_stream
         self._is_tcp = sock.family != socket.AF_UNIX
+        tune_for_clients(sock)  # A keeper of 0.1.0 has not.
         # Some descriptors are kept back for the disk, webhooks, the console's questions and an upgrade.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.capacity = self._streams.descriptors.limit = limit - min(256, max(48, limit // 8))
@@ -44,7 +45,8 @@ class Listener:
                 self._rest(0.002)
                 return
             try:
-                sock, peer = self._socket.accept()
+                # `accept` would wrap it in a socket object, which costs more than the system call.
+                fd, peer = self._socket._accept()  # type: ignore[attr-defined]
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:  # The listener stays readable, so trying again at once would spin.
@@ -52,18 +54,12 @@ class Listener:
                 self._scheduler.counters["accept_errors"] += 1
                 self._rest(0.1)
                 return
-            with suppress(OSError), sock:
-                sock.setblocking(False)
-                if len(self._streams) >= self.capacity and not self._make_room():
-                    self._refuse(sock)
-                else:
-                    self._admit(sock, peer[0].removeprefix("::ffff:") if self._is_tcp else "unix")
-
-    def _admit(self, sock: socket.socket, address: str) -> None:
-        if self._is_tcp:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _KERNEL_QUEUE)
-        self._on_stream(self._streams.open(sock.detach(), sys.intern(address)))
+            os.set_blocking(fd, False)
+            if len(self._streams.by_fd) >= self.capacity and not self._make_room():
+                self._refuse(fd)
+            else:
+                address = sys.intern(peer[0].removeprefix("::ffff:")) if self._is_tcp else "unix"
+                self._on_stream(self._streams.open(fd, address))
 
     def _make_room(self) -> bool:
         if oldest := next(iter(self._streams.spare), None):
@@ -71,11 +67,12 @@ class Listener:
             oldest.abort()
         return oldest is not None
 
-    def _refuse(self, sock: socket.socket) -> None:
+    def _refuse(self, fd: int) -> None:
         self._scheduler.counters["descriptor_refusals"] += 1
         log.occasionally("refusing connections at the descriptor limit", connections=self.capacity)
-        sock.send(_FULL)
-        sock.recv(65536)
+        with suppress(OSError), socket.socket(fileno=fd) as sock:
+            sock.send(_FULL)
+            sock.recv(65536)
 
     def _rest(self, seconds: float) -> None:
         poller, fd = self._streams.poller, self._socket.fileno()

@@ -95,6 +95,7 @@ class StreamTable:
         # Anyone may open a WebSocket, so their messages must not use up the room for back ends' requests.
         self.unfinished_requests: Holdings[Stream] = Holdings(settings.memory.inboxes)
         self.unfinished_messages: Holdings[Stream] = Holdings(settings.memory.inboxes)
+        self.holdings = self.backlog.budget, self.unfinished_requests, self.unfinished_messages
         # A tenant that is alone may have 32 of every 33. The listener sets the limit.
         self.descriptors: Budget[Share] = Budget(sys.maxsize, held_to_free=32)
         # Streams that no tenant's part of that covers, oldest first. They make way for new ones.
@@ -163,7 +164,7 @@ class Stream:
             return True
         else:
             table.descriptors.add(self.owner, -1)
-        for budget in (table.backlog.budget, table.unfinished_requests, table.unfinished_messages):
+        for budget in table.holdings:
             if self in budget.sizes:
                 budget.move(self, owner)
         self.owner = owner

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from keepwire.net import frames
 from keepwire.net.frames import CLOSE, CONTINUATION, PING, TEXT, FrameError
@@ -60,8 +60,19 @@ class Handshake:
         return Switch(take_over)
 
 
+class _Fragments(NamedTuple):
+    """The start of a message."""
+
+    payload: bytes = b""
+    opcode: int = 0
+    frames: int = 0
+
+
+_NO_FRAGMENTS = _Fragments()
+
+
 class WebSocket(Handler):
-    __slots__ = ("fragment_count", "fragment_opcode", "fragments", "heard_at", "held", "inbox", "receiver")
+    __slots__ = ("fragments", "heard_at", "held", "inbox", "receiver")
     read_size = 16 * 1024
     activity = attrgetter("handler.heard_at", "due", "direct")
     encoding = staticmethod(frames.encode)
@@ -71,23 +82,22 @@ class WebSocket(Handler):
         super().__init__(stream)
         self.inbox: bytes | bytearray = b""
         self.heard_at = stream.table.scheduler.now
-        self.fragments = b""
-        self.fragment_opcode = 0
-        self.fragment_count = 0
+        self.fragments = _NO_FRAGMENTS
         self.held = 0  # By the receiver.
 
     def snapshot(self) -> dict[str, Any]:
         return {
             "inbox": bytes(self.inbox),
-            "fragments": self.fragments,
-            "fragment_opcode": self.fragment_opcode,
-            "fragment_count": self.fragment_count,
+            "fragments": self.fragments.payload,
+            "fragment_opcode": self.fragments.opcode,
+            "fragment_count": self.fragments.frames,
             "heard_at": self.heard_at,
         }
 
     def restore(self, record: WebSocketRecord, held: int) -> None:
-        self.fragment_opcode, self.fragment_count = record.fragment_opcode, record.fragment_count
-        self.fragments, self.heard_at = record.fragments, record.heard_at
+        if record.fragment_count:
+            self.fragments = _Fragments(record.fragments, record.fragment_opcode, record.fragment_count)
+        self.heard_at = record.heard_at
         self.inbox = bytearray(record.inbox) if record.inbox else b""
         self.held = held
         self.stream.table.unfinished_messages.set(self.stream, self._unfinished_size)
@@ -132,7 +142,7 @@ class WebSocket(Handler):
         self.stream.write_ahead(_PING)
 
     def close(self, code: int, reason: str, last_message: bytes = b"") -> None:
-        self.inbox, self.fragments, self.held = b"", b"", 0
+        self.inbox, self.fragments, self.held = b"", _NO_FRAGMENTS, 0
         self._count_input()
         self.stream.discard_queued()
         self.stream.write_ahead(_goodbye(code, reason, last_message))
@@ -191,7 +201,9 @@ class WebSocket(Handler):
         stream, table = self.stream, self.stream.table
         at, limit, interrupted = 0, table.settings.max_message_size, False
         try:
-            while not stream.closing and (frame := frames.parse(buffer, at, limit - len(self.fragments))):
+            while not stream.closing and (
+                frame := frames.parse(buffer, at, limit - len(self.fragments.payload))
+            ):
                 final, opcode, payload, at = frame
                 if opcode < CLOSE:
                     self._on_data_frame(final, opcode, payload)
@@ -211,12 +223,12 @@ class WebSocket(Handler):
             stream.interrupt()
         elif not stream.reading:
             stream.set_reading(True)
-        if self.inbox or self.fragments or stream in table.unfinished_messages.sizes:
+        if self.inbox or self.fragments.frames or stream in table.unfinished_messages.sizes:
             self._count_input()
 
     @property
     def _unfinished_size(self) -> int:
-        return len(self.inbox) + len(self.fragments) + self.held
+        return len(self.inbox) + len(self.fragments.payload) + self.held
 
     def _count_input(self) -> None:
         self.stream.hold(self.stream.table.unfinished_messages, self._unfinished_size)
@@ -226,21 +238,21 @@ class WebSocket(Handler):
         self.close(error.code, str(error))
 
     def _on_data_frame(self, final: bool, opcode: int, payload: bytes) -> None:
-        if self.fragment_count:
+        earlier = self.fragments
+        if earlier.frames:
             if opcode != CONTINUATION:
                 raise FrameError("a new message began before the last one ended")
-            if self.fragment_count >= MAX_FRAGMENTS:
+            if earlier.frames >= MAX_FRAGMENTS:
                 raise FrameError(
                     f"the message has more than {MAX_FRAGMENTS} fragments", 1009, "message_too_large"
                 )
-            opcode, payload = self.fragment_opcode, self.fragments + payload
+            opcode, payload = earlier.opcode, earlier.payload + payload
         elif opcode == CONTINUATION:
             raise FrameError("a continuation frame has nothing to continue")
         if not final:
-            self.fragments, self.fragment_opcode = payload, opcode
-            self.fragment_count += 1
+            self.fragments = _Fragments(payload, opcode, earlier.frames + 1)
             return
-        self.fragments, self.fragment_opcode, self.fragment_count = b"", 0, 0
+        self.fragments = _NO_FRAGMENTS
         if opcode == TEXT:
             frames.check_utf8(payload)
         self.receiver.on_message(payload, opcode == TEXT)

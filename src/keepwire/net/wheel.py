@@ -12,9 +12,14 @@ class Timed(Protocol):
 T = TypeVar("T", bound=Timed)
 
 
+class _Slot(set[T]):
+    __slots__ = ("number",)
+    number: int
+
+
 class Wheel(Generic[T]):
     def __init__(self, now: float) -> None:
-        self._slots: dict[int, set[T]] = {}
+        self._slots: dict[int, _Slot[T]] = {}
         self._next = int(now * _SLOTS_A_SECOND)
 
     def __len__(self) -> int:
@@ -26,11 +31,13 @@ class Wheel(Generic[T]):
 
     def place(self, timed: T, slot: int) -> None:
         """Slots count from the machine's monotonic clock, so they mean the same in another process."""
-        timed.due = slot = max(slot, self._next)
-        if slot in self._slots:
-            self._slots[slot].add(timed)
-        else:
-            self._slots[slot] = {timed}
+        if slot < self._next:
+            slot = self._next
+        if (waiting := self._slots.get(slot)) is None:
+            waiting = self._slots[slot] = _Slot()
+            waiting.number = slot
+        waiting.add(timed)
+        timed.due = waiting.number  # One object for all of them.
 
     def cancel(self, timed: T) -> None:
         if waiting := self._slots.get(timed.due):

@@ -16,6 +16,8 @@ StrPath = str | os.PathLike[str]
 Configure = Callable[[socket.socket], object]
 
 _LONGEST_UNIX_ADDRESS = 107
+_TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25
+_KERNEL_QUEUE = 16 * 1024  # Without this a client that stops reading holds megabytes in the kernel.
 
 
 def bind_tcp(host: str, port: int, backlog: int = 4096, configure: Configure | None = None) -> socket.socket:
@@ -23,6 +25,13 @@ def bind_tcp(host: str, port: int, backlog: int = 4096, configure: Configure | N
     with _closed_on_failure(_bind_ip(host, port, socket.SOCK_STREAM, configure)) as sock:
         sock.listen(backlog)
     return sock
+
+
+def tune_for_clients(listener: socket.socket) -> None:
+    """Connections that arrive from now on inherit these options."""
+    if listener.family != socket.AF_UNIX:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _KERNEL_QUEUE)
 
 
 def bind_udp(host: str, port: int, configure: Configure | None = None) -> socket.socket:

@@ -17,7 +17,7 @@ def session_fields(session: Session) -> dict[str, Any]:
         "socket_id": session.socket_id,
         "channels": session.channels.copy(),
         "user": session.user,
-        "watchlist": session.watchlist,
+        "watchlist": session.app.users.watchlists.get(session.link, ()),
         "waiting": session.waiting and list(session.waiting.messages),
         "pinged_at": session.pinged_at,
         "auth_by": allowance.auth_by,

@@ -106,7 +106,7 @@ class _Relaying(BaseHTTPRequestHandler):
 
 
 def arrange_faults(patch, service):
-    take_turn, read, patience = Access.take_turn, bodies.Holding.read, bodies._PATIENCE
+    take_turn, read, patience = Access.take_turn, bodies.MemoryLease.read, bodies._PATIENCE
 
     async def faulty_turn(access, grant):
         assert grant.policy.settings.id != IDS["internal"]
@@ -118,7 +118,7 @@ def arrange_faults(patch, service):
         return await read(holding, request, limit)
 
     patch.setattr(Access, "take_turn", faulty_turn)
-    patch.setattr(bodies.Holding, "read", impatient_read)
+    patch.setattr(bodies.MemoryLease, "read", impatient_read)
     service._ledgers[IDS["busy"]].requests["write"] = 1000
 
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sqlite3
 import stat
@@ -155,3 +156,10 @@ def test_a_backup_says_that_it_leaves_postgresql_out(keepwire, tmp_path, monkeyp
     monkeypatch.setenv("KEEPWIRE_DATABASE", "postgresql://127.0.0.1/never-opened")
     printed = keepwire("backup", tmp_path / "copy")
     assert "other.db" in printed and "pg_dump" in printed
+
+
+def test_commands_pass_over_served_settings_that_only_a_later_release_knows(keepwire):
+    app = {"id": "7", "key": "k", "secret": "s", "from_later": 1}
+    (keepwire.data_dir / "run").mkdir(parents=True)
+    (keepwire.data_dir / "run/settings.json").write_text(json.dumps({"apps": [app], "from_later": 1}))
+    assert [each["id"] for each in keepwire.json("apps", "list")] == ["7"]

@@ -123,7 +123,8 @@ def served_path(data_dir: Path) -> Path:
 def last_served(given: Settings) -> Settings:
     """The settings that the data folder was last served with, overridden by those that `given` sets."""
     try:
-        served = Settings.model_validate_json(served_path(given.data_dir).read_bytes())
+        # A later release may have served the folder, with settings that are new to this one.
+        served = Settings.model_validate_json(served_path(given.data_dir).read_bytes(), extra="ignore")
     except (OSError, ValidationError):
         return given
     return served.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})

@@ -17,10 +17,11 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from keepwire.logs import log
 from keepwire.settings.server import Settings
+from keepwire.system.errors import UpgradeError
 
 _PR_SET_PDEATHSIG = 1
 Order = Callable[[dict[str, Any], list[int]], None]
@@ -101,4 +102,11 @@ def _capture_crash_output(real_stderr: int) -> None:
     os.close(real_stderr)
     faulthandler.enable(file)
     faulthandler.register(signal.SIGUSR1, file)
-    sys.excepthook = partial(traceback.print_exception, file=file)
+    sys.excepthook = partial(_print_last_words, file)
+
+
+def _print_last_words(file: TextIO, _kind: object, error: BaseException, _traceback: object) -> None:
+    if isinstance(error, UpgradeError):  # It explains itself.
+        print(error, file=file)
+    else:
+        traceback.print_exception(error, file=file)

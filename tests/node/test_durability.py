@@ -5,13 +5,13 @@ import os
 import signal
 import uuid
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from tests.node.namespaces import unshare
 from tests.support.client import Closed
-from tests.support.server import APP, Server
+from tests.support.server import APP
+from tests.support.small_disk import OnASmallDisk
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -94,23 +94,12 @@ async def test_only_an_unclean_stop_followed_by_a_reboot_changes_the_epoch(serve
     assert not await recovers_after(server.kill, reboot=True)
 
 
-class OnASmallDisk(Server):
-    """Its data folder is a file system of 8 MB, which the test reaches through /proc."""
-
-    def spawn(self):
-        self.data_dir.mkdir()
-        self.wrapper = unshare("--mount", first=f"mount -t tmpfs -o size=8m,mode=700 tmpfs {self.data_dir}")
-        super().spawn()
-        self.data_dir = Path(f"/proc/{self.process.pid}/root{self.data_dir}")
-
-
 async def test_a_full_disk_gives_503_while_other_channels_go_on_and_heals_by_itself(connect):
     with OnASmallDisk(CONFIG) as server:
         api, client, ballast = server.api(), await connect(server), server.data_dir / "ballast"
         await client.subscribe("kept")
         await client.subscribe("plain")
-        with pytest.raises(OSError, match="No space"):
-            ballast.write_bytes(bytes(9_000_000))
+        server.fill()
 
         key, data, accepted = {"Idempotency-Key": "retried"}, "x" * 50_000, 0
         while (await api.try_publish("kept", data=data)).status == 200:

@@ -3,44 +3,18 @@
 import asyncio
 import errno
 import os
-import subprocess
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from keepwire.tenants.errors import StoreDown
 from keepwire.tenants.roster import read_roster, roster_path
 from tests.console.support import client_of, ok, refusal
-from tests.node.namespaces import unshare
 from tests.support.api import App
-from tests.support.server import ADMIN_TOKEN, Server
+from tests.support.server import ADMIN_TOKEN
+from tests.support.small_disk import OnASmallDisk
 from tests.support.waiting import eventually
 
 SHOP = App("7", "shop-key", "shop-secret")
-
-
-class OnASmallDisk(Server):
-    """Its data folder is a file system of 8 MB, which the test reaches through /proc."""
-
-    def spawn(self):
-        self.data_dir.mkdir()
-        self.wrapper = unshare("--mount", first=f"mount -t tmpfs -o size=8m,mode=700 tmpfs {self.data_dir}")
-        super().spawn()
-        self.data_dir = Path(f"/proc/{self.process.pid}/root{self.data_dir}")
-
-    def run(self, *args):
-        inside = "nsenter", f"--target={self.process.pid}", "--user", "--mount", "--preserve-credentials"
-        command = [*inside, *self.command, *args, "--config", self.config_path]
-        return subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=60)
-
-    @contextmanager
-    def full(self):
-        ballast = self.data_dir / "ballast"
-        with pytest.raises(OSError, match="No space"):
-            ballast.write_bytes(bytes(9_000_000))
-        yield
-        ballast.unlink()
 
 
 @pytest.fixture

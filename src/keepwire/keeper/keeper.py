@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +36,7 @@ class Keeper:
         self._upgrade: Upgrade | None = None
         self._upgrade_task: asyncio.Task[dict[str, Any]] | None = None
         self._upgraded = False
+        self._settings_published = False
         self._exit_status: int | None = None
         self._watchdog = systemd.watchdog_interval()
 
@@ -48,8 +48,7 @@ class Keeper:
         loop.add_signal_handler(signal.SIGINT, self._on_interrupt)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         self._processes.reap()
-        with suppress(OSError):
-            publish_settings(state)
+        self._publish_settings()
         for name in (
             *(f"worker-{index}" for index in range(self._settings["workers"])),
             *state.plan["programs"],
@@ -96,7 +95,17 @@ class Keeper:
     def _is_handing_over(self, name: str) -> bool:
         return self._upgrade is not None and self._upgrade.is_handing_over(name)
 
+    def _publish_settings(self) -> None:
+        """Until this succeeds, as on a full disk, commands without --config read the earlier settings."""
+        try:
+            publish_settings(self._state)
+            self._settings_published = True
+        except OSError as error:
+            log.occasionally("the settings could not be saved for commands; trying again", error=str(error))
+
     def _supervise(self, elapsed: float) -> None:
+        if not self._settings_published:
+            self._publish_settings()
         if self._watchdog:
             systemd.notify("WATCHDOG=1")
         if self._ready and not self._was_ready:

@@ -9,6 +9,8 @@ import struct
 from pathlib import Path
 from time import monotonic
 
+from keepwire.logs import log
+
 _ENTRY = struct.Struct("dq")  # When it was written, and the count, which is negative for a full worker.
 # We do not wait for a worker whose count is older than this. When full we wait longer: we could only refuse.
 _PATIENCE, _PATIENCE_WHEN_FULL = 0.3, 3.0
@@ -16,11 +18,21 @@ _PATIENCE, _PATIENCE_WHEN_FULL = 0.3, 3.0
 
 class Balance:
     def __init__(self, path: Path, index: int, workers: int) -> None:
-        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        os.pwrite(fd, b"\0", workers * _ENTRY.size)  # Sizes it, without wiping what others have written.
-        self._counts = mmap.mmap(fd, workers * _ENTRY.size)
-        os.close(fd)
-        self._index = index
+        self._path, self._index = path, index
+        self._counts = mmap.mmap(-1, workers * _ENTRY.size)  # Ours alone, while the disk has no room.
+        self._shared = False
+        self.share()
+
+    def share(self) -> None:
+        """Maps the file, unless that has been done."""
+        if self._shared:
+            return
+        try:
+            with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600), "rb") as file:
+                os.pwrite(file.fileno(), b"\0", len(self._counts))  # Sizes it, and wipes no other's count.
+                self._counts, self._shared = mmap.mmap(file.fileno(), len(self._counts)), True
+        except OSError as error:
+            log.occasionally("workers cannot share connections evenly; trying again", error=str(error))
 
     def publish(self, count: int, full: bool) -> None:
         _ENTRY.pack_into(self._counts, self._index * _ENTRY.size, monotonic(), -1 if full else count)

@@ -176,6 +176,8 @@ class Node:
                 self.webhooks.sweep,
                 partial(self.scheduler.in_background, self._sweep_apps()),
             )
+            if self._balance:
+                steps.append(self._balance.share)
         for step in steps:
             self.scheduler.guarded(step)
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import shutil
 import socket
 import tempfile
 import time
 from pathlib import Path
 
+from keepwire.logs import log
 from keepwire.net.http_link import HttpLink
 from keepwire.protocol.signing import signed_query
 from keepwire.settings.server import Settings
@@ -21,23 +23,35 @@ _HANDSHAKE = (
 )
 _SUBSCRIBE = b'{"event":"pusher:subscribe","data":{"channel":"plain"}}'
 _PATIENCE = 10
+_ROOM_FOR_HISTORY = 1024 * 1024
 
 
 async def self_test(real: Settings) -> None:
-    with tempfile.TemporaryDirectory(dir=real.data_dir / "run", prefix="self-test-") as folder:
-        settings = Settings(data_dir=Path(folder), apps=(_APP,), send_path=real.send_path, poller=real.poller)
-        node = Node(settings, 0, ())
-        await node.open()
-        try:
-            with _connect(node) as client, _connect(node) as back_end:
-                await _expect(client, _HANDSHAKE, b"connection_established")
-                await _expect(
-                    client, b"\x81%c\0\0\0\0%b" % (0x80 | len(_SUBSCRIBE), _SUBSCRIBE), b"succeeded"
-                )
-                await _expect(back_end, _publish_request(), b"200 OK")
-                await _expect(client, b"", b"it works")
-        finally:
-            await node.close()
+    """A full disk is no fault of the new release, and must not keep it out. History then goes untested."""
+    run_dir = real.data_dir / "run"
+    if shutil.disk_usage(run_dir).free < _ROOM_FOR_HISTORY:
+        log.warning("the disk is full, so the self-test leaves history out")
+        await _serve_once(real, run_dir / "self-test-absent", ["plain"])
+        return
+    try:
+        folder = tempfile.TemporaryDirectory(dir=run_dir, prefix="self-test-")
+    except OSError as error:
+        raise UpgradeError(f"the self-test cannot write in {run_dir}: {error.strerror}") from None
+    with folder:
+        await _serve_once(real, Path(folder.name), ["plain", "kept"])
+
+
+async def _serve_once(real: Settings, folder: Path, channels: list[str]) -> None:
+    node = Node(Settings(data_dir=folder, apps=(_APP,), send_path=real.send_path, poller=real.poller), 0, ())
+    await node.open()
+    try:
+        with _connect(node) as client, _connect(node) as back_end:
+            await _expect(client, _HANDSHAKE, b"connection_established")
+            await _expect(client, b"\x81%c\0\0\0\0%b" % (0x80 | len(_SUBSCRIBE), _SUBSCRIBE), b"succeeded")
+            await _expect(back_end, _publish_request(channels), b"200 OK")
+            await _expect(client, b"", b"it works")
+    finally:
+        await node.close()
 
 
 def _connect(node: Node) -> socket.socket:
@@ -48,9 +62,9 @@ def _connect(node: Node) -> socket.socket:
     return ours
 
 
-def _publish_request() -> bytes:
+def _publish_request(channels: list[str]) -> bytes:
     path = f"/apps/{_APP.id}/events"
-    body = json.dumps({"name": "test", "channels": ["plain", "kept"], "data": "it works"}).encode()
+    body = json.dumps({"name": "test", "channels": channels, "data": "it works"}).encode()
     query = signed_query("POST", path, body, _APP.key, _APP.secret, time.time())
     return f"POST {path}?{query} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
 

@@ -1,9 +1,11 @@
 """Owners share history's queue, disk and memory."""
 
 import asyncio
+import time
 
 import pytest
 
+from keepwire.broker.idempotency import digest
 from keepwire.broker.memory.history import file
 from keepwire.broker.memory.history.index import AppIndex
 from keepwire.broker.memory.history.writer import GROUP_SIZE
@@ -136,3 +138,18 @@ async def test_history_ages_after_the_clock_was_far_ahead(rig, clock, then):
     clock(61)
     await rig.upkeep()
     assert (await rig.read("a", "brief")).events == []
+
+
+async def test_cached_events_and_keys_age_after_the_clock_was_far_ahead(rig, clock, monkeypatch):
+    broker = rig.node.broker
+    monkeypatch.setattr(rig.node.scheduler, "in_background", list)  # The rig's scheduler is not running.
+    for ahead in (YEAR, 0):
+        clock(ahead)
+        await rig.publish("a", f"cache-{ahead}")
+        broker.keys.add(digest("a", str(ahead)), time.time(), "a")
+    broker.sweep()
+    assert digest("a", str(YEAR)) not in broker.keys
+    assert broker.cache.get("a", f"cache-{YEAR}") and digest("a", "0") in broker.keys
+    clock(1801)
+    broker.sweep()
+    assert not broker.cache.budget.used and not broker.keys.budget.used

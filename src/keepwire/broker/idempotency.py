@@ -45,6 +45,10 @@ class Keys:
 
     def expire(self) -> Iterator[None]:
         oldest_wanted = (time.time() - KEEP_SECONDS) // _SLOT_SECONDS
+        # Those from a clock that was ahead would stay for as long, and outlast every newer key.
+        while self.slots and (slot := max(self.slots)) * _SLOT_SECONDS > time.time() + KEEP_SECONDS:
+            self._forget_some(slot, next(iter(self.slots[slot])))
+            yield
         while self.slots and (slot := min(self.slots)) < oldest_wanted:
             self._forget_some(slot, next(iter(self.slots[slot])))
             yield

@@ -1,5 +1,6 @@
 """The broker of a node on its own: the hub's tables are the truth, and only history makes anyone wait."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -46,7 +47,7 @@ class MemoryBroker:
         history_path: Path,
     ) -> None:
         self._scheduler, self._apps, self._delivery, self._hooks = scheduler, apps, delivery, hooks
-        memory = settings.memory
+        self._directory, memory = directory, settings.memory
         self.keys = idempotency.Keys(memory.keys)
         self.store = History(history_path, scheduler, directory, apps, self.keys, memory)
         self.limiter = SlidingWindows(limit=memory.rates)
@@ -73,7 +74,7 @@ class MemoryBroker:
         self.store.tick()
 
     def sweep(self) -> None:
-        expiry = chain(self.limiter.expire(), self.cache.expire(), self.keys.expire())
+        expiry = chain(self.limiter.expire(), self.cache.expire(self._cache_ttl), self.keys.expire())
         self._scheduler.in_background(expiry)
         self.store.sweep()
 
@@ -224,6 +225,10 @@ class MemoryBroker:
         else:
             payload = outbound.event(event.name, name, event.data)
             self._delivery.event(app, channel, event.name, payload, event.sender)
+
+    def _cache_ttl(self, app_id: str) -> float:
+        policy = self._directory.by_identity.get(app_id)
+        return policy.settings.cache_ttl if policy else math.inf
 
     def _cached(self, app: AppState, channel: str) -> Cached | None:
         entry = self.cache.get(app.id, channel)

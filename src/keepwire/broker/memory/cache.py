@@ -2,12 +2,15 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
 
 from keepwire.broker.records import CacheEntry
 from keepwire.limits.budget import Budget
 
 _OVERHEAD = 400  # Bytes that an entry costs beyond its text.
+_SKEW = 60.0
 
 
 class Cache:
@@ -41,9 +44,13 @@ class Cache:
                 self._remove(self._oldest(app))
                 self.evicted += 1
 
-    def expire(self) -> Iterator[None]:
-        now = time.time()
+    def expire(self, ttl_of: Callable[[str], float]) -> Iterator[None]:
         for app in tuple(self._apps):
+            now, ttl = time.time(), ttl_of(app)
+            # What was cached while the clock was ahead ages from now.
+            while app in self._apps and self._oldest(app).expires > time.time() + ttl + _SKEW:
+                self.put(replace(self._oldest(app), expires=time.time() + ttl), self._owners[app])
+                yield
             while app in self._apps and self._oldest(app).expires <= now:
                 self._remove(self._oldest(app))
                 yield

@@ -40,6 +40,8 @@ _COUNTERS = (
     "unknown_cluster_messages",
     "unremembered_leaves",
     "dropped_cluster_events",
+    "cache_evictions",
+    "idempotency_evictions",
 )
 
 
@@ -64,7 +66,7 @@ class RedisBroker:
         self._upkeep = Upkeep(redis, directory, apps, self._quotas, figures)
         replica = Replica(redis, apps, delivery, self._responder, self._counters)
         self._publisher, self._members = (
-            Publisher(redis, settings.memory.cache),
+            Publisher(redis, settings.memory, self._counters),
             MemberLoader(redis, delivery),
         )
         resync = Resync(redis, apps, delivery, replica, self._quotas, self._members)
@@ -153,6 +155,7 @@ class RedisBroker:
             *(channel.name, channel.size + channel.joining, user_id, info),
             *(app.policy.settings.max_presence_members, int(channel.kind.cache)),
             *history_bounds(channel.rule(app.policy)),
+            app.policy.history_size,
             large=channel.kind.cache,
         )
 
@@ -205,7 +208,8 @@ class RedisBroker:
                 reader(page)
 
         self._reads[key] = [done]
-        self._read(share, app, "read", channel, after, limit, *history_bounds(app.policy.rule(channel)))
+        bounds = *history_bounds(app.policy.rule(channel)), app.policy.history_size
+        self._read(share, app, "read", channel, after, limit, *bounds)
 
     def figures(self, app: AppState, own: Json, done: Done[Json]) -> None:
         self._read(_then(done, partial(replies.cluster_figures, self._redis.name, own)), app, "figures")
@@ -214,7 +218,8 @@ class RedisBroker:
         return 0  # It is in Redis, and `figures` asks.
 
     def counters(self) -> dict[str, int]:
-        return {name: self._counters[name] for name in _COUNTERS}
+        evictions = {"limiter_evictions": self.limiter.alone.evicted}
+        return {name: self._counters[name] for name in _COUNTERS} | evictions
 
     def budgets(self) -> dict[str, Budget[str]]:
         return {"redis": self._redis.budget, "rates": self.limiter.alone.budget}

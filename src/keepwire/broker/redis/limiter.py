@@ -31,7 +31,8 @@ class SharedWindows:
             if isinstance(answer, Failed):
                 done(self.alone.decide(checks))
             else:
-                place, allowed, remaining, wait = answer
+                place, allowed, remaining, wait, evicted = answer
+                self.alone.evicted += evicted
                 done(Verdict(bool(allowed), checks[place - 1], remaining, wait / 1e6))
 
         keys = [f"{LIMITS}{check.rate.seconds}:{check.key}" for check in checks]
@@ -39,7 +40,11 @@ class SharedWindows:
             f"{self._name}{next(self._requests)}",
             round(self._clock() * 1e6) if self._clock else "",
         )
-        rates = [number for check in checks for number in check.rate]
+        rates = [self.alone.budget.limit]
+        for _, rate, owner in checks:
+            if owner:
+                keys.append(f"{LIMITS}{rate.seconds}:log:{app_id}")
+            rates += *rate, len(keys) if owner else 0
         self._lane_of(app_id).call(
             decided, "EVALSHA", LIMIT_SCRIPT.sha, len(keys), *keys, request, now, *rates
         )

@@ -1,5 +1,6 @@
 """Sends a publish to Redis. A large one goes in parts, so that Redis is never held for long."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,13 +15,14 @@ from keepwire.hub.state import AppState
 from keepwire.logs import log
 from keepwire.protocol import outbound
 from keepwire.protocol.names import CACHE_PREFIXES
+from keepwire.settings.memory import MemoryParts
 
 _PART_SIZE, _EVENT_OVERHEAD = 256 * 1024, 2048  # So a part has at most 128 events.
 
 
 class Publisher:
-    def __init__(self, redis: Registration, cache_size: int) -> None:
-        self._redis, self._cache_size = redis, cache_size
+    def __init__(self, redis: Registration, memory: MemoryParts, counters: Counter[str]) -> None:
+        self._redis, self._sizes, self._counters = redis, (memory.cache, memory.keys), counters
 
     def publish(self, app: AppState, events: Sequence[Event], key: str | None, done: Done[bool]) -> None:
         redis = self._redis
@@ -60,7 +62,7 @@ class Publisher:
             head = "EVALSHA", PUBLISH_SCRIPT.sha, 1, app_keys(app.id), redis.topic(app.id), redis.era
             # Each part has a key of its own, so a retry sends just those that a failure left out.
             digest = idempotency.digest(app.id, f"{key}\n{start}" if start else key).hex() if key else ""
-            lane.call(answered, *head, digest, policy.history_size, self._cache_size, *rows)
+            lane.call(answered, *head, digest, policy.history_size, *self._sizes, *rows)
         else:
             # As publish.lua does: an event without a number ends the channel's epoch, if it has one.
             lane.call(redis.drop_on_failure, "DEL", f"{app_keys(app.id)}head:{event.channel}")
@@ -78,6 +80,10 @@ class Publisher:
         answer: Any,
     ) -> None:
         """The script answers whether the key was new."""
+        if isinstance(answer, list):
+            answer, keys, cached = answer
+            self._counters["idempotency_evictions"] += keys
+            self._counters["cache_evictions"] += cached
         if isinstance(answer, Failed):
             log.occasionally("Redis did not take a publish", error=str(answer))
             done(AWAY)

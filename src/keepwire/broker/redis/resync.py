@@ -101,7 +101,7 @@ class Resync:
     async def _fill(self, app: AppState, channel: Channel) -> None:
         while channel in self._replica.filling and channel.position:
             bounds = history_bounds(channel.rule(app.policy))
-            page = channel.name, channel.position.seq, _EVENTS_A_PAGE, *bounds
+            page = channel.name, channel.position.seq, _EVENTS_A_PAGE, *bounds, app.policy.history_size
             self._read(partial(self._send_missed, app, channel), app, "read", *page)
             await self._redis.lanes[app.id].ask("PING")
 

@@ -54,7 +54,8 @@ class Upkeep:
             return
         redis.due[app_id] = now + timings.SWEEP
         redis.attach(app_id)
-        redis.run(partial(self._swept, app_id), app_id, "sweep", policy.history_size)
+        cache_ttl = max(1, int(policy.settings.cache_ttl * 1000))
+        redis.run(partial(self._swept, app_id), app_id, "sweep", policy.history_size, cache_ttl)
         if app := self._apps.get(app_id):
             self._quotas.changed(app)  # To learn the other nodes' counts, and to follow a new account.
 

@@ -1,6 +1,7 @@
 -- ARGV[6] names an operation, and the rest are its arguments. The reply is the operation's result, the
--- webhooks that it caused, the milliseconds until something in `due` is (or -1), and the leaves that it put there.
+-- webhooks that it caused, the milliseconds until a sweep is due (or -1), and the leaves that it put there.
 local operations = {}
+local unfinished = false -- Whether a sweep has left work for the next.
 
 -- A node's hash of entries is made by `attach` and removed by `reap`. If it is missing, the node has been
 -- given up for dead or Redis has lost its data; either way the node must register again.
@@ -35,7 +36,7 @@ function operations.forgotten()
 end
 
 -- An empty result refuses a member for whom there is no room.
-function operations.join(channel, sockets, user, info, max_members, want_cache, count, age)
+function operations.join(channel, sockets, user, info, max_members, want_cache, count, age, history_size)
   check_attached()
   local members = app .. 'members:' .. channel
   if user ~= '' and call('HEXISTS', members, user) == 0 and call('HLEN', members) >= tonumber(max_members) then
@@ -44,8 +45,12 @@ function operations.join(channel, sockets, user, info, max_members, want_cache, 
   hold(node, 'o' .. channel, tonumber(sockets))
   if user ~= '' then hold(node, 'm' .. channel .. '\n' .. user, 1, info) end
   local last = want_cache == '1' and cached(channel) or {}
-  local missed = want_cache == '1' and not last[1] and hooking and call('SET', app .. 'miss:' .. channel, '', 'NX', 'PX', 1000)
+  local missed = want_cache == '1' and not last[1] and hooking and first_in(app .. 'miss:' .. channel, 1000)
   local history = count ~= '0' and window(channel, tonumber(count), tonumber(age)) or {}
+  if count ~= '0' then
+    call('ZREM', app .. 'history:idle', channel)
+    forget_heads(tonumber(history_size), 3)
+  end
   return {history, call('HGET', members, user) or '', send_count(channel, node) or -1, last, missed and 1 or 0}
 end
 
@@ -85,10 +90,14 @@ function operations.reap(dead, quietly)
 end
 
 -- Returns the time up to which leaves have been reported.
-function operations.sweep(history_size)
+function operations.sweep(history_size, cache_ttl)
   check_attached()
   take_due()
-  trim_history(tonumber(history_size), tonumber(call('HGET', app .. 'history', '') or 0), 2000)
+  unfinished = set_back(app .. 'due', now + math.max(leave_delay, 0) + SETTLE_MS)
+  unfinished = set_cache_back(tonumber(cache_ttl)) or unfinished
+  unfinished = drop_future_events(20) or unfinished
+  unfinished = trim_history(tonumber(history_size), EXACT_STEPS + 30) or unfinished
+  unfinished = forget_heads(tonumber(history_size), 200) or unfinished
   return math.min(now, (call('ZRANGE', app .. 'due', 0, 0, 'WITHSCORES')[2] or now + 1) - 1)
 end
 
@@ -139,7 +148,7 @@ end
 
 operations.cached = cached
 
-function operations.read(channel, after, limit, count, age)
+function operations.read(channel, after, limit, count, age, history_size)
   local state, events, size, from = window(channel, tonumber(count), tonumber(age)), {}, 0, '(' .. after
   while #events < tonumber(limit) and size < 65536 do
     -- Few at first, since they may be large.
@@ -151,9 +160,10 @@ function operations.read(channel, after, limit, count, age)
       size, from = size + #each[2][8], '(' .. each[1]
     end
   end
+  forget_heads(tonumber(history_size), 3)
   return {state, events}
 end
 
 local result = operations[ARGV[6]](unpack(ARGV, 7, math.min(#ARGV, 16)))
-local next_due = call('ZRANGE', app .. 'due', 0, 0, 'WITHSCORES')[2]
+local next_due = unfinished and now or call('ZRANGE', app .. 'due', 0, 0, 'WITHSCORES')[2]
 return {result or 0, hooks, next_due and math.max(0, next_due - now) or -1, delayed}

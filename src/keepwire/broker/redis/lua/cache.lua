@@ -1,5 +1,6 @@
 -- `cache` has each cache channel's last event, and their total size under ''. `cache:expiry` orders them.
-local ENTRY_OVERHEAD = 200
+local ENTRY_OVERHEAD = 200 -- Other releases subtract it, so it cannot change.
+local NAME_OVERHEAD = 300 -- A name is held twice more.
 
 local function uncache(channel)
   if call('ZREM', app .. 'cache:expiry', channel) == 1 then
@@ -8,19 +9,34 @@ local function uncache(channel)
   end
 end
 
+-- Returns how many events it dropped for want of room.
 local function cache(channel, payload, ttl, max_size)
   uncache(channel)
   call('HSET', app .. 'cache', channel, payload)
   call('ZADD', app .. 'cache:expiry', now + ttl, channel)
   add(app .. 'cache', '', #payload + ENTRY_OVERHEAD)
-  for _ = 1, 1000 do
+  local evicted = 0
+  for _ = 1, math.min(3 + #payload / ENTRY_OVERHEAD, 1000) do
     local first = call('ZRANGE', app .. 'cache:expiry', 0, 0, 'WITHSCORES')
     if not first[1] then break end
-    if tonumber(first[2]) > now and tonumber(call('HGET', app .. 'cache', '') or 0) <= max_size then break end
+    if tonumber(first[2]) > now then
+      local size = (call('HGET', app .. 'cache', '') or 0) + call('ZCARD', app .. 'cache:expiry') * NAME_OVERHEAD
+      if size <= max_size then break end
+      evicted = evicted + 1
+    end
     uncache(first[1])
   end
   call('PEXPIRE', app .. 'cache', ttl)
   call('PEXPIRE', app .. 'cache:expiry', ttl)
+  return evicted
+end
+
+-- What was cached while the clock was ahead ages from now. Returns whether there may be more.
+local function set_cache_back(ttl)
+  if not set_back(app .. 'cache:expiry', now + ttl) then return false end
+  call('PEXPIRE', app .. 'cache', ttl)
+  call('PEXPIRE', app .. 'cache:expiry', ttl)
+  return true
 end
 
 -- The payload and when it expires, or an empty list.

@@ -59,6 +59,9 @@ if operation == 'renew' then
   -- Returns those that the caller must reap, if it offers to: the newly dead, and the half reaped.
   -- Then the living.
   call('ZADD', nodes .. 'leases', now + ARGV[3], node)
+  for _, key in ipairs({nodes .. 'leases', nodes .. 'dead'}) do -- Those from a clock that was ahead.
+    for _, other in ipairs(call('ZRANGEBYSCORE', key, now + 2 * ARGV[3], '+inf')) do call('ZADD', key, now + ARGV[3], other) end
+  end
   local dead = {{}, {}}
   for at, key in ipairs(ARGV[4] == '1' and {'leases', 'dead'} or {}) do
     for _, other in ipairs(call('ZRANGEBYSCORE', nodes .. key, '-inf', now)) do table.insert(dead[at], mark_dead(other)) end

@@ -34,7 +34,7 @@ end
 local function send_count(channel, joined_on)
   if quiet or not counting or is_presence(channel) then return end
   local count, throttle = tonumber(call('HGET', app .. 'channels', channel) or 0), app .. 'quiet:' .. channel
-  if count > 100 and not call('SET', throttle, '', 'NX', 'PX', 5000) then
+  if count > 100 and not first_in(throttle, 5000) then
     call('ZADD', app .. 'due', 'NX', now + call('PTTL', throttle) + 1, 'q' .. channel)
     return
   end
@@ -60,6 +60,7 @@ local function hold(holder, entry, count, info)
   elseif kind == 'o' then
     if is_presence(name) then add(app .. 'totals', 'presence_channels', sum > 0 and 1 or -1) end
     if sum > 0 then appear(entry, 'channel_occupied', name) else vanish(entry) end
+    if sum == 0 then note_if_idle(name) end
   elseif sum > 0 then
     call('HSET', app .. 'members:' .. name, user, info)
     tell(name, {'added/1', user, info})

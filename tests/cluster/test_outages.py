@@ -249,3 +249,16 @@ async def test_a_full_redis_gets_503_and_serves_again_when_it_has_room(cluster, 
         cluster.redis.client.config_set("maxmemory", 0)
     await cluster.heal()
     assert await received(two, client, feed) == []
+
+
+async def test_frames_that_wait_behind_a_subscribe_count_as_unfinished_input(serve, connect):
+    with Redis() as redis:
+        node = serve({"redis": redis.url, "inbox_budget": "1MB"}, console=False)
+        clients = [await connect(node, raw=True) for _ in range(10)]
+        redis.kill()
+        await until_ready(node, ready=False)
+        for client in clients:
+            for _ in range(5):
+                await client.send("pusher:subscribe", {"channel": "a", "padding": "x" * 50_000})
+        await eventually(lambda: node.worker_stats()["apps"][0]["refusals"].get("inbox_budget", 0) >= 5)
+        assert node.worker_stats()["budgets"]["messages"]["used"] <= 1024 * 1024

@@ -40,8 +40,12 @@ class Budget(Generic[Owner]):
 
         An empty budget admits anything, so that one item larger than the limit is not refused for ever.
         """
-        free = self.limit - self.used - amount
-        return not self.used or self.held.get(owner, 0) <= self._held_to_free * free
+        held, ratio, free = self.held.get(owner, 0), self._held_to_free, self.limit - self.used - amount
+        if held <= ratio * free or not self.used:
+            return True
+        # Some things must be taken even over the limit. Only the owner who caused them is refused for it.
+        overdraft = max(self.held.values()) - self.limit * ratio // (ratio + 1)
+        return overdraft > 0 and held <= min(ratio * (free + overdraft), self.limit // 2)
 
     def largest(self) -> Owner:
         """Looks at every owner, so take back a good amount for each call."""

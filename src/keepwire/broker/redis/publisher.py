@@ -1,4 +1,4 @@
-"""Sends a publish to Redis. A large one goes in parts, so that Redis is never held for long."""
+"""Sends a publish to Redis."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,51 +17,32 @@ from keepwire.protocol import outbound
 from keepwire.protocol.names import CACHE_PREFIXES
 from keepwire.settings.memory import MemoryParts
 
-_PART_SIZE, _EVENT_OVERHEAD = 256 * 1024, 2048  # So a part has at most 128 events.
-
 
 class Publisher:
     def __init__(self, redis: Registration, memory: MemoryParts, counters: Counter[str]) -> None:
         self._redis, self._sizes, self._counters = redis, (memory.cache, memory.keys), counters
 
     def publish(self, app: AppState, events: Sequence[Event], key: str | None, done: Done[bool]) -> None:
-        redis = self._redis
+        redis, policy = self._redis, app.policy
         if not redis.available:
             done(AWAY)
-        elif not redis.lanes[app.id].has_room(_PART_SIZE):
+            return
+        if not (lane := redis.lanes[app.id]).has_room(sum([len(each.data) for each in events])):
             done(BEHIND)
-        else:
-            self._send_part(app, events, 0, key, False, done)
-
-    def _send_part(
-        self,
-        app: AppState,
-        events: Sequence[Event],
-        start: int,
-        key: str | None,
-        was_new: bool,
-        done: Done[bool],
-    ) -> None:
-        redis, policy, lane = self._redis, app.policy, self._redis.lanes[app.id]
+            return
         rows: list[Argument] = []
-        size, end, needs_script = 0, start, bool(key) or len(events) != 1
-        while end < len(events) and size < _PART_SIZE:
-            event, end = events[end], end + 1
+        needs_script = bool(key) or len(events) != 1
+        for event in events:
             count, age = history_bounds(policy.rule(event.channel)) if policy.rules else (0, 0)
-            ttl = (
-                max(1, int(policy.settings.cache_ttl * 1000))
-                if event.channel.startswith(CACHE_PREFIXES)
-                else 0
-            )
+            cached = event.channel.startswith(CACHE_PREFIXES)
+            ttl = max(1, int(policy.settings.cache_ttl * 1000)) if cached else 0
             payload = outbound.event(event.name, event.channel, event.data)
             rows += event.channel, event.name, event.sender or "", payload, count, age, ttl
             needs_script |= bool(count or ttl)
-            size += len(payload) + _EVENT_OVERHEAD
-        answered = partial(self._answered, app, events, end, key, was_new or not needs_script, done)
+        answered = partial(self._answered, needs_script, done)
         if needs_script:
             head = "EVALSHA", PUBLISH_SCRIPT.sha, 1, app_keys(app.id), redis.topic(app.id), redis.era
-            # Each part has a key of its own, so a retry sends just those that a failure left out.
-            digest = idempotency.digest(app.id, f"{key}\n{start}" if start else key).hex() if key else ""
+            digest = idempotency.digest(app.id, key).hex() if key else ""
             lane.call(answered, *head, digest, policy.history_size, *self._sizes, *rows)
         else:
             # As publish.lua does: an event without a number ends the channel's epoch, if it has one.
@@ -69,16 +50,7 @@ class Publisher:
             message = messages.encode(messages.Plain(event.name, event.sender or "", payload.decode()))
             lane.call(answered, "PUBLISH", redis.topic(app.id, event.channel), message)
 
-    def _answered(
-        self,
-        app: AppState,
-        events: Sequence[Event],
-        sent: int,
-        key: str | None,
-        was_new: bool,
-        done: Done[bool],
-        answer: Any,
-    ) -> None:
+    def _answered(self, by_script: bool, done: Done[bool], answer: Any) -> None:
         """The script answers whether the key was new."""
         if isinstance(answer, list):
             answer, keys, cached = answer
@@ -87,7 +59,5 @@ class Publisher:
         if isinstance(answer, Failed):
             log.occasionally("Redis did not take a publish", error=str(answer))
             done(AWAY)
-        elif sent < len(events):
-            self._send_part(app, events, sent, key, was_new or bool(answer), done)
         else:
-            done(was_new or bool(answer))
+            done(not by_script or bool(answer))

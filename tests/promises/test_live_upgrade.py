@@ -250,3 +250,24 @@ def test_a_releases_commands_read_the_settings_that_the_working_tree_served_with
     server.stop()
     server.command = [release / "bin/keepwire"]
     assert [app["id"] for app in json.loads(server.cli("apps", "list", "--json").stdout)] == [APP.id]
+
+
+@pytest.mark.parametrize("by", ["upgrade", "restart"])
+async def test_pending_webhooks_pass_from_a_release_and_back_to_it(
+    release, by, serve, connect, receiver, tmp_path
+):
+    current, receiver.status = tmp_path / "current", 500
+    current.symlink_to(release)
+    config = {"apps": [APP.config(webhooks=[{"url": receiver.url, "events": ["channel_occupied"]}])]}
+    node = serve(config, console=False, command=[current / "bin/keepwire"])
+    for channel, folder in (("released", WORKING_TREE), ("working", release)):
+        await (await connect(node)).subscribe(channel)
+        await eventually(lambda name=channel: any(c.events[0]["channel"] == name for c in receiver.calls))
+        current.unlink()
+        current.symlink_to(folder)
+        for step in [node.upgrade] if by == "upgrade" else [node.stop, node.start]:
+            await asyncio.to_thread(step)
+        assert runs_from(node, folder)
+    receiver.status = 200
+    assert sorted(event["channel"] for event in await receiver.wait_for(2)) == ["released", "working"]
+    assert len({call.id for call in receiver.calls}) == 2

@@ -93,10 +93,16 @@ async def test_a_node_with_much_to_register_renews_its_lease_on_the_way(cluster,
 
     await asyncio.gather(*map(fill, range(100)))
     link.uploaded.clear()
+    link.delay = 0.1
     link.cut()
-    await eventually(lambda: cluster.names() - names)
+    try:
+        await eventually(
+            lambda: any(b"\r\nrenew\r\n" in each for each in link.uploaded.split(b"\r\nregister\r\n")[1:-1])
+        )
+    finally:
+        link.delay = 0
     await until_ready(node)
-    assert any(b"\r\nrenew\r\n" in between for between in link.uploaded.split(b"\r\nregister\r\n")[1:-1])
+    assert cluster.names() - names
 
 
 @pytest.mark.parametrize("waiting", ["nothing", "a join", "a sign-in"])

@@ -80,7 +80,7 @@ DERIVED = {
     "HttpLink": {IDLE: "handling", "parsed again from `inbox`": "unfinished"},
     "Session": {IDLE: "handling"},
     "Gateway": {WIRING: "settings proxies", "a stop aborts an upgrade": "phase"},
-    "PublicRouter": {WIRING: "add_on"},
+    "PublicRouter": {WIRING: "add_on _prefix"},
     "Overload": {WIRING: "max_lag", FRESH: "_late _late_at _since"},
     "Hub": {IDLE: "deferring joins_under_way _parked _holds"},
     "Monitor": {WIRING: "_verbose", "the console's next question opens the tap again": "_tap observed"},

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
@@ -11,6 +12,7 @@ class Proxy:
     def __init__(self, target_port):
         self.target_port = target_port
         self.connections = 0
+        self.delay = 0  # Seconds, for each piece that goes to a client.
         self.uploaded = bytearray()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -71,6 +73,7 @@ class Proxy:
         server.sendall(data)
 
     def _download(self, client, data):
+        time.sleep(self.delay)
         allowed = self._cut_after
         client.sendall(data[:allowed])
         if allowed is not None and allowed > len(data):

@@ -26,13 +26,17 @@ class Delivery:
             drop = _MAY_DROP
         elif when_slow == "latest":
             drop = DropPolicy(f"{channel.name} {name}")
-        self._broadcast(app, channel, payload, sender, (), drop)
+        skip = _and_sender(app, channel, sender, ()) if sender else ()
+        app.share.fanout.broadcast(channel, payload, skip, drop)
+        app.count_deliveries(channel.size - len(skip))
 
     def numbered(
         self, app: AppState, channel: Channel, payload: bytes, position: Position, sender: str | None
     ) -> None:
         channel.position = position
-        self._broadcast(app, channel, payload, sender, channel.replaying, None)
+        skip = _and_sender(app, channel, sender, channel.replaying) if sender else channel.replaying
+        app.share.fanout.broadcast(channel, payload, skip)
+        app.count_deliveries(channel.size - len(skip))
 
     def move_to(self, app: AppState, channel: Channel, position: Position | None) -> None:
         """Sets where the channel's history stands, and tells subscribers if they will miss events by that."""
@@ -84,19 +88,10 @@ class Delivery:
         steps = map(partial(dismiss, code=code, reason=reason), links)
         app.share.soon(partial(self._scheduler.in_steps, app.share, steps))
 
-    def _broadcast(
-        self,
-        app: AppState,
-        channel: Channel,
-        payload: bytes,
-        sender: str | None,
-        skip: Collection[Link],
-        drop: DropPolicy | None,
-    ) -> None:
-        if sender and (client := app.clients.get(sender)) and channel.name in client.channels:
-            skip = {client.link, *skip}
-        app.share.fanout.broadcast(channel, payload, skip, drop)
-        app.count_deliveries(channel.size - len(skip))
+
+def _and_sender(app: AppState, channel: Channel, sender: str, skip: Collection[Link]) -> Collection[Link]:
+    client = app.clients.get(sender)
+    return {client.link, *skip} if client and channel.name in client.channels else skip
 
 
 def _announce(app: AppState, audience: Audience, message: bytes) -> None:

@@ -137,9 +137,13 @@ class Hub:
     def publish(
         self, app: AppState, events: Sequence[Event], key: str | None, done: Done[None], start: int = 0
     ) -> None:
-        part = part_at(events, start) if len(events) > 1 else events
-        published = partial(self._published, app, events, key, done, start, part)
-        self.broker.publish(app, part, part_key(key, start) if start else key, published)
+        if app.policy.blocks and not start:
+            done = partial(self._hold, app, events, done)
+        if len(events) == 1 or len(part := part_at(events, start)) == len(events):
+            self.broker.publish(app, events, key, partial(self._published, app, events, done))
+        else:
+            then = partial(self._after_part, app, events, key, done, start, start + len(part))
+            self.broker.publish(app, part, part_key(key, start), partial(self._published, app, part, then))
 
     def relay(self, client: Client, channel: Channel, name: str, data: str) -> None:
         """A client event. The broker keeps the order, so the client need not wait for it."""
@@ -225,33 +229,47 @@ class Hub:
             self._parked[client] = retry
 
     def _published(
+        self, app: AppState, events: Sequence[Event], done: Done[None], accepted: bool | Refusal
+    ) -> None:
+        monitor = app.monitor
+        if accepted is True:
+            monitor.counters.events += len(events)
+            app.policy.count_messages(len(events))
+            if monitor.observed:
+                for event in events:
+                    monitor.note("event", channel=event.channel, event=event.name, detail=event.data)
+        elif accepted is False:
+            monitor.counters.duplicate_publishes += 1
+        else:
+            done(accepted)
+            return
+        done(None)
+
+    def _hold(
+        self, app: AppState, events: Sequence[Event], done: Done[None], refusal: Refusal | None
+    ) -> None:
+        if refusal:
+            done(refusal)
+        else:
+            self._holds.add(app, [event.channel for event in events], partial(done, None))
+
+    def _after_part(
         self,
         app: AppState,
         events: Sequence[Event],
         key: str | None,
         done: Done[None],
         start: int,
-        part: Sequence[Event],
-        accepted: bool | Refusal,
+        end: int,
+        refusal: Refusal | None,
     ) -> None:
-        monitor = app.monitor
-        if accepted is True:
-            monitor.counters.events += len(part)
-            app.policy.count_messages(len(part))
-            for event in part if monitor.observed else ():
-                monitor.note("event", channel=event.channel, event=event.name, detail=event.data)
-        elif accepted is False:
-            monitor.counters.duplicate_publishes += not start
+        if refusal and start:
+            taken = f"the first {start} of its {len(events)} events were published"
+            done(refusal._replace(message=f"{refusal.message}; {taken}"))
+        elif refusal or end == len(events):
+            done(refusal)
         else:
-            taken = f"; the first {start} of its {len(events)} events were published" if start else ""
-            done(accepted._replace(message=accepted.message + taken))
-            return
-        if (end := start + len(part)) < len(events):
             app.share.soon(partial(self.publish, app, events, key, done, end))
-        elif app.policy.blocks:
-            self._holds.add(app, [event.channel for event in events], partial(done, None))
-        else:
-            done(None)
 
 
 def _acknowledge(client: Client, channel: Channel, recovered: bool | None) -> None:

@@ -18,5 +18,5 @@ def part_at(events: Sequence[Event], start: int) -> Sequence[Event]:
 
 
 def part_key(key: str | None, start: int) -> str | None:
-    """A later part's own idempotency key, so that a retry sends just the parts that were left out."""
-    return key and f"{key}\n{start}"
+    """A part's own idempotency key, so that a retry sends just the parts that were left out."""
+    return f"{key}\n{start}" if key and start else key

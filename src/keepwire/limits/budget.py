@@ -30,10 +30,9 @@ class Budget(Generic[Owner]):
     def add(self, owner: Owner, amount: int) -> None:
         """A negative amount gives back."""
         self.used += amount
-        if total := self.held.get(owner, 0) + amount:
-            self.held[owner] = total
-        else:
-            self.held.pop(owner, None)
+        self.held[owner] = total = self.held.get(owner, 0) + amount
+        if not total:
+            del self.held[owner]
 
     def admits(self, owner: Owner, amount: int) -> bool:
         """Those who hold much are refused while there is still room for those who hold little.

@@ -11,6 +11,8 @@ pass it, whatever their channels.
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, KeysView, Sequence
 
+from msgspec import Struct
+
 from keepwire.net.link import Encoding, Link, Writer
 from keepwire.net.outbox import WRITE_SIZE, DropPolicy
 from keepwire.net.sending import Send
@@ -21,15 +23,16 @@ _WRITERS_A_STEP, _BYTES_A_STEP = 128, 512 * 1024
 _FULL, _FRAME_OVERHEAD = 4 * 1024 * 1024, 2048
 
 
-class _Batch:
+class _Batch(Struct, gc=False):
     """A group's pending frames, and the writers that do not get all of them."""
 
-    __slots__ = ("frames", "skips", "starts")
+    frames: list[bytes]
+    starts: dict[Writer, int] = {}  # Where the frames begin for one that joined among them.
+    skips: dict[Writer, set[int]] = {}
 
-    def __init__(self, frame: bytes) -> None:
-        self.frames = [frame]
-        self.starts: dict[Writer, int] = {}  # Where the frames begin for one that joined among them.
-        self.skips: dict[Writer, set[int]] = {}
+    def skip_last(self, links: Collection[Link]) -> None:
+        for link in links:
+            self.skips.setdefault(link.writer, set()).add(len(self.frames) - 1)
 
     def frames_for(self, writer: Writer) -> list[bytes]:
         start = self.starts.get(writer, 0)
@@ -105,13 +108,14 @@ class Fanout:
         for group in audience.groups:
             frame = group.encoding(message) if drop is None else drop.mark(group.encoding(message))
             if (batch := group.pending) is None:
-                batch = group.pending = _Batch(frame)
+                batch = group.pending = _Batch([frame])
+                if not self._unsealed:
+                    self._wake()
                 self._unsealed.append(group)
-                self._wake()
             else:
                 batch.frames.append(frame)
-            for link in skip:
-                batch.skips.setdefault(link.writer, set()).add(len(batch.frames) - 1)
+            if skip:
+                batch.skip_last(skip)
             self._gathered += len(frame) + _FRAME_OVERHEAD
             self.full = self._gathered > _FULL
 
@@ -166,9 +170,9 @@ class Fanout:
             assert batch
             # A channel for each user is common. Their frames go out in one call.
             if len(batch.frames) == len(links) == 1 and not (batch.skips or batch.starts):
-                (writer,) = links
-                if writer not in lone and len(lone) < _WRITERS_A_STEP and len(batch.frames[0]) < 4096:
-                    lone[writer] = batch.frames[0]
+                (writer,), (frame,) = links, batch.frames
+                if writer not in lone and len(lone) < _WRITERS_A_STEP and len(frame) < 4096:
+                    lone[writer] = frame
                     continue
             self.jobs.append(self._write_batch(tuple(links), batch))
         if lone:

@@ -20,7 +20,8 @@ _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})(?:[ \t]*;[^\r\n]{0,200})?")
 _MAX_CHUNKS = 16_384
 # Parsing headers is a fifth of a publish's cost, and a back end sends the same few blocks again and again.
 _KNOWN_HEADS, _KNOWN_HEAD_SIZE = 1024, 1024
-_known_heads: dict[str, "Head"] = {}
+_known_heads: dict[bytes, "Head"] = {}  # By what follows the target, up to the empty line.
+_USUAL_START = re.compile(rb"POST (/[!-~]{0,1024}+) ")
 
 
 def response(
@@ -64,7 +65,7 @@ class HttpError(Exception):
 class Head:
     """A request's head, apart from its target. Shared between requests, so never change one."""
 
-    __slots__ = ("chunked", "connection", "headers", "length", "method")
+    __slots__ = ("chunked", "connection", "headers", "length", "method", "plain")
 
     def __init__(self, raw: bytes | bytearray) -> None:
         self.headers: dict[bytes, bytes] = {}
@@ -88,10 +89,13 @@ class Head:
         self.connection = b"close" if b"close" in asked else b""
         if parser.get_http_version() != "1.1":
             self.connection = b"keep-alive" if b"keep-alive" in asked else b"close"
+        self.plain = not self.connection and self.method != "HEAD"  # Its answer is sent as it is.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        name, value = name.lower(), value.strip()
-        self.headers[name] = self.headers[name] + b", " + value if name in self.headers else value
+        if (name := name.lower()) in self.headers:
+            self.headers[name] += b", " + value.strip()
+        else:
+            self.headers[name] = value.strip()
 
     def text(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
@@ -125,14 +129,22 @@ def parse_head(buffer: bytes | bytearray) -> tuple[Head, str, int] | None:
     if len(parts) < 3 or not (parts[1].startswith("/") and parts[1].isascii() and parts[1].isprintable()):
         raise HttpError(400, "bad_http", "this is not valid HTTP: expected METHOD /path HTTP/1.1")
     method, target, rest = parts
-    if method == "POST" and (head := _known_heads.get(rest)):
-        return head, target, end
-    head = Head(buffer[:end])
-    if method == "POST" and len(rest) <= _KNOWN_HEAD_SIZE:
+    if method != "POST" or len(rest) > _KNOWN_HEAD_SIZE:
+        return Head(buffer[:end]), target, end
+    if (head := _known_heads.get(key := rest[:-4].encode("latin-1"))) is None:
         if len(_known_heads) >= _KNOWN_HEADS:
             _known_heads.clear()
-        _known_heads[rest] = head
+        head = _known_heads[key] = Head(buffer[:end])
     return head, target, end
+
+
+def parse_usual(data: bytes, peer: str, connection: Connection) -> Request | None:
+    """The quick way, if `data` is just one whole POST with a head that has been seen before."""
+    if usual := _USUAL_START.match(data):
+        rest, _, body = data[usual.end() :].partition(b"\r\n\r\n")
+        if (head := _known_heads.get(rest)) and len(body) == head.length > 0:
+            return Request(head, usual[1].decode(), peer, connection, body)
+    return None
 
 
 def _check_unfinished(buffer: bytes | bytearray) -> None:

@@ -81,13 +81,22 @@ class HttpLink(Handler):
 
     def claim(self, owner: Share) -> bool:
         stream, earlier = self.stream, self.stream.owner
-        if owner is not earlier and stream in earlier.fanout.replies:
-            earlier.fanout.flush()  # Or this request's answer might leave before that one.
         stream.table.scheduler.payer = owner
+        if owner is earlier and stream not in stream.table.spare:
+            return True
+        if stream in earlier.fanout.replies:
+            earlier.fanout.flush()  # Or this request's answer might leave before that one.
         return stream.set_owner(owner)
 
     def on_data(self, data: bytes) -> None:
         if not self.inbox:
+            stream = self.stream
+            at_rest = stream.direct >= 0 and not self.handling
+            if at_rest and (request := http.parse_usual(data, stream.address, self)):
+                self._handle(request)
+                if self.handling:
+                    self._count_input()
+                return
             self.inbox = data
         elif isinstance(self.inbox, bytearray):
             self.inbox += data
@@ -137,15 +146,27 @@ class HttpLink(Handler):
         request, self.handling = self.handling, None
         if request is None:
             return
+        stream = self.stream
+        if type(answer) is bytes and request.head.plain and not stream.closing:
+            stream.owner.fanout.reply(stream, answer)
+        elif not self._respond_otherwise(request, answer):
+            return
+        if not stream.reading:
+            stream.share.soon(self.resume)
+        if stream in stream.table.unfinished_requests.sizes:
+            self._count_input()
+
+    def _respond_otherwise(self, request: Request, answer: Answer) -> bool:
+        """Returns whether the stream goes on with HTTP."""
         if isinstance(answer, HttpError):
             self.router.count_refusal(answer, request, request.peer)
             answer = answer.response()
         stream, head = self.stream, request.head
         if stream.closing:
-            return
+            return False
         if isinstance(answer, Switch):
             self._switch(answer)
-            return
+            return False
         body = None
         if isinstance(answer, list):
             answer, *body = answer if sum(map(len, answer)) > WRITE_SIZE else (b"".join(answer),)
@@ -159,10 +180,7 @@ class HttpLink(Handler):
             stream.write_committed(*body)
         if head.connection == b"close":
             self._stop()
-        elif not stream.reading:
-            stream.share.soon(self.resume)
-        if stream in stream.table.unfinished_requests.sizes:
-            self._count_input()
+        return head.connection != b"close"
 
     def _switch(self, switch: Switch) -> None:
         stream, rest, self.inbox = self.stream, bytes(self.inbox), b""
@@ -189,16 +207,19 @@ class HttpLink(Handler):
                 if self.inbox and not self.deadline:
                     self._set_deadline()
                 break
-            self.handling, self.deadline, self.idle_since = request, 0.0, scheduler.now
-            try:
-                self.router.route(request, self._respond)
-            except HttpError as error:
-                self._respond(error)
+            self._handle(request)
             if self.inbox and not self.handling and scheduler.step_is_over:
                 stream.interrupt()
                 break
-        if (self.busy and self._unfinished_size) or stream in stream.table.unfinished_requests.sizes:
+        if self.inbox or self.handling or stream in stream.table.unfinished_requests.sizes:
             self._count_input()
+
+    def _handle(self, request: Request) -> None:
+        self.handling, self.deadline, self.idle_since = request, 0.0, self.stream.table.scheduler.now
+        try:
+            self.router.route(request, self._respond)
+        except HttpError as error:
+            self._respond(error)
 
     def _next_request(self) -> Request | None:
         buffer = self.inbox

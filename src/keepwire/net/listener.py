@@ -39,8 +39,9 @@ class Listener:
         """For a worker with siblings: whether a new client is better off with one of them."""
         return len(self._streams) >= self.capacity or self._streams.descriptors.crowded
 
-    def _accept(self) -> None:
-        for _ in range(_ACCEPTS_A_TURN):
+    def _accept(self, busy: bool) -> None:
+        # A call that finds nobody costs almost as much as a turn, and an idle loop's next turn is at once.
+        for _ in range(_ACCEPTS_A_TURN if busy else 1):
             if self.defer and self.defer():
                 self._rest(0.002)
                 return

@@ -22,7 +22,7 @@ class Reactor:
     def __init__(self, settings: Settings, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.streams = StreamTable(settings, scheduler)
-        self.acceptors: dict[int, Callable[[], None]] = {}  # By the listener's descriptor.
+        self.acceptors: dict[int, Callable[[bool], None]] = {}  # By the listener's descriptor.
         self._timers_from = self._sweep_at = scheduler.now
         self._ticking = False
 
@@ -72,12 +72,12 @@ class Reactor:
             self._ticking = False
 
     def _poll(self) -> None:
-        streams = self.streams.by_fd
-        for fd, events in self.streams.poller.poll(0, _EVENTS_A_TURN):
+        streams, ready = self.streams.by_fd, self.streams.poller.poll(0, _EVENTS_A_TURN)
+        for fd, events in ready:
             stream = streams.get(fd)
             if stream is None:
                 if accept := self.acceptors.get(fd):
-                    self.scheduler.guarded(accept)
+                    self.scheduler.guarded(partial(accept, len(ready) > 1 or self.scheduler.has_work))
             elif stream.events:
                 stream.events |= events
             else:

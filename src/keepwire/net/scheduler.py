@@ -47,6 +47,10 @@ class Scheduler:
         return not self._awake
 
     @property
+    def has_work(self) -> bool:
+        return bool(self._queue)
+
+    @property
     def step_is_over(self) -> bool:
         return monotonic() - self._step_began > _STEP
 
@@ -67,11 +71,13 @@ class Scheduler:
         )
 
     def turn(self, poll: Callable[[], None]) -> None:
-        was_awake, self._awake = self._awake, True
+        was_awake, self._awake, self.now = self._awake, True, monotonic()
         try:
             poll()
         finally:
-            if not was_awake:  # Otherwise the loop is about to.
+            if not self._queue:
+                self._awake = was_awake
+            elif not was_awake:  # Otherwise the loop is about to.
                 self._serve_shares()
 
     def soon(self, callback: Callable[[], None]) -> None:
@@ -131,10 +137,11 @@ class Scheduler:
         self.payer = self._serving = share
         try:
             for _ in share.steps or ():
-                now, payer = monotonic(), self.payer
-                used, self._step_began, self.payer = now - self._step_began, now, share
+                payer = self.payer
+                used = (now := monotonic()) - self._step_began
                 payer.clock += used
                 payer.seconds += used
+                self._step_began, self.payer = now, share
                 if now >= until:
                     return
             share.steps = None

@@ -76,7 +76,8 @@ class Share:
                 if fanout.full:
                     break
             due = len(callbacks)
-            yield from fanout.run()
+            if fanout.busy:
+                yield from fanout.run()
             if due:
                 yield from self._run(callbacks, due)
 

@@ -31,6 +31,7 @@ LINGER_SECONDS = 2.0
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _WRITES_A_STEP = 4
 _UNWATCHED = 0x080  # Among `Stream.events`. The poller never reports this bit.
+_FAILED = ~(READ | WRITE | _UNWATCHED)  # Reported even while we are not reading.
 
 
 class Handler:
@@ -197,8 +198,7 @@ class Stream:
         if not self.table.scheduler.running:  # The poller will report it again, to us or to our successor.
             return
         try:
-            # A failure is reported even while we are not reading.
-            if events & ~(READ | WRITE | _UNWATCHED) or (events & READ and self.reading):
+            if (events & READ and self.reading) or events & _FAILED:
                 self._read()
             if events & WRITE:
                 self.flush()

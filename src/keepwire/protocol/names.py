@@ -1,6 +1,7 @@
 """What channels, events and sockets may be called, and what a channel's name says about it."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 MAX_NAME = 200
@@ -48,6 +49,7 @@ def check_channel(name: str) -> None:
         )
 
 
+@lru_cache(maxsize=256)
 def check_event(name: str) -> None:
     if not 0 < len(name) <= MAX_NAME:
         raise Invalid(f"an event's name must have 1 to {MAX_NAME} characters")

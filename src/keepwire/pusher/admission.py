@@ -53,13 +53,15 @@ def _find_app(gateway: Gateway, request: Request, path: str, query: str) -> AppS
         raise Rejection(4001, "unknown_app", "no app has this key")
     app = gateway.hub.apps.of(policy)
     request.owner = app.monitor
-    protocol = dict(parse_query(query)).get("protocol")
+    protocol = (
+        "7" if query[:11] in ("protocol=7", "protocol=7&") else dict(parse_query(query)).get("protocol")
+    )
     if not protocol:
         raise Rejection(4008, "bad_protocol", "the query has no protocol version")
     if protocol not in ("5", "6", "7"):
         raise Rejection(4007, "bad_protocol", "the protocol version must be 5, 6 or 7")
-    origins, origin = policy.settings.allowed_origins, request.head.text(b"origin")
-    if origins and not origin_allowed(origins, origin):
+    origins = policy.settings.allowed_origins
+    if origins and not origin_allowed(origins, origin := request.head.text(b"origin")):
         raise Rejection(4009, "origin", f"the origin {origin[:200]!r} is not in allowed_origins")
     return app
 

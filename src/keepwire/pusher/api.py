@@ -2,21 +2,24 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from msgspec.json import encode
 
+from keepwire.hub.broker import Event
 from keepwire.limits.overload import Shed
 from keepwire.net.http import HttpError, Request, response, response_head
+from keepwire.net.http_link import Answer
+from keepwire.protocol import inbound
 from keepwire.protocol.names import Invalid
 from keepwire.protocol.signing import SignatureError, check_request, parse_query
 from keepwire.pusher import publishing, queries
 from keepwire.pusher.call import Call, Json
 from keepwire.pusher.gateway import Gateway, refusal_error
-from keepwire.pusher.steps import Refused
-from keepwire.tenants.policy import Action
+from keepwire.pusher.steps import Refused, run
+from keepwire.tenants.policy import Action, Refusal
 
 
 class _Route(NamedTuple):
@@ -48,14 +51,49 @@ _EMPTY = response(b"{}")
 _ONE_STEP = 256 * 1024  # Checking a larger body's signature is enough for one step.
 
 
-async def answer(
-    gateway: Gateway, request: Request, path: str, query: str
-) -> bytes | list[bytes] | HttpError:
+def route(
+    gateway: Gateway, request: Request, path: str, query: str, respond: Callable[[Answer], None]
+) -> None:
+    call = authenticate(gateway, request, path, query, request.body)
+    if call.route == "events" and (events := _usual_publish(call)):
+        call.app.monitor.counters.api_requests += 1
+        gateway.hub.publish(call.app, events, None, partial(_published, respond))
+    else:
+        run(_answer(call), respond)
+
+
+def _usual_publish(call: Call) -> list[Event] | None:
+    """Its event, if it has just one and nothing can refuse it or make it wait. That saves a fifth."""
+    gateway, request, policy = call.gateway, call.request, call.app.policy
+    if (
+        request.head.method != "POST"
+        or b"idempotency-key" in request.head.headers
+        or len(request.body) > _ONE_STEP
+        or policy.has_rates
+        or gateway.shedding.tenants
+        or gateway.shedding.everyone.level
+        or not gateway.hub.scheduler.may_go_on(call.app.share)
+        or policy.refusal(_PUBLISH[0], time.time())
+    ):
+        return None
     try:
-        call = authenticate(gateway, request, path, query, request.body)
+        wanted = inbound.PUBLISH.decode(request.body)
+        if wanted.info or (wanted.channels and len(wanted.channels) > 1):
+            return None
+        return publishing.checked(policy.settings, wanted)
+    except (ValueError, RecursionError, HttpError):  # `_answer` meets it again, and says what is wrong.
+        return None
+
+
+def _published(respond: Callable[[Answer], None], refusal: Refusal | None) -> None:
+    respond(_EMPTY if refusal is None else refusal_error(refusal))
+
+
+async def _answer(call: Call) -> Answer:
+    gateway, request, app = call.gateway, call.request, call.app
+    try:
         if (route := _ROUTES.get((request.head.method, call.route))) is None:
             return _no_route(request.head.method, call.route)
-        app = call.app
         app.monitor.counters.api_requests += 1
         gateway.check_load(app, route.work)
         if len(request.body) > _ONE_STEP or not gateway.hub.scheduler.may_go_on(app.share):

@@ -16,10 +16,10 @@ class Proxies:
     def client_address(self, request: Request) -> str:
         """A Unix socket's peer is trusted: only those whom the file's permissions allow can connect."""
         head, peer = request.head, request.peer
-        forwarded = head.text(b"x-forwarded-for") or head.text(b"x-real-ip")
+        forwarded = head.headers.get(b"x-forwarded-for") or head.headers.get(b"x-real-ip")
         if not forwarded or not (peer == "unix" or self._is_trusted(_parse(peer))):
             return peer
-        for hop in reversed(forwarded.split(",")[-_MAX_HOPS:]):
+        for hop in reversed(forwarded.decode("latin-1").split(",")[-_MAX_HOPS:]):
             if (address := _parse(hop)) is None:
                 break
             peer = str(address)

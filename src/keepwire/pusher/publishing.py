@@ -70,10 +70,13 @@ def checked(app: App, request: Publish) -> list[Event]:
     if request.socket_id:
         names.check_socket_id(request.socket_id)
     channels = request.channels or ([] if request.channel is None else [request.channel])
+    if len(channels) == 1:
+        names.check_channel(channels[0])
+        return [Event(channels[0], request.name, data, request.socket_id or None)]
     if not 0 < len(channels) <= MAX_CHANNELS:
         raise Invalid(f'expected "channel", or "channels" with 1 to {MAX_CHANNELS} names')
     to_send = []
-    for channel in dict.fromkeys(channels) if len(channels) > 1 else channels:
+    for channel in dict.fromkeys(channels):
         names.check_channel(channel)
         to_send.append(Event(channel, request.name, data, request.socket_id or None))
     return to_send

@@ -26,7 +26,7 @@ _SUBPROTOCOL = re.compile(rb"(?:^|,)\s*(pusher-channels-protocol-[567])\s*(?:,|$
 
 class PublicRouter:
     def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+        self._gateway, self._prefix = gateway, gateway.settings.path_prefix
         self.refusals: Counter[str] = Counter()  # Those that belong to no app.
         self.add_on: bytes | None = None
         with suppress(OSError):  # A checkout has none until `make web`.
@@ -34,16 +34,19 @@ class PublicRouter:
 
     def body_limit(self, request: Request) -> int:
         """Only a request with a good signature may make us buffer much."""
-        path, query = self._split(request.target)
-        if not path.startswith(_API_PATHS):
+        path, _, query = request.target.partition("?")
+        if not (path := self._without_prefix(path)).startswith(_API_PATHS):
             return 1024
         app = api.authenticate(self._gateway, request, path, query, None).app.policy.settings
         return app.max_batch * (6 * app.max_event_size + 2048) + 32 * 1024  # JSON writes a byte as \u0000.
 
     def route(self, request: Request, respond: Callable[[Answer], None]) -> None:
-        head, (path, query) = request.head, self._split(request.target)
+        path, _, query = request.target.partition("?")
+        if self._prefix:
+            path = self._without_prefix(path)
+        head = request.head
         if path.startswith(_API_PATHS):
-            run(api.answer(self._gateway, request, path, query), respond)
+            api.route(self._gateway, request, path, query, respond)
         elif b"upgrade" in head.headers and head.headers[b"upgrade"].lower() == b"websocket":
             run(self._open_websocket(request, path, query), respond)
         elif path.startswith("/app/"):
@@ -79,13 +82,12 @@ class PublicRouter:
             return error
         return handshake.accept(gateway.proxies.client_address(request), partial(Session.open, gateway, app))
 
-    def _split(self, target: str) -> tuple[str, str]:
+    def _without_prefix(self, path: str) -> str:
         """The prefix is optional, so that it makes no difference whether a proxy strips it."""
-        path, _, query = target.partition("?")
-        prefix = self._gateway.settings.path_prefix
+        prefix = self._prefix
         if prefix and path.startswith(f"{prefix}/") and (prefix != "/app" or path.count("/") != 2):
             path = path[len(prefix) :]
-        return path, query
+        return path
 
     def _page(self, path: str) -> bytes | None:
         if path in ("/", "/up"):

@@ -88,6 +88,10 @@ class MemoryBroker:
 
     def publish(self, app: AppState, events: Sequence[Event], key: str | None, done: Done[bool]) -> None:
         policy = app.policy
+        if len(events) == 1 and not (key or policy.rules):
+            self._deliver(app, events[0], None)
+            done(True)
+            return
         digest = idempotency.digest(app.id, key) if key else None
         if policy.rules and (kept := [event for event in events if policy.rule(event.channel).history]):
             self.store.append(policy, kept, digest, partial(self._committed, app, events, done))
@@ -96,11 +100,7 @@ class MemoryBroker:
         else:
             if digest:
                 self.keys.add(digest, time.time(), policy.owner)
-            if len(events) == 1:
-                self._deliver(app, events[0], None)
-                done(True)
-            else:
-                self._scheduler.in_steps(app.share, self._deliver_each(app, events, done))
+            self._scheduler.in_steps(app.share, self._deliver_each(app, events, done))
 
     def relay(
         self, app: AppState, channel: Channel, name: str, payload: bytes, sender: str, done: Done[None]

@@ -96,8 +96,9 @@ class Hub:
         if channel.members.size > _ONE_STEP and link.lag:  # Such a list is outside the outbox's bound.
             link.when_drained(retry)
             return False
-        cost = channel.members.size + channel.size * (len(join.member.info) + _ANNOUNCEMENT)
-        return self._pacer.admits(app.share, cost, retry)
+        entry = len(join.member.info) + _ANNOUNCEMENT
+        listeners = channel.size + 2 * channel.joining  # Those on their way hear of it, and are in its list.
+        return self._pacer.admits(app.share, channel.members.size + listeners * entry, entry, retry)
 
     def join(self, join: Join, done: Done[None]) -> None:
         client = join.client
@@ -139,7 +140,7 @@ class Hub:
     ) -> None:
         if app.policy.blocks and not start:
             done = partial(self._hold, app, events, done)
-        if len(events) == 1 or len(part := part_at(events, start)) == len(events):
+        if len(events) == 1 or len(part := part_at(app.policy, events, start)) == len(events):
             self.broker.publish(app, events, key, partial(self._published, app, events, done))
         else:
             then = partial(self._after_part, app, events, key, done, start, start + len(part))

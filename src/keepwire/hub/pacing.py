@@ -16,6 +16,7 @@ from keepwire.net.share import STEPS_A_ROUND, Share
 
 _CHEAP = 128 * 1024  # A join that sends less than this never waits.
 _MAX_BATCH = 32 * 1024 * 1024
+_MAX_FOR_EACH = 128 * 1024  # In a batch. Other nodes' batches fill the same outboxes.
 _POLL_SECONDS = 0.005
 _PATIENCE = 0.25  # Outboxes that have not shrunk for this long are not waited for.
 
@@ -36,15 +37,18 @@ class JoinPacer:
         self._batch = min(_MAX_BATCH, outboxes.limit // 8)
         self._queues: dict[Share, _Queue] = {}
 
-    def admits(self, share: Share, cost: int, retry: Callable[[], None]) -> bool:
-        """Whether a join that sends `cost` bytes may go now. If not, `retry` is called in its turn."""
+    def admits(self, share: Share, cost: int, each: int, retry: Callable[[], None]) -> bool:
+        """Whether a join may go now. If not, `retry` is called in its turn.
+
+        It sends `cost` bytes in all, and `each` to every member.
+        """
         if cost < _CHEAP:
             return True
         if (queue := self._queues.get(share)) is None:
             queue = self._queues[share] = _Queue()
             self._check_later(share, queue)
         if queue.spent < self._batch and (queue.calling or not queue.waiting):
-            queue.spent += cost
+            queue.spent += max(cost, self._batch * each // _MAX_FOR_EACH)
             return True
         self._scheduler.counters["paced_joins"] += 1
         queue.waiting.append(retry)

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 from keepwire.hub.broker import Event
+from keepwire.tenants.policy import AppPolicy
 
-_PART_SIZE, _EVENT_OVERHEAD = 256 * 1024, 1024
+_PART_SIZE, _EVENT, _KEPT_EVENT = 256 * 1024, 1024, 8192
 
 
-def part_at(events: Sequence[Event], start: int) -> Sequence[Event]:
+def part_at(policy: AppPolicy, events: Sequence[Event], start: int) -> Sequence[Event]:
     """At least one event."""
     room = _PART_SIZE
     for end in range(start, len(events)):
-        room -= len(events[end].data) + _EVENT_OVERHEAD
+        event = events[end]
+        room -= len(event.data) + (_KEPT_EVENT if policy.rule(event.channel).history else _EVENT)
         if room < 0 and end > start:
             return events[start:end]
     return events[start:]

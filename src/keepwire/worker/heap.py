@@ -10,8 +10,7 @@ import gc
 import threading
 from time import monotonic
 
-_YOUNG_OBJECTS = 2000
-_SLOW = 0.001
+_SLOW = 0.0005
 _TRIM_AFTER = 16 * 1024 * 1024
 
 
@@ -25,10 +24,12 @@ class Heap:
     def tick(self, now: float, in_use: int) -> None:
         """`in_use` is what the budgets hold."""
         self._peak = max(self._peak, in_use)
-        if gc.get_count()[0] < _YOUNG_OBJECTS and now < self._collected_at + 1:
-            return
-        began = self._collected_at = monotonic()
-        gc.collect()
+        began = monotonic()
+        if now < self._collected_at + 1:
+            gc.collect(1)  # Whatever `gc.get_count` says: freeing old objects hides new ones from it.
+        else:
+            self._collected_at = now
+            gc.collect()
         if monotonic() - began > _SLOW:
             gc.freeze()
         if self._trim and in_use < min(self._peak // 2, self._peak - _TRIM_AFTER):

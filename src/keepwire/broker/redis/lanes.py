@@ -20,14 +20,15 @@ from keepwire.net.scheduler import Scheduler
 from keepwire.net.share import Share
 
 # A call fills the window with its own size, and with an allowance for Redis's time or for a large reply.
-_WINDOW, _CALL, _LARGE_CALL = 1024 * 1024, 12 * 1024, 160 * 1024
+# A script's time grows with its arguments. A full window takes Redis about 2 ms.
+_WINDOW, _COMMAND, _ARGUMENT, _LARGE_REPLY = 512 * 1024, 2048, 1536, 160 * 1024
 _OVERHEAD = 400  # Bytes of memory for a waiting call or message, beyond its own.
 
 
 class Lane:
     def __init__(self, wire: Wire, share: Share, budget: Budget[str]) -> None:
         self._wire, self._share, self._budget = wire, share, budget
-        self._held: deque[tuple[Reply, bytes, bool]] = deque()
+        self._held: deque[tuple[Reply, bytes, int, bool]] = deque()
         self._in_flight = 0
         self._unhandled = 0
 
@@ -42,13 +43,15 @@ class Lane:
     def call(self, reply: Reply, *command: Argument, large: bool = False) -> None:
         """A SUBSCRIBE or UNSUBSCRIBE must name exactly one topic. `large` is about the reply."""
         packed = pack_command(command)  # type: ignore[arg-type]
+        weight = len(packed) + _LARGE_REPLY * large
+        weight += _ARGUMENT * len(command) if command[0] == "EVALSHA" else _COMMAND
         if not self._wire.open and self.idle:
             reply(Failed(self._wire.cause))
         elif self._held or self._in_flight >= _WINDOW:
-            self._held.append((reply, packed, large))
+            self._held.append((reply, packed, weight, large))
             self._budget.add(self._share.name, len(packed) + _OVERHEAD)
         else:
-            self._send(reply, packed, large)
+            self._send(reply, packed, weight, large)
 
     def ask(self, *command: Argument) -> "asyncio.Future[Any]":
         future = asyncio.get_running_loop().create_future()
@@ -60,8 +63,8 @@ class Lane:
         self._budget.add(self._share.name, size + _OVERHEAD)
         self._share.soon(partial(self._handle, handle, size + _OVERHEAD))
 
-    def _send(self, reply: Reply, packed: bytes, large: bool) -> None:
-        self._in_flight += (weight := len(packed) + (_LARGE_CALL if large else _CALL))
+    def _send(self, reply: Reply, packed: bytes, weight: int, large: bool) -> None:
+        self._in_flight += weight
         self._wire.send(partial(self._answered, reply, weight, large), packed)
 
     def _answered(self, reply: Reply, weight: int, large: bool, answer: Any) -> None:
@@ -80,9 +83,9 @@ class Lane:
     def _send_held(self) -> None:
         """On a wire that is lost, they fail one after another."""
         while self._held and self._in_flight < _WINDOW:
-            reply, packed, large = self._held.popleft()
+            reply, packed, weight, large = self._held.popleft()
             self._budget.add(self._share.name, -len(packed) - _OVERHEAD)
-            self._send(reply, packed, large)
+            self._send(reply, packed, weight, large)
             if not self._wire.open:
                 return
 

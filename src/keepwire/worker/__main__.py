@@ -23,7 +23,7 @@ async def _work(child: Child) -> None:
     if child.handover:
         await self_test(child.settings)
     node = Node(child.settings, child.index, child.listeners["public"])
-    heap = Heap()
+    heap = Heap(node.scheduler)
     if child.handover:
         await take_over(node, End(*child.handover))
     else:

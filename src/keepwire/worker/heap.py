@@ -8,30 +8,37 @@ channel is in no cycle once it has closed: reference counts free it, frozen or n
 import ctypes
 import gc
 import threading
-from time import monotonic
+from time import thread_time
+
+from keepwire.net.scheduler import Scheduler
 
 _SLOW = 0.0005
+# By the clock, since `gc.get_count` misses new objects while as many old ones are being freed.
+_WHILE_BUSY_SECONDS, _WHILE_BUSY_TIMES = 0.02, 4
 _TRIM_AFTER = 16 * 1024 * 1024
 
 
 class Heap:
-    def __init__(self) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         gc.disable()
+        self._scheduler = scheduler
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, and needs it.
-        self._collected_at = 0.0
         self._peak = 0
 
-    def tick(self, now: float, in_use: int) -> None:
+    def tick(self, in_use: int) -> None:
         """`in_use` is what the budgets hold."""
+        _collect(2)
+        if self._scheduler.has_work:
+            for number in range(1, _WHILE_BUSY_TIMES + 1):
+                self._scheduler.loop.call_later(number * _WHILE_BUSY_SECONDS, _collect, 1)
         self._peak = max(self._peak, in_use)
-        began = monotonic()
-        if now < self._collected_at + 1:
-            gc.collect(1)  # Whatever `gc.get_count` says: freeing old objects hides new ones from it.
-        else:
-            self._collected_at = now
-            gc.collect()
-        if monotonic() - began > _SLOW:
-            gc.freeze()
         if self._trim and in_use < min(self._peak // 2, self._peak - _TRIM_AFTER):
             self._peak = in_use
             threading.Thread(target=self._trim, args=(0,), name="trim", daemon=True).start()
+
+
+def _collect(generation: int) -> None:
+    began = thread_time()
+    gc.collect(generation)
+    if thread_time() - began > _SLOW:
+        gc.freeze()

@@ -167,8 +167,8 @@ class Node:
         ]
         if not self.hub.deferring:  # An upgrade is waiting for the broker to fall idle.
             steps += partial(self.broker.tick, now), self.hub.retry_parked
-        if self.heap:
-            steps.append(partial(self.heap.tick, now, self.shares.memory_in_use))
+        if self.heap:  # First, while the only work that waits is tenants'.
+            steps.insert(0, partial(self.heap.tick, self.shares.memory_in_use))
         if self._ticks % _TICKS_A_SECOND == 0:
             steps += (
                 self.meter.tick,

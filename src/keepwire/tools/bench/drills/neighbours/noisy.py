@@ -179,10 +179,18 @@ class NoisyTenant:
 
         async def work(client: RawClient) -> None:
             nonlocal accepted, refused
-            while self.seconds_left and not client.closed and (batch := next(remaining, None)):
-                client.send(b"".join(batch), HTTP, len(batch))
+            batch: Sequence[bytes] = ()
+            most = None
+            while self.seconds_left and (batch := batch or next(remaining, ())):
+                client.send(b"".join(batch[:most]), HTTP, len(batch[:most]))
                 await self.wait([client])
                 accepted, refused = accepted + client.accepted, refused + client.refused
+                batch = batch[client.accepted + client.refused :]
+                if client.closed:  # Some servers close after each answer.
+                    self._clients.remove(client)
+                    (client,), most = await self.connect(1), 1
+                    if client.closed:
+                        return
 
         await asyncio.gather(*map(work, await self.connect(connections)))
         return accepted, refused

@@ -31,6 +31,7 @@ def bundle_web(output):
 send_loop = Extension(
     "keepwire.net._send",
     ["src/keepwire/net/_send.c"],
+    depends=["src/keepwire/net/_seal.h"],
     optional=os.environ.get("REQUIRE_C_EXTENSION") != "1",
 )
 setup(ext_modules=[send_loop], cmdclass={"build_py": BuildWithWeb})

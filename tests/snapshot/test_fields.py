@@ -30,12 +30,12 @@ FRESH = "starts afresh, and nobody can tell"
 # Paths, functions and live views of tables need no entry: they are always wiring.
 DERIVED = {
     "Node": {
-        WIRING: "settings name roster listeners _balance heap",
+        WIRING: "settings name roster ports _balance heap",
         FRESH: "_ticks _tick_due _timer",
         IDLE: "_expelling",
     },
     "Shares": {WIRING: "_total", FRESH: "_lags _marks"},
-    "Admin": {WIRING: "_name"},
+    "Admin": {WIRING: "_name _ports"},
     "Directory": {WIRING: "_settings"},
     "AppPolicy": {
         WIRING: "settings stored blocks history_size rules history_rules _other_channels rates has_rates "
@@ -56,7 +56,7 @@ DERIVED = {
         WIRING: "loop send_path",
         IDLE: "_queue _awake running payer _serving",
         FRESH: "now _floor _numbers _step_began",
-        "their times are only counters, of no tenant": "own addresses",
+        "their times are only counters, of no tenant": "own addresses handshakes",
     },
     "Share": {
         IDLE: "ready interrupted callbacks steps fanout _probed_at",
@@ -68,6 +68,7 @@ DERIVED = {
     "Reactor": {WIRING: "acceptors", FRESH: "_timers_from _sweep_at _ticking"},
     "StreamTable": {
         WIRING: "settings poller",
+        "tests/tls/test_moving.py carries it": "unfinished_records",
         "rebuilt from each stream's `due`": "wheel",
     },
     "Backlog": {WIRING: "max_bytes max_frames", FRESH: "_recent"},
@@ -76,7 +77,11 @@ DERIVED = {
         IDLE: "events",
         "follows from its handler, as that resumes": "share",
     },
-    "Outbox": {FRESH: "in_kernel", "replays and waiting requests are resumed": "waiters"},
+    "Outbox": {
+        FRESH: "in_kernel",
+        "tests/tls/test_moving.py carries it": "sealed",
+        "replays and waiting requests are resumed": "waiters",
+    },
     "HttpLink": {IDLE: "handling", "parsed again from `inbox`": "unfinished"},
     "Session": {IDLE: "handling"},
     "Gateway": {WIRING: "settings proxies", "a stop aborts an upgrade": "phase"},

@@ -103,7 +103,8 @@ class Server:
         self.spawn()
         addresses = self.wait_ready()["addresses"]
         self.addresses = addresses["public"]
-        self.address = self.addresses[0]
+        self.address = next(iter(self.addresses), None)
+        self.tls_address = addresses.get("tls", [None])[0]
         self.console_address = addresses["console"][0] if self.has_console else None
         return self
 

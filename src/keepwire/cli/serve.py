@@ -63,7 +63,14 @@ To see an event arrive, run each of these in another terminal:
 def serve(
     config: ConfigOption = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1")] = None,
-    port: Annotated[int | None, typer.Option(help="For clients and the HTTP API. Default: 6001")] = None,
+    port: Annotated[
+        str | None, typer.Option(metavar="PORT|off", help="For clients and the HTTP API. Default: 6001")
+    ] = None,
+    tls_port: Annotated[int | None, typer.Option(help="For wss and https. Default: 443")] = None,
+    tls_cert: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A certificate with its chain; repeatable.")
+    ] = None,
+    tls_key: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Each one's key.")] = None,
     console_port: Annotated[
         int | None, typer.Option(help="For the console and metrics. Default: 6002")
     ] = None,
@@ -85,6 +92,7 @@ def serve(
 
     flags: dict[str, Any] = {"host": host, "port": port, "console_port": console_port, "data_dir": data_dir}
     flags |= {"workers": workers, "redis": redis, "database": database, "verbose": verbose or None}
+    flags |= {"tls_port": tls_port, "tls_cert": tls_cert or None, "tls_key": tls_key or None}
     settings = _checked(config, flags)
     plan = _plan(settings, config, flags)
     if print_plan:  # A running keeper asks what this release makes of the configuration.
@@ -98,10 +106,17 @@ def serve(
         fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
     first_app = _prepare_store(settings)
     addresses = {name: [address_of(fd) for fd in state.listeners[name]] for name in plan["listeners"]}
-    listing = "; ".join(f"{name} on {', '.join(each)}" for name, each in addresses.items())
+    listing = "; ".join(f"{name} on {', '.join(each)}" for name, each in addresses.items() if each)
     print(f"keepwire {__version__}: {listing}")
     if first_app:
-        print(_snippets(settings, first_app, reachable(addresses["public"][0]), data_dir is not None))
+        print(
+            _snippets(
+                settings,
+                first_app,
+                reachable((addresses["public"] or addresses["tls"])[0]),
+                data_dir is not None,
+            )
+        )
     sys.stdout.flush()
     state.exec_keeper()
 
@@ -110,9 +125,11 @@ def check(config: ConfigOption = None) -> None:
     """Check a configuration, with the KEEPWIRE_ variables, without starting anything."""
     settings = _checked(config, {})
     apps = f"{len(settings.apps)} app{'' if len(settings.apps) == 1 else 's'}"
-    print(
-        f"The configuration is valid: {apps}, on {settings.host}:{settings.port}, data in {settings.data_dir}"
-    )
+    places = [] if settings.port is None else [f"{settings.host}:{settings.port}"]
+    if tls := settings.tls_address:
+        places.append(f"{tls[0]}:{tls[1]} with TLS")
+    where = " and ".join(places or settings.listen)
+    print(f"The configuration is valid: {apps}, on {where}, data in {settings.data_dir}")
 
 
 def _checked(config: Path | None, flags: dict[str, Any]) -> "Settings":
@@ -128,6 +145,14 @@ def _checked(config: Path | None, flags: dict[str, Any]) -> "Settings":
             Location.parse(settings.redis).ssl_context()
         except (ValueError, OSError) as error:
             fail(f"redis: {error}", 2)
+    if settings.certificates:
+        from keepwire.net.tls.certificates import CertificateError
+        from keepwire.net.tls.handshakes import load_certificates
+
+        try:
+            load_certificates(settings)
+        except CertificateError as error:
+            fail(str(error), 2)
     if settings.intake and not all(map(find_spec, _INTAKE_MODULES)):
         fail('[intake] needs the extra of that name: pip install ".[intake]" in a checkout', 2)
     return settings
@@ -144,10 +169,12 @@ def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "
         flags = flags | {"config": here / config}
     options = [
         f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for name, value in flags.items()
+        for name, given in flags.items()
+        for value in (given if isinstance(given, list) else [given])
         if value is not None
     ]
     values, python = settings.model_dump(mode="json"), Path(sys.executable)
+    plain = [] if settings.port is None else [(settings.host, settings.port)]
     plan: LaunchPlan = {
         "version": __version__,
         # This very release, even after a `current` symlink moves. Only the folder is
@@ -157,7 +184,7 @@ def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "
         "directory": str(here),
         "programs": ["console"],
         "listeners": {
-            "public": [(settings.host, settings.port), *map(parse_listener, settings.listen)],
+            "public": [*plain, *map(parse_listener, settings.listen)],
             "console": [(settings.console_host, settings.console_port)],
         },
         "fixed": {name: values[name] for name in sorted(_FIXED)},
@@ -165,6 +192,10 @@ def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "
         "settings": settings.model_dump(mode="json", exclude_defaults=True)
         | {name: values[name] for name in sorted(_FOR_KEEPER)},
     }
+    plan["fixed"]["tls_port"] = plan["fixed"]["tls_host"] = None
+    if tls := settings.tls_address:
+        plan["listeners"]["tls"] = [tls]
+        plan["fixed"]["tls_host"], plan["fixed"]["tls_port"] = tls
     plan["fixed"]["intake"] = settings.intake is not None
     if intake := settings.intake:
         plan["programs"].append("intake")

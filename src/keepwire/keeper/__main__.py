@@ -18,6 +18,9 @@ async def _keep(state: KeeperState) -> int:
 def main() -> None:
     state = KeeperState.read(int(sys.argv[1]))
     log.configure("keeper", state.plan["settings"]["log_format"])
+    # A keeper of 0.1.0 would let the upgrade through, though it has not bound them.
+    if missing := sorted(state.plan["listeners"].keys() - state.listeners.keys()):
+        sys.exit(f"an upgrade cannot add a port for {' and '.join(missing)}; restart the server for that")
     if "--dry-run" not in sys.argv:
         status = asyncio.run(_keep(state))
         log.flush(0.1)

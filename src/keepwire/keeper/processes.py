@@ -109,6 +109,8 @@ class ProcessTable:
         listeners = {program: self._listeners.get(program, [])}
         if program == "worker":
             listeners = {"public": self._listeners["public"], "admin": self._listeners[name]}
+            if "tls" in plan["listeners"]:
+                listeners["tls"] = self._listeners["tls"]
         ours, theirs = (end.detach() for end in socket.socketpair())
         child_fds = {"link": theirs, "plan": anonymous_file(json.dumps(plan).encode()), "stderr": os.dup(2)}
         given = {

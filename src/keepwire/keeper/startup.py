@@ -26,7 +26,7 @@ def acquire_resources(plan: LaunchPlan) -> KeeperState:
     for name, addresses in plan["listeners"].items():
         if name not in state.listeners:
             state.listeners[name] = [_bind(state, address, 0o660) for address in addresses]
-    for fd in state.listeners["public"]:
+    for fd in (*state.listeners["public"], *state.listeners.get("tls", ())):
         with socket.socket(fileno=os.dup(fd)) as sock:
             tune_for_clients(sock)
     for name in ("control", *(f"worker-{index}" for index in range(plan["settings"]["workers"]))):

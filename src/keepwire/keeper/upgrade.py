@@ -54,6 +54,7 @@ class Upgrade:
             replaced = [self._children[process.name] for process in self._standbys]
             self._children.update({process.name: process for process in self._standbys})
             self._standbys = replaced
+            self._drop_unplanned(old_plan, plan)
         finally:
             for handover in tuple(self._handovers):
                 self._decide(handover)
@@ -65,6 +66,13 @@ class Upgrade:
             "connections": sum(report.get("connections", 0) for report in reports),
             "pause_ms": max(report.get("pause_ms", 0) for report in reports),
         }
+
+    def _drop_unplanned(self, old_plan: LaunchPlan, plan: LaunchPlan) -> None:
+        """An earlier release may know neither a port nor a program of ours."""
+        for name in old_plan["listeners"].keys() - plan["listeners"].keys():
+            for fd in self._state.listeners.pop(name):
+                os.close(fd)
+        self._standbys += [self._children.pop(name) for name in {*old_plan["programs"]} - {*plan["programs"]}]
 
     async def _prepare(self) -> LaunchPlan:
         state, processes = self._state, self._processes

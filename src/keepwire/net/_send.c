@@ -11,12 +11,15 @@
 #include <linux/io_uring.h>
 #endif
 
-enum { BATCH = 256, SEND_FLAGS = MSG_DONTWAIT | MSG_NOSIGNAL };
+#include "_seal.h"
+
+enum { BATCH = 256, SEALS = 1 << 29, MAX_SEALED = 256 * 1024, SEND_FLAGS = MSG_DONTWAIT | MSG_NOSIGNAL };
 
 typedef struct {
     int fd;
     const char *data;
     ssize_t size, sent;
+    char *sealed; /* `data`, if it is our own sealed copy. */
 } Write;
 
 /* Sets `sent` of every write whose descriptor is not negative. Runs without the GIL. */
@@ -97,9 +100,35 @@ static void send_by_ring(Write *writes, int count) {
 }
 #endif
 
-static PyObject *direct_name;
+static PyObject *direct_name, *keys_name;
+
+/* Points the write at a sealed copy of its data. If that is Python's job, the write takes nothing. */
+static int seal_write(Write *write, PyObject *connection) {
+    PyObject *state = PyObject_GetAttr(connection, keys_name);
+    if (!state) return -1;
+    int status = -1;
+    if (!PyByteArray_Check(state) || PyByteArray_GET_SIZE(state) < (Py_ssize_t)sizeof(Keys)) {
+        PyErr_SetString(PyExc_TypeError, "expected the keys as a bytearray");
+        goto done;
+    }
+    Keys *keys = (Keys *)PyByteArray_AS_STRING(state);
+    size_t size = sealed_size(keys, write->size);
+    if (!size) {
+        write->fd = -1, status = 0;
+    } else if (!(write->sealed = PyMem_Malloc(size))) {
+        PyErr_NoMemory();
+    } else if (!seal(keys, (const uint8_t *)write->data, write->size, (uint8_t *)write->sealed)) {
+        PyErr_SetString(PyExc_OSError, "libcrypto failed to seal a record");
+    } else {
+        write->data = write->sealed, write->size = size, status = 0;
+    }
+done:
+    Py_DECREF(state);
+    return status;
+}
 
 static int describe(Write *write, PyObject *connection, PyObject *data) {
+    write->sealed = NULL;
     if (!PyBytes_Check(data)) {
         PyErr_SetString(PyExc_TypeError, "expected bytes, or a tuple of bytes for each connection");
         return -1;
@@ -109,8 +138,19 @@ static int describe(Write *write, PyObject *connection, PyObject *data) {
     long fd = PyLong_AsLong(direct);
     Py_DECREF(direct);
     if (fd == -1 && PyErr_Occurred()) return -1;
-    *write = (Write){fd < 0 || fd > INT_MAX ? -1 : (int)fd, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data), 0};
-    return 0;
+    if (fd < 0 || fd >= 2 * SEALS) fd = -1;
+    *write = (Write){fd < 0 ? -1 : (int)(fd & ~SEALS), PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data), 0, NULL};
+    return fd >= SEALS ? seal_write(write, connection) : 0;
+}
+
+static int add_if_short(PyObject *shorts, const Write *write, PyObject *connection) {
+    if (write->sent == write->size) return 0;
+    Py_ssize_t sent = Py_MAX(write->sent, 0);
+    PyObject *pair = write->sealed ? Py_BuildValue("Oy#", connection, write->data + sent, write->size - sent)
+                                   : Py_BuildValue("On", connection, sent);
+    int status = pair ? PyList_Append(shorts, pair) : -1;
+    Py_XDECREF(pair);
+    return status;
 }
 
 static PyObject *send_with(Sender sender, PyObject *args) {
@@ -119,31 +159,32 @@ static PyObject *send_with(Sender sender, PyObject *args) {
     Py_ssize_t total = PyTuple_GET_SIZE(connections);
     int one_each = PyTuple_Check(data) && PyTuple_GET_SIZE(data) == total;
     PyObject *shorts = PyList_New(0);
-    if (!shorts) return NULL;
 
-    for (Py_ssize_t at = 0; at < total; at += BATCH) {
+    for (Py_ssize_t at = 0; shorts && at < total;) {
         Write writes[BATCH];
-        int count = (int)Py_MIN(total - at, BATCH);
-        for (int i = 0; i < count; i++) {
-            PyObject *own = one_each ? PyTuple_GET_ITEM(data, at + i) : data;
-            if (describe(&writes[i], PyTuple_GET_ITEM(connections, at + i), own) < 0) goto failed;
+        int count = 0, status = 0;
+        for (size_t sealed = 0; !status && count < BATCH && at + count < total && sealed < MAX_SEALED; count++) {
+            PyObject *own = one_each ? PyTuple_GET_ITEM(data, at + count) : data;
+            status = describe(&writes[count], PyTuple_GET_ITEM(connections, at + count), own);
+            if (writes[count].sealed) sealed += writes[count].size;
         }
-        Py_BEGIN_ALLOW_THREADS
-        sender(writes, count);
-        Py_END_ALLOW_THREADS
-        for (int i = 0; i < count; i++) {
-            if (writes[i].sent == writes[i].size) continue;
-            Py_ssize_t sent = Py_MAX(writes[i].sent, 0);
-            PyObject *pair = Py_BuildValue("On", PyTuple_GET_ITEM(connections, at + i), sent);
-            int status = pair ? PyList_Append(shorts, pair) : -1;
-            Py_XDECREF(pair);
-            if (status < 0) goto failed;
+        if (!status) {
+            Py_BEGIN_ALLOW_THREADS
+            sender(writes, count);
+            Py_END_ALLOW_THREADS
         }
+        for (int i = 0; i < count; i++, at++) {
+            if (!status) status = add_if_short(shorts, &writes[i], PyTuple_GET_ITEM(connections, at));
+            if (writes[i].sealed) PyMem_Free(writes[i].sealed);
+        }
+        if (status) Py_CLEAR(shorts);
     }
     return shorts;
-failed:
-    Py_DECREF(shorts);
-    return NULL;
+}
+
+static PyObject *load(PyObject *module, PyObject *args) {
+    const char *path;
+    return PyArg_ParseTuple(args, "z", &path) ? PyBool_FromLong(load_ciphers(path)) : NULL;
 }
 
 static PyObject *by_loop(PyObject *module, PyObject *args) { return send_with(send_by_loop, args); }
@@ -160,11 +201,13 @@ static PyObject *by_ring(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"by_loop", by_loop, METH_VARARGS, "One send() for each connection."},
     {"by_ring", by_ring, METH_VARARGS, "Through io_uring, from one thread. Raises OSError where it is refused."},
+    {"load_ciphers", load, METH_VARARGS, "From a library that links libcrypto. Returns whether it could."},
     {NULL, NULL, 0, NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_send", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__send(void) {
     direct_name = PyUnicode_InternFromString("direct");
-    return direct_name ? PyModule_Create(&definition) : NULL;
+    keys_name = PyUnicode_InternFromString("keys");
+    return direct_name && keys_name ? PyModule_Create(&definition) : NULL;
 }

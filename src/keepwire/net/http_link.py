@@ -133,6 +133,10 @@ class HttpLink(Handler):
         else:
             self._fail(HttpError(503, "inbox_budget", "too many large requests are arriving at once", 1))
 
+    def on_expiry(self) -> None:
+        if not self.handling:  # Otherwise its answer brings us here again.
+            self._stop()
+
     def on_closed(self) -> None:
         self.inbox, self.unfinished, self.handling = b"", None, None
 

@@ -19,8 +19,8 @@ class Writer(Protocol):
     def write_committed(self, *pieces: bytes) -> None:
         """One frame of any size, which nothing later may pass or discard."""
 
-    def queue(self, frames: Sequence[bytes], sent: int) -> None:
-        """Keeps what is left of `frames` after a write that took only `sent` bytes of them."""
+    def queue(self, frames: Sequence[bytes], sent: int | bytes) -> None:
+        """Keeps what is left of `frames` after a short write. `sent` is the send loop's word for it."""
 
 
 class Lag(NamedTuple):
@@ -101,6 +101,9 @@ class Receiver(Protocol):
 
     def on_overflow(self, cause: str) -> None:
         """Too much is queued for the client. Must close the link."""
+
+    def on_expiry(self) -> None:
+        """The transport can carry little more. Must close the link, so that the client connects again."""
 
     def on_loss(self, counter: str) -> None: ...
 

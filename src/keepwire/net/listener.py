@@ -19,8 +19,15 @@ _FULL = HttpError(503, "descriptor_limit", "this server has no descriptor left",
 
 
 class Listener:
-    def __init__(self, reactor: Reactor, sock: socket.socket, on_stream: Callable[[Stream], None]) -> None:
+    def __init__(
+        self,
+        reactor: Reactor,
+        sock: socket.socket,
+        on_stream: Callable[[Stream], None],
+        kind: type[Stream] = Stream,
+    ) -> None:
         """`on_stream` must give each new stream its handler."""
+        self._kind = kind
         self._streams = reactor.streams
         self._scheduler = reactor.scheduler
         self._socket = sock
@@ -60,7 +67,7 @@ class Listener:
                 self._refuse(fd)
             else:
                 address = sys.intern(peer[0].removeprefix("::ffff:")) if self._is_tcp else "unix"
-                self._on_stream(self._streams.open(fd, address))
+                self._on_stream(self._streams.open(fd, address, self._kind))
 
     def _make_room(self) -> bool:
         if oldest := next(iter(self._streams.spare), None):
@@ -72,7 +79,8 @@ class Listener:
         self._scheduler.counters["descriptor_refusals"] += 1
         log.occasionally("refusing connections at the descriptor limit", connections=self.capacity)
         with suppress(OSError), socket.socket(fileno=fd) as sock:
-            sock.send(_FULL)
+            if self._kind is Stream:  # A TLS client could not read it.
+                sock.send(_FULL)
             sock.recv(65536)
 
     def _rest(self, seconds: float) -> None:

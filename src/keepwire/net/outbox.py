@@ -40,11 +40,25 @@ class DropPolicy(NamedTuple):
 
 
 class Outbox:
-    """`head` is committed to the wire and ends at a frame boundary. `frames` can still be changed."""
+    """`head` is committed to the wire and ends at a frame boundary. `frames` can still be changed.
 
-    __slots__ = ("frames", "head", "head_size", "in_kernel", "latest", "progress_at", "size", "waiters")
+    With TLS, `sealed` is ahead of both.
+    """
+
+    __slots__ = (
+        "frames",
+        "head",
+        "head_size",
+        "in_kernel",
+        "latest",
+        "progress_at",
+        "sealed",
+        "size",
+        "waiters",
+    )
 
     def __init__(self, now: float) -> None:
+        self.sealed = b""
         self.head: deque[bytes | memoryview] = deque()  # In pieces, so that nothing large is ever copied.
         self.head_size = 0
         self.frames: deque[bytes] = deque()
@@ -55,7 +69,7 @@ class Outbox:
         self.waiters: list[Callable[[], None]] = []
 
     def __len__(self) -> int:
-        return self.head_size + self.size
+        return len(self.sealed) + self.head_size + self.size
 
     def fill(self, max_bytes: int, max_frames: int) -> float:
         return min(1.0, max(self.size / max_bytes, len(self.frames) / max_frames))
@@ -104,9 +118,8 @@ class Outbox:
         self.head += pieces
         self.head_size += sum(map(len, pieces))
 
-    def next_write(self) -> bytes:
+    def next_write(self, room: int = WRITE_SIZE) -> bytes:
         parts: list[bytes | memoryview] = []
-        room = WRITE_SIZE
         for piece in islice(chain(self.head, self.frames), _PIECES_A_WRITE):
             if len(piece) >= room:
                 parts.append(memoryview(piece)[:room])

@@ -44,3 +44,28 @@ class WebSocketRecord(StreamRecord):
     fragment_opcode: int
     fragment_count: int
     heard_at: float
+
+
+class OpeningRecord(StreamRecord, tag="opening"):
+    """A stream that has not yet come to HTTP."""
+
+    expects_proxy_header: bool  # Otherwise a TLS handshake, of which OpenSSL has seen nothing.
+
+
+class TlsRecord(Struct, gc=False, tag="tls"):
+    """Comes before the first record of a TLS stream. A release without TLS must not pass over it."""
+
+    id: int
+
+
+class TlsKeysRecord(Struct, gc=False, tag="tls-keys"):
+    """For every TLS stream, in the final round alone."""
+
+    ids: list[int]
+    keys: bytes  # Theirs, end to end, in the layout of tls/record_layer.py.
+    keyless: list[int]
+    partial: dict[int, bytes]
+    sealed: dict[int, bytes]
+
+    def __repr__(self) -> str:
+        return f"TlsKeysRecord({len(self.ids)} connections)"

@@ -32,6 +32,7 @@ class Scheduler:
         self.counters: Counter[str] = Counter()  # The worker's own, which belong to no app.
         self.send_path, self._send = sending.choose(send_path)
         self.own = self._new_share("worker")
+        self.handshakes = self._new_share("anonymous")  # All of TLS's, which cost far more than a request.
         self.addresses = [self._new_share("anonymous") for _ in range(_ADDRESS_SHARES)]
         self.tenants: dict[str, Share] = {}
         self.payer = self._serving = self.own  # A step that finds out whose work it is changes `payer`.

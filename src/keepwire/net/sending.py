@@ -4,6 +4,9 @@ Each writes to the `direct` descriptor of every writer, without waiting: one buf
 tuple with one for each. It returns those that took less than all of theirs, with how much they took. A
 negative descriptor or a failed socket takes nothing; epoll reports the failure. No writer may
 appear twice, since a short write must not be followed by another.
+
+If `direct` has the bit SEALS, the data is sealed with the writer's TLS keys first. After a short write such
+a writer is returned with the sealed bytes that it still owes, or with 0 if nothing was sealed.
 """
 
 import os
@@ -13,19 +16,29 @@ from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
-Send = Callable[[tuple[Any, ...], bytes | tuple[bytes, ...]], list[tuple[Any, int]]]
+SEALS = 1 << 29
+Shorts = list[tuple[Any, int | bytes]]
+Send = Callable[[tuple[Any, ...], bytes | tuple[bytes, ...]], Shorts]
 
 
-def by_python(writers: tuple[Any, ...], data: bytes | tuple[bytes, ...]) -> list[tuple[Any, int]]:
-    shorts = []
+def by_python(writers: tuple[Any, ...], data: bytes | tuple[bytes, ...]) -> Shorts:
+    shorts: Shorts = []
     for writer, own in zip(writers, repeat(data) if isinstance(data, bytes) else data, strict=False):
-        try:
-            sent = os.write(writer.direct, own) if writer.direct >= 0 else 0
-        except OSError:
-            sent = 0
-        if sent != len(own):
-            shorts.append((writer, sent))
+        if (direct := writer.direct) < SEALS:
+            if (sent := _write(direct, own)) != len(own):
+                shorts.append((writer, sent))
+        elif (sealed := writer.seal_unless_due(own)) is None:
+            shorts.append((writer, 0))
+        elif owed := sealed[_write(direct - SEALS, sealed) :]:
+            shorts.append((writer, owed))
     return shorts
+
+
+def _write(fd: int, data: bytes) -> int:
+    try:
+        return os.write(fd, data) if fd >= 0 else 0
+    except OSError:
+        return 0
 
 
 def choose(wanted: str = "auto") -> tuple[str, Send]:

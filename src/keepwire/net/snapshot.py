@@ -6,7 +6,7 @@ from sys import maxsize
 from typing import Any
 
 from keepwire.net.outbox import Droppable, DropPolicy
-from keepwire.net.records import FrameRecord, OutboxRecord, StreamRecord
+from keepwire.net.records import FrameRecord, OutboxRecord, StreamRecord, TlsRecord
 from keepwire.net.stream import Handler, Stream, StreamTable
 
 
@@ -30,19 +30,22 @@ class StreamCapture:
             for each in streams.values()
         )
 
-    def capture(self, stream: Stream) -> tuple[list[FrameRecord], dict[str, Any]]:
-        """The frames that must travel first, and the stream's own fields of its record."""
+    def capture(self, stream: Stream) -> tuple[list[FrameRecord | TlsRecord], dict[str, Any]]:
+        """The records that must travel first, and the stream's own fields of its record."""
+        first: list[FrameRecord | TlsRecord] = []
         if stream.id not in self._activity:
             self._descriptors[stream.id] = stream.fd
+            if type(stream) is not Stream:
+                first.append(TlsRecord(stream.id))
         at_rest = stream.direct >= 0 and not stream.busy
         self._activity[stream.id] = type(stream.handler).activity(stream) if at_rest else None
-        frames, outbox = [], None
+        outbox = None
         if queued := stream.outbox:
             ids = list(map(id, queued.frames))
             if not all(map(self._frames.__contains__, ids)):
-                frames = list(self._new_frames(queued.frames))
+                first += self._new_frames(queued.frames)
             outbox = OutboxRecord(b"".join(queued.head), ids, queued.progress_at)
-        return frames, {
+        return first, {
             "id": stream.id,
             "address": stream.address,
             "outbox": outbox,
@@ -74,6 +77,7 @@ class StreamRestore:
         self._frames: dict[int, bytes] = {}
         self._streams: dict[int, Stream] = {}
         self._busy: set[int] = set()
+        self.kinds: dict[int, type[Stream]] = {}  # Of those that are not plain.
 
     def add_descriptors(self, ids: Iterable[int], fds: Iterable[int]) -> None:
         self._descriptors.update(zip(ids, fds, strict=True))
@@ -87,7 +91,8 @@ class StreamRestore:
         """Replaces any earlier form of the stream. The caller then gives it its handler."""
         earlier = self._streams.get(record.id)
         fd = earlier.detach() if earlier else self._descriptors.pop(record.id)
-        stream = self._streams[record.id] = Stream(self._table, record.id, fd, record.address)
+        kind = self.kinds.get(record.id, Stream)
+        stream = self._streams[record.id] = kind(self._table, record.id, fd, record.address)
         Handler(stream)
         if record.owner:
             stream.set_owner(self._table.scheduler.share_of(record.owner), regardless=True)
@@ -115,6 +120,7 @@ class StreamRestore:
     def close(self, stream_id: int) -> None:
         """Closes our copy of a socket that the old worker has closed."""
         os.close(self._streams.pop(stream_id).detach())
+        self.kinds.pop(stream_id, None)
 
     def resume(self) -> None:
         for stream_id in self._busy & self._streams.keys():

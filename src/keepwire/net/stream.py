@@ -72,6 +72,10 @@ class Handler:
         """It holds too much of the budget for unfinished input. Must give that up."""
         self.stream.abort()
 
+    def on_expiry(self) -> None:
+        """The stream can carry little more: its TLS key is used up. Must close it soon."""
+        self.stream.finish()
+
     def on_loss(self, counter: str) -> None:
         self.stream.table.scheduler.counters[counter] += 1
 
@@ -96,7 +100,9 @@ class StreamTable:
         # Anyone may open a WebSocket, so their messages must not use up the room for back ends' requests.
         self.unfinished_requests: Holdings[Stream] = Holdings(settings.memory.inboxes)
         self.unfinished_messages: Holdings[Stream] = Holdings(settings.memory.inboxes)
-        self.holdings = self.backlog.budget, self.unfinished_requests, self.unfinished_messages
+        self.unfinished_records: Holdings[Stream] = Holdings(settings.memory.tls // 2)
+        self.inboxes = self.unfinished_requests, self.unfinished_messages, self.unfinished_records
+        self.holdings = self.backlog.budget, *self.inboxes
         # A tenant that is alone may have 32 of every 33. The listener sets the limit.
         self.descriptors: Budget[Share] = Budget(sys.maxsize, held_to_free=32)
         # Streams that no tenant's part of that covers, oldest first. They make way for new ones.
@@ -110,9 +116,9 @@ class StreamTable:
     def at_rest(self) -> bool:
         return all(each.direct >= 0 and not each.busy for each in self.by_fd.values())
 
-    def open(self, fd: int, address: str) -> "Stream":
+    def open(self, fd: int, address: str, kind: "type[Stream] | None" = None) -> "Stream":
         self.last_id += 1
-        return Stream(self, self.last_id, fd, address)
+        return (kind or Stream)(self, self.last_id, fd, address)
 
 
 class Stream:
@@ -137,7 +143,7 @@ class Stream:
         self.table = table
         self.id = stream_id  # Never reused, unlike `fd`.
         self.fd = fd  # Negative once closed.
-        self.direct = fd  # `fd` while anyone may write straight to it, else negative.
+        self.direct = fd  # While anyone may write straight to it, `fd` as the send loop takes it; else -1.
         self.address = address
         self.outbox: Outbox | None = None
         self.reading = True
@@ -274,7 +280,7 @@ class Stream:
             outbox.discard_frames()
             self._count_outbox(outbox)
 
-    def queue(self, frames: Sequence[bytes], sent: int) -> None:
+    def queue(self, frames: Sequence[bytes], sent: Any) -> None:
         """Keeps what is left of `frames` after a write that took only `sent` bytes of them."""
         if self.closing:
             return
@@ -322,7 +328,10 @@ class Stream:
             if self.closing:
                 self._linger()
             else:
-                self.direct = self.fd
+                self._on_drained()
+
+    def _on_drained(self) -> None:
+        self.direct = self.fd
 
     def when_drained(self, callback: Callable[[], None]) -> None:
         if self.outbox is None:
@@ -377,7 +386,7 @@ class Stream:
         table, fd = self.table, self.fd
         self._drop_outbox()
         table.wheel.cancel(self)
-        for budget in (table.unfinished_requests, table.unfinished_messages):
+        for budget in table.inboxes:
             if self in budget.sizes:
                 budget.set(self, 0)
         if self in table.spare:

@@ -184,6 +184,9 @@ class WebSocket(Handler):
     def on_inbox_full(self) -> None:
         self._fail(FrameError("too many large messages are arriving at once", 4100, "inbox_budget"))
 
+    def on_expiry(self) -> None:
+        self.receiver.on_expiry()
+
     def on_loss(self, counter: str) -> None:
         self.receiver.on_loss(counter)
 

@@ -13,11 +13,14 @@ class Proxies:
     def __init__(self, trusted: Sequence[str]) -> None:
         self._networks = [parse_proxy(network) for network in trusted]
 
-    def client_address(self, request: Request) -> str:
+    def trusts(self, peer: str) -> bool:
         """A Unix socket's peer is trusted: only those whom the file's permissions allow can connect."""
+        return peer == "unix" or self._is_trusted(_parse(peer))
+
+    def client_address(self, request: Request) -> str:
         head, peer = request.head, request.peer
         forwarded = head.headers.get(b"x-forwarded-for") or head.headers.get(b"x-real-ip")
-        if not forwarded or not (peer == "unix" or self._is_trusted(_parse(peer))):
+        if not forwarded or not self.trusts(peer):
             return peer
         for hop in reversed(forwarded.decode("latin-1").split(",")[-_MAX_HOPS:]):
             if (address := _parse(hop)) is None:

@@ -103,6 +103,9 @@ class Session(Client):
         self.on_loss("slow_disconnects")
         dismiss(self.link, 4100, f"this client is too slow: {cause}")
 
+    def on_expiry(self) -> None:
+        self.expel("connection_expired", 4200, "this connection has carried all that it may; connect again")
+
     def on_loss(self, counter: str) -> None:
         counters = self.app.monitor.counters
         setattr(counters, counter, getattr(counters, counter) + 1)

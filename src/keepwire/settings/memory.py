@@ -29,6 +29,7 @@ class MemoryParts(NamedTuple):
     webhooks: int
     keys: int  # Idempotency keys.
     rates: int  # The windows of users' and addresses' rates.
+    tls: int  # Half for handshakes, half for unfinished records.
     redis: int  # Commands that wait to be sent, and messages that wait to be handled.
 
     @property
@@ -36,7 +37,9 @@ class MemoryParts(NamedTuple):
         return sum(self[1:]) + self.inboxes + _PROGRAM <= self.total
 
 
-def divide(total: int, outboxes: int | None, inboxes: int | None, cache: int | None) -> MemoryParts:
+def divide(
+    total: int, outboxes: int | None, inboxes: int | None, cache: int | None, tls: bool
+) -> MemoryParts:
     """A queue gains nothing from growing past its usual size, so a large budget goes to the tables."""
     room = total - _PROGRAM
 
@@ -55,6 +58,7 @@ def divide(total: int, outboxes: int | None, inboxes: int | None, cache: int | N
         webhooks=part(0.04, 48),
         keys=part(0.05, 72),
         rates=part(0.03, 64),
+        tls=part(0.06, 128) if tls else 0,
         redis=part(0.04, 64),
     )
     return parts._replace(tables=max(room - sum(parts[1:]) - parts.inboxes, int(room * _LEAST_FOR_TABLES)))

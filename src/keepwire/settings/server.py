@@ -11,13 +11,16 @@ from keepwire.settings.addresses import parse_listener, parse_proxy
 from keepwire.settings.intake import Intake
 from keepwire.settings.memory import MIN_BUDGET, MemoryParts, default_budget, divide
 from keepwire.settings.tenancy import Account, App, Plan
+from keepwire.settings.tls import DEFAULT_PORT, CertificateFiles, ordered_files
 from keepwire.settings.values import (
     KB,
     MB,
     Count,
     Delay,
     HttpUrl,
+    Paths,
     Port,
+    PortOrOff,
     Seconds,
     Section,
     Size,
@@ -32,10 +35,11 @@ def default_data_dir() -> Path:
 
 class Settings(Section):
     host: Text = "127.0.0.1"
-    port: Port = 6001
+    port: PortOrOff = 6001
     listen: TextList = ()
     path_prefix: str = ""
     trusted_proxies: TextList = ()
+    proxy_protocol: bool = False
     console_host: Text = "127.0.0.1"
     console_port: Port = 6002
     public_url: HttpUrl | None = None  # Where clients reach the server, for the console's snippets.
@@ -45,6 +49,12 @@ class Settings(Section):
     redis: Text | None = Field(None, repr=False)
     database: Text | None = Field(None, repr=False)
     webhook_networks: TextList = ()  # Private ranges that stored apps' webhooks may reach.
+
+    tls_host: Text | None = None
+    tls_port: Port | None = None
+    tls_cert: Paths = ()
+    tls_key: Paths = ()
+    domain: TextList = ()
 
     verbose: bool = False
     log_format: Literal["auto", "json", "text"] = "auto"
@@ -81,7 +91,23 @@ class Settings(Section):
     @property
     def memory(self) -> MemoryParts:
         total = self.memory_budget or default_budget(self.workers)
-        return divide(total, self.outbox_budget, self.inbox_budget, self.cache_budget)
+        return divide(
+            total, self.outbox_budget, self.inbox_budget, self.cache_budget, bool(self.certificates)
+        )
+
+    @property
+    def certificates(self) -> tuple[CertificateFiles, ...]:
+        """The first serves clients that ask for none of their names."""
+        given = map(CertificateFiles, self.tls_cert, self.tls_key or self.tls_cert)
+        return (*given, ordered_files(self.data_dir)) if self.domain else tuple(given)
+
+    @property
+    def tls_address(self) -> tuple[str, int] | None:
+        """A domain is there to be reached, so it listens on every address unless it is told otherwise."""
+        if not self.certificates:
+            return None
+        host = self.tls_host or ("::" if self.domain else self.host)
+        return host, DEFAULT_PORT if self.tls_port is None else self.tls_port
 
     @field_validator("listen")
     @classmethod
@@ -103,6 +129,20 @@ class Settings(Section):
         if not prefix.isascii() or set(prefix) & set(" ?#"):
             raise ValueError('expected a path such as "/realtime"')
         return f"/{prefix.strip('/')}".rstrip("/")
+
+    @model_validator(mode="after")
+    def _tls_is_complete(self) -> Self:
+        if self.tls_key and len(self.tls_key) != len(self.tls_cert):
+            raise ValueError("tls_key needs one file for each of tls_cert, in the same order")
+        if self.tls_port is not None and not self.certificates:
+            raise ValueError("tls_port needs tls_cert and tls_key, or a domain")
+        if self.port is None and not (self.certificates or self.listen):
+            raise ValueError('port = "off" leaves nothing to listen on; set tls_cert, domain or listen')
+        if self.tls_address and (port := self.tls_address[1]) and port in (self.port, self.console_port):
+            raise ValueError(f"tls_port is {port} too; it needs its own")
+        if self.proxy_protocol and not (self.trusted_proxies or self.listen):
+            raise ValueError("proxy_protocol needs trusted_proxies, the addresses that may use it")
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

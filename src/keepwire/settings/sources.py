@@ -16,6 +16,7 @@ from keepwire.settings.tenancy import App
 from keepwire.settings.text import decode
 
 _TABLES = {"apps", "accounts", "plans", "channels", "webhooks", "intake"}
+_FILES = ("tls_cert", "tls_key")  # In a file, relative to that file.
 _SERVER_VARIABLES = {f"KEEPWIRE_{name.upper()}": name for name in Settings.model_fields.keys() - _TABLES}
 _APP_VARIABLES = {f"KEEPWIRE_APP_{name.upper()}": name for name in App.model_fields.keys() - _TABLES}
 # Kubernetes and Docker links inject these for any service called keepwire. They are not settings.
@@ -54,7 +55,9 @@ def load(
             where = names.get(path) or names.get(path.partition("[")[0]) or (path and f"{config}: {path}")
             lines.append(f"{where}: {text}" if where else text)
         raise SettingsError("\n".join(lines)) from None
-    return settings.model_copy(update={"data_dir": settings.data_dir.expanduser().absolute()})
+    files = {name: tuple(each.expanduser().absolute() for each in getattr(settings, name)) for name in _FILES}
+    paths = {"data_dir": settings.data_dir.expanduser().absolute()}
+    return settings.model_copy(update=paths | {name: each for name, each in files.items() if each})
 
 
 def find_data_dir(config: Path | None) -> Path:
@@ -74,6 +77,11 @@ def _read_file(config: Path) -> dict[str, Any]:
         ) from None
     if isinstance(folder := values.get("data_dir"), str):
         values["data_dir"] = config.parent / Path(folder).expanduser()
+    for name in _FILES:
+        given = values.get(name)
+        files = [given] if isinstance(given, str) else given
+        if isinstance(files, list) and all(isinstance(each, str) for each in files):
+            values[name] = [config.parent / Path(each).expanduser() for each in files]
     return values
 
 

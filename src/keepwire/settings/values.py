@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -86,6 +87,8 @@ Seconds = Annotated[float, Field(gt=0, le=_LONGEST), BeforeValidator(parse_secon
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Amount = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_not_boolean)]
+PortOrOff = Annotated[Port | None, BeforeValidator(lambda value: None if value == "off" else value)]
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_as_list)]
 Text = Annotated[str, Field(min_length=1, max_length=500), BeforeValidator(_as_text)]
 TextList = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
 # Tenants write patterns, and the shared worker tries them one by one, so every list of them needs a maximum.

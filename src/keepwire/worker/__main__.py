@@ -22,7 +22,7 @@ from keepwire.worker.selftest import self_test
 async def _work(child: Child) -> None:
     if child.handover:
         await self_test(child.settings)
-    node = Node(child.settings, child.index, child.listeners["public"])
+    node = Node(child.settings, child.index, child.listeners["public"], child.listeners.get("tls", ()))
     heap = Heap(node.scheduler)
     if child.handover:
         await take_over(node, End(*child.handover))

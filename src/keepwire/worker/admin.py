@@ -26,6 +26,7 @@ from keepwire.pusher.router import PublicRouter
 from keepwire.pusher.session import Session
 from keepwire.tenants.policy import Action, Refusal
 from keepwire.webhooks.service import Webhooks
+from keepwire.worker.ports import Ports
 from keepwire.worker.shares import Shares
 
 T = TypeVar("T")
@@ -40,6 +41,12 @@ _COUNTERS = (
     "paced_joins",
     "history_failures",
     "history_squeezes",
+    "bad_proxy_headers",
+    "tls_handshakes",
+    "tls_handshake_failures",
+    "tls_handshakes_cut",
+    "tls_plain_requests",
+    "tls_record_errors",
 )
 _SLOWEST = 20
 
@@ -53,7 +60,9 @@ class Admin:
         reactor: Reactor,
         webhooks: Webhooks,
         shares: Shares,
+        ports: Ports,
     ) -> None:
+        self._ports = ports
         self._name, self._gateway, self._hub, self._router = name, gateway, gateway.hub, router
         self._streams, self._webhooks, self._shares = reactor.streams, webhooks, shares
 
@@ -119,6 +128,7 @@ class Admin:
             "counters": counters | {"dropped_log_lines": log.dropped},
             "refusals": self._router.refusals,
             **self._shares.report(),
+            **self._ports.report(),
             "apps": figures,
         }
 

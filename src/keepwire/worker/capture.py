@@ -46,6 +46,8 @@ class Capture:
     def final(self, paused_at: float) -> tuple[bytes, list[int]]:
         for _ in self._round(paused_at):
             pass
+        if tls := self._node.ports.tls:
+            self._batch.records += tls.capture_keys()
         return self._take()
 
     def _take(self) -> tuple[bytes, list[int]]:
@@ -82,7 +84,7 @@ class Capture:
         self._batch.webhooks |= {key: each for key, each in self._webhooks.items() if each != before.get(key)}
 
     def _add_stream(self, stream: Stream) -> None:
-        frames, fields = self._streams.capture(stream)
+        first, fields = self._streams.capture(stream)
         record: StreamRecord
         match stream.handler:
             case _ if stream.closing:
@@ -91,9 +93,9 @@ class Capture:
                 record = SessionRecord(**fields, **link.snapshot(), **session_fields(session))
             case HttpLink() as http:
                 record = HttpRecord(**fields, **http.snapshot())
-            case handler:
-                raise TypeError(f"the snapshot has no record for {type(handler).__name__}")
-        self._batch.records += *frames, record
+            case _:
+                record = self._node.ports.capture(stream, fields)
+        self._batch.records += *first, record
 
     def _add_channel(self, app: AppState, channel: Channel) -> None:
         self._channels[channel] = (

@@ -48,11 +48,8 @@ class Giving:
             if earlier:
                 await asyncio.wait([earlier])
             node.broker.handover.begin()
-            capacity = (await giver.greet(FORMATS)).info["capacity"]
-            if len(node.reactor.streams) > capacity:
-                raise UpgradeError(
-                    f"the new worker's descriptor limit has room for only {capacity} connections"
-                )
+            successor = (await giver.greet(FORMATS)).info
+            self._check_successor(successor)
             capture = Capture(node)
             await self._copy(giver, capture)
             self._child.tell("prepared")
@@ -60,8 +57,12 @@ class Giving:
             await node.webhooks.settle(1.0)
             await node.webhooks.pause()
             async with asyncio.timeout(_FREEZE_SECONDS * 2):
+                if tls := node.ports.tls:
+                    await tls.pause()
                 await self._stop_joins(giver, capture)
                 paused_at = await self._freeze()
+            self._check_successor(successor)
+            # One step, with no await: whatever were sealed after the capture would repeat a nonce.
             giver.finish(*capture.final(paused_at), timeout=_FREEZE_SECONDS)
             self._retire(paused_at)
         except Exception as error:  # noqa: BLE001 - whatever went wrong, we must go on serving
@@ -69,10 +70,32 @@ class Giving:
                 log.exception("cannot hand over")
             self._child.tell("failed", error=str(error) or "timed out while the workers got ready to commit")
         finally:
+            self._leave_unless_owner(giver)
             giver.close()
             node.broker.handover.cancel()
             node.webhooks.resume()
             self._thaw()
+
+    def _check_successor(self, info: dict[str, Any]) -> None:
+        tls = self._node.ports.tls
+        if len(self._node.reactor.streams) > info["capacity"]:
+            raise UpgradeError(
+                f"the new worker's descriptor limit has room for only {info['capacity']} connections"
+            )
+        if tls and not info.get("tls") and (count := tls.connections):
+            raise UpgradeError(
+                f"the new worker has no TLS, and TLS connections are open ({count}); restart instead"
+            )
+
+    @staticmethod
+    def _leave_unless_owner(giver: Giver) -> None:
+        """Whatever went wrong after a commit, or in asking about one, this process must not write again."""
+        owner = False
+        try:
+            owner = giver.abort()
+        finally:
+            if not owner:
+                os._exit(1)
 
     @staticmethod
     async def _copy(giver: Giver, capture: Capture) -> None:
@@ -101,6 +124,8 @@ class Giving:
         node = self._node
         if not node.scheduler.running:
             node.start(paused_for=_FREEZE_SECONDS)
+        if node.ports.tls:
+            node.ports.tls.resume()
         if node.hub.deferring:
             node.hub.deferring = False
             node.reactor.resume_input()
@@ -118,7 +143,7 @@ async def take_over(node: Node, end: End) -> None:
     """Returns once the node owns every connection, and serves."""
     taker, restore = Taker(end, node.settings.start_timeout), Restore(node)
     try:
-        taker.greet(FORMATS, {"capacity": node.listeners[0].capacity})
+        taker.greet(FORMATS, {"capacity": node.ports.listeners[0].capacity, "tls": bool(node.ports.tls)})
         await node.broker.handover.prepare()
         batches, final = taker.batches(), False
         while not final:

@@ -17,8 +17,6 @@ from keepwire.hub.holds import Holds
 from keepwire.hub.hub import Hub
 from keepwire.hub.pacing import JoinPacer
 from keepwire.hub.state import Apps, AppState, dismiss
-from keepwire.net.http_link import HttpLink
-from keepwire.net.listener import Listener
 from keepwire.net.reactor import Reactor
 from keepwire.net.scheduler import Scheduler
 from keepwire.pusher.gateway import Gateway, Phase
@@ -33,6 +31,7 @@ from keepwire.webhooks.service import Webhooks
 from keepwire.worker.admin import Admin
 from keepwire.worker.balance import Balance
 from keepwire.worker.heap import Heap
+from keepwire.worker.ports import Ports, send_path
 from keepwire.worker.shares import Shares
 
 _TICK = 0.1
@@ -40,7 +39,13 @@ _TICKS_A_SECOND = 10
 
 
 class Node:
-    def __init__(self, settings: Settings, index: int, listeners: Sequence[socket.socket]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        index: int,
+        listeners: Sequence[socket.socket],
+        tls_listeners: Sequence[socket.socket] = (),
+    ) -> None:
         self.settings = settings
         self.name = f"{machine_name(settings.data_dir)}/worker-{index}"
         self.directory = Directory(settings)
@@ -48,7 +53,7 @@ class Node:
         self.roster.refresh()
         self.meter = Meter(settings, self.directory)
         self.webhooks = Webhooks(settings, self.directory, index)
-        self.scheduler = scheduler = Scheduler(settings.send_path)
+        self.scheduler = scheduler = Scheduler(send_path(settings))
         self.reactor = Reactor(settings, scheduler)
         apps, delivery = Apps(scheduler, settings.memory.tables, settings.verbose), Delivery(scheduler)
         self.broker = self._choose_broker(apps, delivery, index)
@@ -62,16 +67,14 @@ class Node:
         self.shares = Shares(self.gateway, streams, self.webhooks)
         self.heap: Heap | None = None  # Only for the process's own node.
         self.router = PublicRouter(self.gateway)
-        self.listeners = [
-            Listener(self.reactor, sock, partial(HttpLink.accept, self.router)) for sock in listeners
-        ]
+        self.ports = Ports(self.reactor, self.router, self.gateway.proxies, listeners, tls_listeners)
         self.admin: Admin = Admin(
-            self.name, self.gateway, self.router, self.reactor, self.webhooks, self.shares
+            self.name, self.gateway, self.router, self.reactor, self.webhooks, self.shares, self.ports
         )
         self._balance = None
         if settings.workers > 1:
             self._balance = Balance(settings.data_dir / "run" / "balance", index, settings.workers)
-            for listener in self.listeners:
+            for listener in self.ports.listeners:
                 listener.defer = self._should_leave_accepting
         self._ticks = 0
         self._expelling: set[AppState] = set()
@@ -146,7 +149,7 @@ class Node:
 
     def _should_leave_accepting(self) -> bool:
         return self._balance is not None and self._balance.should_wait(
-            len(self.reactor.streams), self.listeners[0].full
+            len(self.reactor.streams), self.ports.listeners[0].full
         )
 
     def _schedule_tick(self) -> None:
@@ -167,6 +170,8 @@ class Node:
         ]
         if not self.hub.deferring:  # An upgrade is waiting for the broker to fall idle.
             steps += partial(self.broker.tick, now), self.hub.retry_parked
+        if tls := self.ports.tls:
+            steps.append(tls.tick)
         if self.heap:  # First, while the only work that waits is tenants'.
             steps.insert(0, partial(self.heap.tick, self.shares.memory_in_use))
         if self._ticks % _TICKS_A_SECOND == 0:
@@ -176,6 +181,8 @@ class Node:
                 self.webhooks.sweep,
                 partial(self.scheduler.in_background, self._sweep_apps()),
             )
+            if tls:
+                steps.append(tls.reload_if_changed)
             if self._balance:
                 steps.append(self._balance.share)
         for step in steps:

@@ -10,7 +10,15 @@ from msgspec import Struct
 
 from keepwire.broker.records import Record as BrokerRecord
 from keepwire.hub.monitor import Counters
-from keepwire.net.records import FrameRecord, HttpRecord, StreamRecord, WebSocketRecord
+from keepwire.net.records import (
+    FrameRecord,
+    HttpRecord,
+    OpeningRecord,
+    StreamRecord,
+    TlsKeysRecord,
+    TlsRecord,
+    WebSocketRecord,
+)
 from keepwire.protocol.inbound import Member
 from keepwire.protocol.outbound import Position
 from keepwire.tenants.meter import Sheet
@@ -72,6 +80,9 @@ Record = (
     FrameRecord
     | StreamRecord
     | HttpRecord
+    | OpeningRecord
+    | TlsRecord
+    | TlsKeysRecord
     | SessionRecord
     | ChannelRecord
     | AppRecord

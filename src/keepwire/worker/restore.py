@@ -9,11 +9,19 @@ from keepwire.hub.channel import Cursor
 from keepwire.hub.state import AppState
 from keepwire.limits.overload import Overload, Shed
 from keepwire.net.http_link import HttpLink
-from keepwire.net.records import FrameRecord, HttpRecord, StreamRecord
+from keepwire.net.records import (
+    FrameRecord,
+    HttpRecord,
+    OpeningRecord,
+    StreamRecord,
+    TlsKeysRecord,
+    TlsRecord,
+)
 from keepwire.net.snapshot import StreamRestore
 from keepwire.net.websocket import WebSocket
 from keepwire.pusher.session import Session
 from keepwire.settings.tenancy import App
+from keepwire.system.errors import UpgradeError
 from keepwire.tenants.meter import Sheet
 from keepwire.tenants.policy import AccountQuota, AppPolicy
 from keepwire.webhooks.records import Record as WebhookRecord
@@ -34,10 +42,11 @@ class Restore:
         self._replaying: set[tuple[str, str]] = set()
         self._watched: defaultdict[str, dict[str, bool]] = defaultdict(dict)
         self._webhooks: dict[str, WebhookRecord | None] = {}
+        self._keys: TlsKeysRecord | None = None
         self.paused_at = 0.0
 
     async def apply(self, state: bytes, fds: Sequence[int], final: bool) -> None:
-        batch = _DECODER.decode(state)
+        batch, self._keys = _DECODER.decode(state), None  # Only the last batch's keys are of any use.
         self._node.roster.refresh()
         self._streams.add_descriptors(batch.descriptors, fds)
         for closed in batch.closed:
@@ -61,6 +70,9 @@ class Restore:
                 del online[unwatched]
             users.online = online
         self._node.webhooks.restore(record for record in self._webhooks.values() if record is not None)
+        if tls := self._node.ports.tls:
+            tls.restore_keys(self._keys)
+            self._keys = None
 
     def resume(self) -> None:
         """After the commit: carries on whatever the old worker was in the middle of."""
@@ -77,6 +89,12 @@ class Restore:
         match record:
             case StreamRecord():
                 self._apply_stream(record)
+            case TlsRecord(stream_id):
+                if node.ports.tls is None:
+                    raise UpgradeError("TLS connections are open, and the new settings have no TLS")
+                self._streams.kinds[stream_id] = node.ports.tls.stream_kind
+            case TlsKeysRecord():
+                self._keys = record
             case FrameRecord():
                 self._streams.add_frame(record)
             case ChannelRecord(app_id, name):
@@ -124,6 +142,8 @@ class Restore:
             link.restore(record, session.waiting.size if session.waiting else 0)
         elif isinstance(record, HttpRecord):
             HttpLink(stream, self._node.router).restore(record)
+        elif isinstance(record, OpeningRecord):
+            self._node.ports.restore(stream, record)
         self._streams.note_if_busy(stream)
 
     def _remove_session(self, link_id: int) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import socket
+import ssl
 import tempfile
 import time
 from pathlib import Path
@@ -42,7 +43,16 @@ async def self_test(real: Settings) -> None:
 
 
 async def _serve_once(real: Settings, folder: Path, channels: list[str]) -> None:
-    node = Node(Settings(data_dir=folder, apps=(_APP,), send_path=real.send_path, poller=real.poller), 0, ())
+    present = [each for each in real.certificates if each.key.exists()]
+    settings = Settings(
+        data_dir=folder,
+        apps=(_APP,),
+        send_path=real.send_path,
+        poller=real.poller,
+        tls_cert=tuple(each.certificate for each in present),
+        tls_key=tuple(each.key for each in present),
+    )
+    node = Node(settings, 0, ())
     await node.open()
     try:
         with _connect(node) as client, _connect(node) as back_end:
@@ -50,15 +60,34 @@ async def _serve_once(real: Settings, folder: Path, channels: list[str]) -> None
             await _expect(client, b"\x81%c\0\0\0\0%b" % (0x80 | len(_SUBSCRIBE), _SUBSCRIBE), b"succeeded")
             await _expect(back_end, _publish_request(channels), b"200 OK")
             await _expect(client, b"", b"it works")
+        if present:
+            await _serve_over_tls(node)
     finally:
         await node.close()
 
 
-def _connect(node: Node) -> socket.socket:
+async def _serve_over_tls(node: Node) -> None:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # The other end is this process.
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            sock = _connect(node, secure=True)
+            reader, writer = await asyncio.open_connection(sock=sock, ssl=context, server_hostname="")
+            writer.write(_HANDSHAKE)
+            await reader.readuntil(b"connection_established")
+            writer.transport.abort()
+    except (OSError, EOFError) as error:
+        raise UpgradeError(f"the self-test could not connect over TLS: {error!r}") from None
+
+
+def _connect(node: Node, secure: bool = False) -> socket.socket:
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
     theirs.setblocking(False)
-    HttpLink.accept(node.router, node.reactor.streams.open(theirs.detach(), "unix"))
+    if secure and (tls := node.ports.tls):
+        tls.accept(node.reactor.streams.open(theirs.detach(), "unix", tls.stream_kind))
+    else:
+        HttpLink.accept(node.router, node.reactor.streams.open(theirs.detach(), "unix"))
     return ours
 
 

@@ -89,7 +89,11 @@ class Shares:
             *nlargest(_SHOWN, tenants.keys() & memory.keys(), key=lambda name: sum(memory[name].values())),
             *(share.name for share in self._shedding.tenants if share.name in tenants),
         }
-        groups = [[scheduler.own], scheduler.addresses, *([tenants[name]] for name in sorted(shown))]
+        groups = [
+            [scheduler.own],
+            [*scheduler.addresses, scheduler.handshakes],
+            *([tenants[name]] for name in sorted(shown)),
+        ]
         return {
             "memory_budget": self._total,
             "budgets": {part: {"limit": each.limit, "used": each.used} for part, each in budgets.items()},
@@ -126,6 +130,7 @@ class Shares:
             "outboxes": streams.backlog.budget,
             "requests": streams.unfinished_requests,
             "messages": streams.unfinished_messages,
+            **({"tls_records": streams.unfinished_records} if streams.unfinished_records.limit else {}),
             "webhooks": self._webhooks.budget,
             **self._hub.broker.budgets(),
         }

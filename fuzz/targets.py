@@ -3,9 +3,12 @@
 import json
 from contextlib import suppress
 
+from keepwire.net import proxy_header
+from keepwire.net.tls import hello, record_layer
 from keepwire.protocol import inbound, names, outbound, signing
 from tests.net.drivers import FrameRecorder, RequestRecorder, split
 from tests.support.client import CLOSE, CONTINUATION, PING, frame
+from tests.tls.peer import HANDSHAKE, Direction
 
 
 def _read_alike(recorder, data):
@@ -20,6 +23,46 @@ def websocket(data):
 
 def http(data):
     _read_alike(RequestRecorder, data)
+
+
+def tls_records(data):
+    """A fuzzer cannot forge a tag, so its records are sealed for it: each is a type, a length and content."""
+    secret, wire, rest = bytes(32), b"", data[1:]
+    client = Direction(secret)
+    while len(rest) > 1:
+        kind, content, rest = rest[0], rest[2 : 2 + rest[1]], rest[2 + rest[1] :]
+        wire += content if kind == 255 else client.seal(content, kind & 31, padding=kind >> 5)
+        if kind & 31 == HANDSHAKE and content[-2:] in (b"\1\0", b"\1\1"):
+            client.update()
+
+    def read(pieces):
+        keys, heard, partial = (
+            record_layer.keys_13(record_layer.Cipher.AES_128_GCM, secret, secret, 64),
+            b"",
+            b"",
+        )
+        try:
+            for piece in pieces:
+                more, partial = record_layer.open_records(keys, partial + piece)
+                heard += more
+        except record_layer.TlsError:
+            return None
+        return heard, partial, keys[:72] + keys[73:]  # All but the count of idle records.
+
+    if whole := read([wire]):
+        assert read(split(wire, range(0, len(wire), data[0] % 7 + 1 if data else 1))) == whole
+    with suppress(record_layer.TlsError):
+        keys = record_layer.keys_12(record_layer.Cipher(len(data) % 3 + 1), secret, b"", b"", 64)
+        assert record_layer.open_records(keys, data)[0] == b""
+
+
+def tls_hello(data):
+    """Also the PROXY header, which may come before it."""
+    with suppress(record_layer.TlsError):
+        assert 63 <= hello.max_plaintext(hello.first_message(data) or data) <= 2**14
+    with suppress(ValueError):
+        if found := proxy_header.parse(data):
+            assert found[1] <= len(data) and proxy_header.parse(data + b"more") == found
 
 
 def messages(data):
@@ -63,6 +106,22 @@ TARGETS = {
             b"\0POST /a?b HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}GET / HTTP/1.0\r\n\r\n",
             b"\1POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2;x\r\n{}\r\n0\r\nT: 1\r\n\r\n",
             b"\2GET /app/k HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
+        ],
+    ),
+    "tls_records": (
+        tls_records,
+        [
+            b"\0\x17\2hi\x16\5\x18\0\0\1\1\x77\1x\x15\2\1\0",
+            b"\3\x16\2\x18\0\x16\3\0\1\0\x17\0\xff\5\x17\3\3\0\x20",
+            b"\x17\3\3\0\x18" + bytes(24),
+        ],
+    ),
+    "tls_hello": (
+        tls_hello,
+        [
+            b"\x16\3\1\0\x3a\1\0\0\x36\3\3" + bytes(33) + b"\0\2\x13\1\1\0\0\x0b\0\1\0\1\1\0\x1c\0\2\1\0",
+            b"PROXY TCP6 ::1 ::2 1 2\r\n",
+            b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c" + bytes(12),
         ],
     ),
     "messages": (

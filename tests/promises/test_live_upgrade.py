@@ -12,10 +12,12 @@ import pytest
 from tests.cluster.rig import changes, received, until_ready, users
 from tests.node.crowd import crowd
 from tests.packaging.builds import Environment
-from tests.support.client import CONTINUATION, frame
+from tests.support import tls
+from tests.support.client import CONTINUATION, RawSocket, frame
 from tests.support.redis import Redis
 from tests.support.server import APP
 from tests.support.waiting import eventually
+from tests.tls.peer import TlsSocket
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -243,6 +245,33 @@ async def test_an_upgrade_from_a_release_and_a_rollback_to_it_disturb_nobody(
         for server in (node, peer):
             assert server.status()["restarts"] == 0
             assert "Traceback" not in server.logs
+
+
+async def test_going_back_to_a_release_without_tls_waits_until_no_tls_connection_is_open(
+    release, serve, connect, closing, tmp_path
+):
+    current, certificate = tmp_path / "current", tls.certificate(tmp_path)
+    current.symlink_to(WORKING_TREE)
+    node = serve(CONFIG | certificate, console=False, command=[current / "bin/keepwire"])
+    plain = await connect(node)
+    secure = await closing(TlsSocket(await RawSocket.open(node.tls_address))).join()
+
+    async def move_to(folder, **settings):
+        current.unlink()
+        current.symlink_to(folder)
+        node.configure(**settings)
+        result = await asyncio.to_thread(node.cli, "upgrade", check=False)
+        assert await plain.sync() == []
+        return result.stderr if result.returncode else None
+
+    assert "TLS connections are open" in await move_to(release, **dict.fromkeys(certificate))
+    assert await secure.sync() == []
+    secure.abort()
+    await eventually(lambda: node.worker_stats()["sockets"] == 1)
+    assert await move_to(release) is None
+    with pytest.raises(ConnectionRefusedError):
+        await RawSocket.open(node.tls_address)
+    assert "cannot add a port for tls; restart" in await move_to(WORKING_TREE, **certificate)
 
 
 def test_a_releases_commands_read_the_settings_that_the_working_tree_served_with(release, serve):

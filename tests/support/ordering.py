@@ -9,6 +9,8 @@ import pytest
 LONGEST = [
     "packaging/test_install.py",
     "node/test_upgrade_new_fails.py",
+    "tls/test_upgrade.py",
+    "node/test_full_disk.py",
     "drills/test_keepwire_passes.py",
     "cluster/test_outages.py",
     "packaging/test_releases.py",

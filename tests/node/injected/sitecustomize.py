@@ -57,7 +57,46 @@ def watch_the_handover():
     Taker.greet, Taker.batches, Taker.commit = watched_greet, watched_batches, watched_commit
 
 
+def watch_the_retiring():
+    from keepwire.worker.handover import Giving
+
+    retire = Giving._retire
+    Giving._retire = lambda *args: (reach("retire"), retire(*args))
+
+
+def log_nonces(path):
+    """Appends the key, the IV and the number of every record that is sealed, in Python or in C."""
+    from keepwire.net import _send
+    from keepwire.net.tls import record_layer
+
+    log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def logged(function, keys_of):
+        def call(first, *rest):
+            before = [(keys, bytes(keys)) for keys in keys_of(first) if keys and keys[18:20] != b"\0\x40"]
+            try:
+                return function(first, *rest)
+            finally:
+                lines = [
+                    f"{old[20:64].hex()} {number} {os.getpid()}\n"
+                    for new, old in before  # Without the trial at the start, whose records have 64 bytes.
+                    for number in range(int.from_bytes(old[:8]), int.from_bytes(new[:8]))
+                ]
+                os.write(log, "".join(lines).encode())
+
+        return call
+
+    record_layer.seal = logged(record_layer.seal, lambda keys: [keys])
+    for name in ("by_ring", "by_loop"):
+        setattr(
+            _send, name, logged(getattr(_send, name), lambda all: [getattr(w, "keys", None) for w in all])
+        )
+
+
 if json.loads(os.environ.get("_KEEPWIRE_CHILD", "{}")).get("name", "").startswith("worker"):
     signal.signal(signal.SIGUSR2, spin_for_ever)
     reach("start")
     watch_the_handover()
+    if nonces := os.environ.get("TEST_NONCES"):
+        watch_the_retiring()
+        log_nonces(nonces)

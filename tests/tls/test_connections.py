@@ -133,3 +133,36 @@ async def test_nothing_of_a_closed_connection_waits_for_the_collector(rig):
     finally:
         gc.unfreeze()
         gc.enable()
+
+
+async def test_close_notify_behind_a_request_is_answered_after_the_request(rig):
+    await rig.start()
+    client = await OwnRecords(rig.wire()).shake_hands()
+    await client.wire.write(
+        client.seal(b"GET /up HTTP/1.1\r\n\r\n" * 2) + client.sending.seal(b"\1\0", ALERT)
+    )
+    assert (await client.read_to_end()).count(b"200 OK") == 2 and client.alerts == [0]
+
+
+async def test_a_request_is_not_both_refused_and_published_for_the_record_behind_it(rig):
+    await rig.start()
+    subscriber, other, back_end = await rig.client().join("a"), await rig.client().join(), rig.client()
+    await other.wire.write(b"\x17")
+    await eventually(lambda: rig.node.reactor.streams.unfinished_records.used)
+    await back_end.shake_hands()
+    rig.node.reactor.streams.unfinished_records.limit = 100
+    await back_end.wire.write(back_end.seal(Api("", APP).publish_wire("a")) + back_end.seal(bytes(900))[:-1])
+    assert [(await back_end.response()).status for _ in range(2)] == [200, 503]
+    await subscriber.expect("e")
+
+
+async def test_a_connection_that_is_closing_does_not_stop_the_thaw_after_a_failed_upgrade(rig):
+    await rig.start()
+    closing, waiting = await rig.client().join(), await rig.client().join()
+    rig.stream_of(closing).handler.close(1000, "")
+    rig.node.hub.deferring = True
+    await waiting.send("pusher:subscribe", {"channel": "a"})
+    await eventually(lambda: rig.stream_of(waiting).busy)
+    rig.node.hub.deferring = False
+    rig.node.reactor.resume_input()
+    assert (await waiting.next())["channel"] == "a"

@@ -189,3 +189,26 @@ async def test_a_handshake_that_never_ends_is_closed(rig):
     await eventually(
         lambda: not rig.node.ports.tls._running and not rig.node.reactor.streams.unfinished_records.used
     )
+
+
+async def test_no_more_handshakes_are_cut_than_wait_and_none_that_has_ended(rig, monkeypatch):
+    await rig.start()
+    service, clients = rig.node.ports.tls, [rig.client(V13) for _ in range(4)]
+    service._places, finished = 4, [await each.shake_hands(hold_last=True) for each in clients]
+    last = rig.stream_of(clients[-1]).handler
+    monkeypatch.setattr(handshakes, "_PATIENCE_WHEN_FULL", 0)
+    await rig.client().join()
+    for client, flight in zip(clients[1:], finished[1:], strict=True):
+        await client.wire.write(flight)
+        await client.join()
+    last.cut()
+    assert await clients[-1].sync() == [] and rig.counters["tls_handshakes_cut"] == 1
+
+
+async def test_one_bad_file_does_not_keep_another_from_being_renewed(rig, tmp_path):
+    await rig.start(**tls.together(*(tls.certificate(tmp_path, f"{n}.test", stem=n) for n in "ab")))
+    a, b = await served(rig, "a.test"), await served(rig, "b.test")
+    (tmp_path / "a.crt").write_text("")
+    tls.certificate(tmp_path, "b.test", stem="b")
+    rig.node.ports.tls.certificates.reload()
+    assert await served(rig, "a.test") == a and await served(rig, "b.test") != b

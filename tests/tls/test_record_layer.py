@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from keepwire.net import sending
+from keepwire.net.tls import compiled
 from keepwire.net.tls import record_layer as layer
 from keepwire.net.tls.record_layer import Alert, Cipher, TlsError
-from keepwire.net.tls.sending import usable_send_path
 from tests.tls.peer import ALERT, DATA, HANDSHAKE, Direction, split_records
 
 # From RFC 8448, section 3.
@@ -32,16 +32,17 @@ def server_keys():
 
 
 def looped(cipher, is_12, most=2**14):
-    """Keys that open what they seal."""
-    if not is_12:
-        secret = bytes(48 if cipher is Cipher.AES_256_GCM else 32)
-        return layer.keys_13(cipher, secret, secret, most)
-    keys = layer.keys_12(cipher, b"master", b"client", b"server", most)
-    keys[layer._READ_IV : layer._READ_IV + 44] = keys[layer._WRITE_IV : layer._WRITE_IV + 44]
-    return keys
+    return compiled.looped_keys(cipher, is_12, most)
 
 
 def refusal(keys, wire):
+    """Compiled opening must take none of it, or else what Python takes."""
+    compiled.enable("auto")
+    for record in split_records(wire):
+        ours, twin = keys.copy(), keys.copy()
+        if data := compiled.open_one(twin, record):
+            assert layer.open_records(ours, record) == (data, b"")
+        assert ours == twin
     with pytest.raises(TlsError) as caught:
         layer.open_records(keys, wire)
     return caught.value.alert
@@ -64,7 +65,7 @@ def test_a_record_that_openssl_numbered_otherwise_ends_the_handshake():
 @SUITES
 @pytest.mark.parametrize("path", ["auto", "c", "python"])
 def test_every_send_loop_seals_the_same_bytes_and_returns_what_it_owes(cipher, is_12, path):
-    assert usable_send_path(path) == path
+    assert compiled.enable(path) == path
     send, chance = sending.choose(path)[1], random.Random(1)
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -82,7 +83,7 @@ def test_every_send_loop_seals_the_same_bytes_and_returns_what_it_owes(cipher, i
 
 @pytest.mark.parametrize("path", ["auto", "c"])
 def test_the_compiled_loop_leaves_a_due_key_and_a_closed_socket_alone_and_a_failed_one_owes(path):
-    usable_send_path(path)
+    compiled.enable(path)
     send, (ours, theirs) = sending.choose(path)[1], socket.socketpair()
     due, closed, failed = (
         SimpleNamespace(direct=ours.fileno() | sending.SEALS, keys=server_keys()) for _ in "abc"
@@ -93,6 +94,19 @@ def test_the_compiled_loop_leaves_a_due_key_and_a_closed_socket_alone_and_a_fail
         owed = layer.seal(server_keys(), b"data")
         assert send((due, closed, failed), b"data") == [(due, 0), (closed, 0), (failed, owed)]
     assert [each.keys[7] for each in (due, closed, failed)] == [0, 0, 1]
+
+
+@SUITES
+def test_c_opens_one_whole_record_of_data_as_python_does_and_leaves_the_rest_to_it(cipher, is_12):
+    compiled.enable("auto")
+    sealing, ours, twin = (looped(cipher, is_12) for _ in range(3))
+    for size in (1, 15, 16, 17, 2**14):
+        record = layer.seal(sealing, data := random.Random(size).randbytes(size - 1) + b"\0")
+        assert [compiled.open_one(twin, each) for each in (b"", record[:-1], record + b"x")] == [b""] * 3
+        assert compiled.open_one(twin, record) == layer.open_records(ours, record)[0] == data and ours == twin
+    alert = layer.seal_alert(sealing, Alert.CLOSE_NOTIFY)
+    assert compiled.open_one(twin, alert) == layer.open_records(twin, alert)[0] == b""
+    assert compiled.open_one(twin, layer.seal(sealing, b"too late")) == b""
 
 
 @SUITES

@@ -167,6 +167,8 @@ class Upgrade:
         await self._processes.until(lambda: new.exit_reason, 1.0)
         if old.exit_reason:
             return UpgradeError(f"the old {old.name} {old.exit_reason} during the upgrade")
+        if old.received.get("failed", {}).get("refused"):
+            return UpgradeError(old.received["failed"]["error"])
         if new.crash_output or (new.exit_reason and "failed" not in old.received):
             return _exit_error(new)
         return UpgradeError(old.received.get("failed", {}).get("error", f"{old.name} stopped answering"))

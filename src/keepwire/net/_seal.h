@@ -1,4 +1,4 @@
-/* Seals application data for the send loop: the twin of `seal` in tls/record_layer.py, which defines the keys.
+/* The two hot cases of tls/record_layer.py, which defines the keys: sealing data, and opening one record of it.
  *
  * The ciphers come from the libcrypto that Python's own ssl module uses, so building needs no headers.
  * Everything here runs with the GIL. */
@@ -6,15 +6,17 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { CIPHERS = 3, CHACHA = 3, HEADER = 5, TAG = 16, EXPLICIT_NONCE = 8, DATA = 23, GET_TAG = 0x10 };
+enum { CIPHERS = 3, CHACHA = 3, HEADER = 5, TAG = 16, EXPLICIT_NONCE = 8, DATA = 23, GET_TAG = 0x10, SET_TAG = 0x11 };
+enum { MAX_PLAINTEXT = 16384 };
 
 typedef struct {
     uint8_t counter[8], limit[8], cipher, is_12, max_plaintext[2], iv[12], key[32];
+    uint8_t read_counter[8], idle_records, peer_closed, update_seen, read_iv[12], read_key[32];
 } Keys;
 
 static struct {
     void *(*new_context)(void);
-    int (*init)(void *, const void *, void *, const uint8_t *, const uint8_t *);
+    int (*init)(void *, const void *, void *, const uint8_t *, const uint8_t *, int encrypting);
     int (*update)(void *, uint8_t *, int *, const uint8_t *, int);
     int (*final)(void *, uint8_t *, int *);
     int (*control)(void *, int, int, void *);
@@ -25,14 +27,14 @@ static int load_ciphers(const char *path) {
     static const char *names[] = {NULL, "EVP_aes_128_gcm", "EVP_aes_256_gcm", "EVP_chacha20_poly1305"};
     void *library = dlopen(path, RTLD_NOW);
     if (!library || !(evp.new_context = dlsym(library, "EVP_CIPHER_CTX_new")) ||
-        !(evp.init = dlsym(library, "EVP_EncryptInit_ex")) || !(evp.update = dlsym(library, "EVP_EncryptUpdate")) ||
-        !(evp.final = dlsym(library, "EVP_EncryptFinal_ex")) || !(evp.control = dlsym(library, "EVP_CIPHER_CTX_ctrl")))
+        !(evp.init = dlsym(library, "EVP_CipherInit_ex")) || !(evp.update = dlsym(library, "EVP_CipherUpdate")) ||
+        !(evp.final = dlsym(library, "EVP_CipherFinal_ex")) || !(evp.control = dlsym(library, "EVP_CIPHER_CTX_ctrl")))
         return 0;
     for (int i = 1; i <= CIPHERS; i++) {
         if (evp.contexts[i]) continue;
         const void *(*cipher)(void) = dlsym(library, names[i]);
         void *context = cipher ? evp.new_context() : NULL;
-        if (!context || !evp.init(context, cipher(), NULL, NULL, NULL)) return 0;
+        if (!context || !evp.init(context, cipher(), NULL, NULL, NULL, 1)) return 0;
         evp.contexts[i] = context;
     }
     return 1;
@@ -81,7 +83,7 @@ static int seal(Keys *keys, const uint8_t *data, size_t size, uint8_t *out) {
         memcpy(out + HEADER, nonce + 4, explicit);
         memcpy(body, data + at, part);
         if (!keys->is_12) body[part] = DATA;
-        if (!evp.init(context, NULL, NULL, keys->key, nonce) ||
+        if (!evp.init(context, NULL, NULL, keys->key, nonce, 1) ||
             !evp.update(context, NULL, &ignored, keys->is_12 ? covered : out, keys->is_12 ? 8 + HEADER : HEADER) ||
             !evp.update(context, body, &ignored, body, (int)content) || !evp.final(context, body + content, &ignored) ||
             evp.control(context, GET_TAG, TAG, body + content) <= 0)
@@ -89,4 +91,33 @@ static int seal(Keys *keys, const uint8_t *data, size_t size, uint8_t *out) {
         out = body + content + TAG;
     }
     return 1;
+}
+
+/* The size of the data, if `record` is exactly one good record of data. `out` has room for MAX_PLAINTEXT + 1.
+ * Otherwise 0, and nothing has changed: Python then reads the same bytes, and decides what they mean. */
+static size_t open_data(Keys *keys, const uint8_t *record, size_t size, uint8_t *out) {
+    size_t explicit = explicit_size(keys), overhead = HEADER + explicit + TAG;
+    if (keys->cipher > CIPHERS || !evp.contexts[keys->cipher] || keys->peer_closed || keys->update_seen ||
+        size <= overhead || size > overhead + MAX_PLAINTEXT + !keys->is_12)
+        return 0;
+    size_t content = size - overhead;
+    void *context = evp.contexts[keys->cipher];
+    uint8_t nonce[12], covered[8 + HEADER];
+    const uint8_t *body = record + HEADER + explicit;
+    int ignored;
+    put_header(covered + 8, size - HEADER);
+    if (memcmp(record, covered + 8, HEADER)) return 0;
+    put_header(covered + 8, content);
+    memcpy(nonce, keys->read_iv, 12);
+    for (int i = 0; i < 8; i++) nonce[4 + i] ^= covered[i] = keys->read_counter[i];
+    memcpy(nonce + 4, record + HEADER, explicit);
+    if (!evp.init(context, NULL, NULL, keys->read_key, nonce, 0) ||
+        evp.control(context, SET_TAG, TAG, (void *)(body + content)) <= 0 ||
+        !evp.update(context, NULL, &ignored, keys->is_12 ? covered : record, keys->is_12 ? 8 + HEADER : HEADER) ||
+        !evp.update(context, out, &ignored, body, (int)content) || evp.final(context, out + content, &ignored) <= 0)
+        return 0;
+    if (!keys->is_12 && (out[--content] != DATA || !content)) return 0;
+    put_number(keys->read_counter, 8, get_number(keys->read_counter, 8) + 1);
+    keys->idle_records = 0;
+    return content;
 }

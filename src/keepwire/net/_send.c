@@ -102,16 +102,20 @@ static void send_by_ring(Write *writes, int count) {
 
 static PyObject *direct_name, *keys_name;
 
+static Keys *keys_in(PyObject *state) {
+    if (PyByteArray_Check(state) && PyByteArray_GET_SIZE(state) >= (Py_ssize_t)sizeof(Keys))
+        return (Keys *)PyByteArray_AS_STRING(state);
+    PyErr_SetString(PyExc_TypeError, "expected the keys as a bytearray");
+    return NULL;
+}
+
 /* Points the write at a sealed copy of its data. If that is Python's job, the write takes nothing. */
 static int seal_write(Write *write, PyObject *connection) {
     PyObject *state = PyObject_GetAttr(connection, keys_name);
     if (!state) return -1;
     int status = -1;
-    if (!PyByteArray_Check(state) || PyByteArray_GET_SIZE(state) < (Py_ssize_t)sizeof(Keys)) {
-        PyErr_SetString(PyExc_TypeError, "expected the keys as a bytearray");
-        goto done;
-    }
-    Keys *keys = (Keys *)PyByteArray_AS_STRING(state);
+    Keys *keys = keys_in(state);
+    if (!keys) goto done;
     size_t size = sealed_size(keys, write->size);
     if (!size) {
         write->fd = -1, status = 0;
@@ -182,6 +186,15 @@ static PyObject *send_with(Sender sender, PyObject *args) {
     return shorts;
 }
 
+static PyObject *open_one(PyObject *module, PyObject *args) {
+    PyObject *state, *record;
+    Keys *keys;
+    if (!PyArg_ParseTuple(args, "OS", &state, &record) || !(keys = keys_in(state))) return NULL;
+    uint8_t data[MAX_PLAINTEXT + 1];
+    size_t size = open_data(keys, (uint8_t *)PyBytes_AS_STRING(record), PyBytes_GET_SIZE(record), data);
+    return PyBytes_FromStringAndSize((char *)data, size);
+}
+
 static PyObject *load(PyObject *module, PyObject *args) {
     const char *path;
     return PyArg_ParseTuple(args, "z", &path) ? PyBool_FromLong(load_ciphers(path)) : NULL;
@@ -201,6 +214,7 @@ static PyObject *by_ring(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"by_loop", by_loop, METH_VARARGS, "One send() for each connection."},
     {"by_ring", by_ring, METH_VARARGS, "Through io_uring, from one thread. Raises OSError where it is refused."},
+    {"open_one", open_one, METH_VARARGS, "The data of exactly one good record; else empty, with the keys unchanged."},
     {"load_ciphers", load, METH_VARARGS, "From a library that links libcrypto. Returns whether it could."},
     {NULL, NULL, 0, NULL},
 };

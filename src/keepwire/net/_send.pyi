@@ -2,6 +2,7 @@ from typing import TypeVar
 
 _T = TypeVar("_T")
 
+def open_one(keys: bytearray, record: bytes, /) -> bytes: ...
 def load_ciphers(library: str | None, /) -> bool: ...
 def by_loop(
     connections: tuple[_T, ...], data: bytes | tuple[bytes, ...], /

@@ -185,8 +185,12 @@ class Fanout:
         yield
 
     def _write_each(self, frames: dict[Writer, bytes]) -> None:
-        for writer, sent in self._send(tuple(frames), tuple(frames.values())):
-            writer.queue((frames[writer],), sent)
+        try:
+            for writer, sent in self._send(tuple(frames), tuple(frames.values())):
+                writer.queue((frames[writer],), sent)
+        except Exception:
+            _abort(frames)
+            raise
 
     def _write_batch(self, writers: tuple[Writer, ...], batch: _Batch) -> Iterator[None]:
         if not (batch.starts or batch.skips):
@@ -202,9 +206,19 @@ class Fanout:
             data = b"".join(some)
             width = min(_WRITERS_A_STEP, _BYTES_A_STEP // len(data) + 1)
             for at in range(0, len(writers), width):
-                for writer, sent in self._send(writers[at : at + width], data):
-                    writer.queue(some, sent)
+                try:
+                    for writer, sent in self._send(writers[at : at + width], data):
+                        writer.queue(some, sent)
+                except Exception:
+                    _abort(writers)
+                    raise
                 yield
+
+
+def _abort(writers: Collection[Writer]) -> None:
+    """After a fault of ours, when we cannot tell what each of them has got."""
+    for writer in writers:
+        writer.abort(reset=True)
 
 
 def _commit(writer: Writer, pieces: Sequence[bytes]) -> Iterator[None]:

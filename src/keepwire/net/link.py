@@ -16,6 +16,8 @@ class Writer(Protocol):
 
     def write(self, frame: bytes) -> None: ...
 
+    def abort(self, *, reset: bool = False) -> None: ...
+
     def write_committed(self, *pieces: bytes) -> None:
         """One frame of any size, which nothing later may pass or discard."""
 

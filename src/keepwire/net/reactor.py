@@ -41,7 +41,7 @@ class Reactor:
     def resume_input(self) -> None:
         """Has every handler take up the input that it left for a successor."""
         for stream in self.streams.by_fd.values():
-            if stream.busy:
+            if not stream.closing and stream.busy:
                 stream.share.soon(stream.handler.resume)
 
     def close(self) -> None:

@@ -413,7 +413,7 @@ class Stream:
                 stream._evict()
 
     def _evict(self) -> None:
-        mostly_head = self.outbox is not None and self.outbox.head_size > self.outbox.size
+        mostly_head = self.outbox is not None and len(self.outbox) > 2 * self.outbox.size
         if not self.closing:
             self.handler.on_overflow("all outboxes are over their budget, and it is furthest behind")
         if mostly_head:  # A polite close would free little.

@@ -18,6 +18,10 @@ from keepwire.worker.restore import Restore
 _FREEZE_SECONDS = 2.0
 
 
+class _Refused(UpgradeError):
+    """The new worker will end because of this, and its own last words are beside the point."""
+
+
 class Giving:
     """Obeys the keeper's orders to prepare, commit or abort."""
 
@@ -68,7 +72,8 @@ class Giving:
         except Exception as error:  # noqa: BLE001 - whatever went wrong, we must go on serving
             if not isinstance(error, UpgradeError | TimeoutError):
                 log.exception("cannot hand over")
-            self._child.tell("failed", error=str(error) or "timed out while the workers got ready to commit")
+            cause = str(error) or "timed out while the workers got ready to commit"
+            self._child.tell("failed", error=cause, refused=isinstance(error, _Refused))
         finally:
             self._leave_unless_owner(giver)
             giver.close()
@@ -79,11 +84,11 @@ class Giving:
     def _check_successor(self, info: dict[str, Any]) -> None:
         tls = self._node.ports.tls
         if len(self._node.reactor.streams) > info["capacity"]:
-            raise UpgradeError(
+            raise _Refused(
                 f"the new worker's descriptor limit has room for only {info['capacity']} connections"
             )
         if tls and not info.get("tls") and (count := tls.connections):
-            raise UpgradeError(
+            raise _Refused(
                 f"the new worker has no TLS, and TLS connections are open ({count}); restart instead"
             )
 
@@ -152,6 +157,8 @@ async def take_over(node: Node, end: End) -> None:
         restore.finish()
         taker.commit()
     except Exception as error:
+        for stream in tuple(node.reactor.streams.by_fd.values()):
+            stream.detach()  # Which drops its keys, so that nothing can be written while we exit.
         taker.fail(f"the new worker cannot load the state: {error}")
         raise
     finally:

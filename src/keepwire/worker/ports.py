@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 def send_path(settings: Settings) -> str:
     if not settings.certificates:
         return settings.send_path
-    from keepwire.net.tls.sending import usable_send_path
+    from keepwire.net.tls import compiled
 
-    return usable_send_path(settings.send_path)
+    return compiled.enable(settings.send_path)
 
 
 class Ports:

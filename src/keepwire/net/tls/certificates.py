@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from hashlib import sha256
 from pathlib import Path
+from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from cryptography import x509
@@ -13,6 +15,7 @@ from keepwire.logs import log
 from keepwire.settings.tls import CertificateFiles
 
 Context = TypeVar("Context")
+_RETRY_SECONDS = 30  # A file may be unreadable for a passing reason.
 
 
 class CertificateError(Exception):
@@ -25,6 +28,7 @@ class Certificate(NamedTuple):
     names: tuple[str, ...]
     key_type: str
     expires: datetime
+    digest: bytes = b""  # Of the chain's file.
 
     @classmethod
     def read(cls, files: CertificateFiles) -> "Certificate":
@@ -50,7 +54,9 @@ class Certificate(NamedTuple):
         if key.public_key() != public:
             raise CertificateError(f"{key_path} is not the key of the first certificate in {path}")
         hosts = tuple(name.lower() for each in names for name in each.get_values_for_type(x509.DNSName))
-        return cls(path, key_path, hosts, type(public).__name__, leaf.not_valid_after_utc)
+        return cls(
+            path, key_path, hosts, type(public).__name__, leaf.not_valid_after_utc, sha256(chain).digest()
+        )
 
     def covers(self, name: str) -> bool:
         return name in self.names or _wildcard(name) in self.names
@@ -67,8 +73,11 @@ class Certificates(Generic[Context]):
         self._stamps: dict[CertificateFiles, object] = {}
         self._served: dict[CertificateFiles, Certificate] = {}
         self._contexts: dict[str, Context] = {}  # By name. "" is for any other name, and for none.
-        self.problem = ""  # Why the files as they are now are not served.
-        self._load()
+        self._made: dict[tuple[Certificate, ...], Context] = {}
+        self._loaded_at = 0.0
+        self.problem = self._load()  # Why some files, as they are now, are not served.
+        if self.problem:
+            raise CertificateError(self.problem)
 
     def for_name(self, name: str) -> Context | None:
         contexts, name = self._contexts, name.lower().removesuffix(".")
@@ -76,18 +85,16 @@ class Certificates(Generic[Context]):
 
     @property
     def changed(self) -> bool:
-        return self._stamps != self._stamp_files()
+        retry = bool(self.problem) and monotonic() > self._loaded_at + _RETRY_SECONDS
+        return retry or self._stamps != self._stamp_files()
 
     def reload(self) -> None:
-        """Blocks, and may run on another thread. If anything is wrong, the old certificates stay."""
-        try:
-            self._load()
-        except CertificateError as error:
-            self.problem = str(error)
-            log.error("a changed certificate is not used, and the old one stays", cause=self.problem)
-        else:
-            self.problem = ""
+        """Blocks, and may run on another thread. Where a file is bad, its old certificate stays."""
+        before, self.problem = self.problem, self._load()
+        if not self.problem:
             log.info("certificates loaded", names=",".join(filter(None, self._contexts)))
+        elif self.problem != before:
+            log.error("a changed certificate is not used, and the old one stays", cause=self.problem)
 
     def report(self) -> list[dict[str, Any]]:
         return [
@@ -95,23 +102,40 @@ class Certificates(Generic[Context]):
             for each in self._served.values()
         ]
 
-    def _load(self) -> None:
-        self._stamps, now = self._stamp_files(), datetime.now(UTC)
-        wanted = [
-            each for each in self._files if not each.ordered or each in self._served or each.key.exists()
-        ]
-        served = {each: Certificate.read(each) for each in wanted}
-        for files, certificate in served.items():
-            if certificate.expires < now:
-                message = f"{certificate.path}: it expired on {certificate.expires:%Y-%m-%d}"
-                if files in self._served and self._served[files].expires > now:
-                    raise CertificateError(message)
-                log.warning("serving an expired certificate", cause=message)
+    def _load(self) -> str:
+        """Returns what was wrong."""
+        self._stamps, self._loaded_at = self._stamp_files(), monotonic()
+        served, problems = {}, []
+        for files in self._files:
+            old = self._served.get(files)
+            try:
+                if old or not files.ordered or files.key.exists():
+                    served[files] = self._read(files, old)
+            except CertificateError as error:
+                problems.append(str(error))
+                served |= {files: old} if old else {}
         contexts: dict[str, Context] = {}
         made: dict[tuple[Certificate, ...], Context] = {}
         for name, group in _by_name(list(served.values())).items():
-            contexts[name] = made.get(group) or made.setdefault(group, self._make_context(group))
-        self._served, self._contexts = served, contexts
+            try:
+                made[group] = made.get(group) or self._made.get(group) or self._make_context(group)
+                contexts[name] = made[group]
+            except CertificateError as error:
+                problems.append(str(error))
+                contexts |= {name: self._contexts[name]} if name in self._contexts else {}
+        self._served, self._contexts, self._made = served, contexts, made
+        return "; ".join(dict.fromkeys(problems))
+
+    def _read(self, files: CertificateFiles, old: Certificate | None) -> Certificate:
+        new, now = Certificate.read(files), datetime.now(UTC)
+        if new != old:
+            self._made[new,] = self._make_context((new,))  # OpenSSL may refuse it, for a short key say.
+        if new != old and new.expires < now:
+            message = f"{new.path}: it expired on {new.expires:%Y-%m-%d}"
+            if old and old.expires > now:
+                raise CertificateError(message)
+            log.warning("serving an expired certificate", cause=message)
+        return new
 
     def _stamp_files(self) -> dict[CertificateFiles, object]:
         return {each: (_stamp(each.certificate), _stamp(each.key)) for each in self._files}

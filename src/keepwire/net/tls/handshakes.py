@@ -6,7 +6,7 @@ a fixed number of places. All handshakes together get one share of the loop.
 """
 
 import asyncio
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -25,7 +25,7 @@ from keepwire.net.tls.stream import TlsStream
 from keepwire.settings.server import Settings
 
 _MEMORY_EACH = 80 * 1024
-_MAX_INPUT, _MAX_RECORDS = 64 * 1024, 128  # Of a whole handshake.
+_MAX_INPUT, _MAX_RECORDS = 40 * 1024, 128  # Of a whole handshake.
 _PATIENCE_WHEN_FULL = 1.0  # While others wait, a handshake keeps its place for this long.
 _PATIENCE_IN_UPGRADE = 0.5
 _WAITING_TIMEOUTS = 3  # A hello waits for a place this many times `request_timeout`.
@@ -33,14 +33,14 @@ _NOT_TLS = HttpError(400, "not_tls", "this port speaks TLS; use https:// or wss:
 
 
 class Handshake(Handler):
-    __slots__ = ("_all", "_negotiation", "_records", "inbox", "queued")
+    __slots__ = ("_all", "_fed", "_negotiation", "_records", "inbox", "queued")
     stream: TlsStream
 
     def __init__(self, stream: Stream, handshakes: "Handshakes") -> None:
         super().__init__(stream)
         self._all = handshakes
         self._negotiation: Negotiation | None = None
-        self._records = 0
+        self._records = self._fed = 0  # To OpenSSL.
         self.inbox = b""
         self.queued = False  # Its hello is whole, and it has asked for a place.
 
@@ -56,8 +56,6 @@ class Handshake(Handler):
         stream = self.stream
         self.inbox += data
         try:
-            if len(self.inbox) > _MAX_INPUT:
-                raise TlsError(None, "the handshake is too large")
             if self._negotiation:
                 self._negotiate(self._negotiation)
             elif self.inbox[:1].isupper():
@@ -67,6 +65,8 @@ class Handshake(Handler):
             elif not self.queued and hello.first_message(self.inbox):
                 self.queued = True
                 self._all.enqueue(self)
+            if stream.handler is self and self._fed + len(self.inbox) > _MAX_INPUT:
+                raise TlsError(None, "the handshake is too large")
         except TlsError as error:
             self._fail(str(error))
         if stream.handler is self and not stream.closing:
@@ -97,7 +97,7 @@ class Handshake(Handler):
 
     def cut(self) -> None:
         """Closes it for lack of time or room."""
-        if not self.stream.closing:
+        if self.stream.handler is self and not self.stream.closing:
             self.stream.table.scheduler.counters["tls_handshakes_cut"] += 1
             self.stream.abort()
 
@@ -110,6 +110,7 @@ class Handshake(Handler):
         try:
             for record in hello.whole_records(self.inbox):
                 self.inbox, self._records = self.inbox[len(record) :], self._records + 1
+                self._fed += len(record)
                 if self._records > _MAX_RECORDS:
                     raise TlsError(None, "the handshake has too many records")
                 if keys := negotiation.feed(record):
@@ -180,9 +181,13 @@ class Handshakes:
     def tick(self) -> None:
         if self._waiting and not self._paused and not self.share.callbacks:  # Else it is we who are slow.
             overdue = monotonic() - _PATIENCE_WHEN_FULL
-            for handshake in [each for each, since in self._running.items() if since < overdue]:
-                if not handshake.stream.events:
-                    self.share.soon(handshake.cut)
+            stalled = [
+                each for each, since in self._running.items() if since < overdue and not each.stream.events
+            ]
+            places = Counter(each.stream.owner for each in stalled)
+            stalled.sort(key=lambda each: -places[each.stream.owner])  # Then the oldest first.
+            for handshake in stalled[: sum(map(len, self._waiting.values()))]:
+                self.share.soon(handshake.cut)
 
     def reload_if_changed(self) -> None:
         if (self._reloading is None or self._reloading.done()) and self.certificates.changed:

@@ -49,10 +49,11 @@ def make_context(
 
 
 class Negotiation:
-    __slots__ = ("_connection", "_max_plaintext", "_secrets", "output")
+    __slots__ = ("_connection", "_context", "_max_plaintext", "_secrets", "output")
 
     def __init__(self, context: SSL.Context, max_plaintext: int) -> None:
         self._connection, self._max_plaintext = SSL.Connection(context), max_plaintext
+        self._context = context  # Or a reload could free it while its callback replaces it.
         self._secrets: dict[bytes, bytes] = {}
         self._connection.set_app_data(self._secrets)
         self._connection.set_accept_state()

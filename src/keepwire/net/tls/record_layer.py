@@ -22,11 +22,11 @@ _MAX_IDLE_RECORDS = 32  # Key updates, warnings and empty records, with no data 
 
 Keys = bytearray
 SIZE = 224
-# What sealing needs, and all that _seal.h reads: the counter, its limit, the cipher, whether this is TLS 1.2,
-# the most plaintext in a record, the IV and the key.
+# This layout is part of the snapshot's format, and _seal.h repeats it. For sealing: the counter, its limit,
+# the cipher, whether this is TLS 1.2, the most plaintext in a record, the IV and the key.
 _WRITING = Struct(">QQB?H12s32s")
-# The cipher and the version again; then the counter, the idle records so far, whether the peer has closed,
-# how much of a KeyUpdate has come, the IV and the key.
+# For opening: the cipher and the version again; then the counter, the idle records so far, whether the peer
+# has closed, how much of a KeyUpdate has come, the IV and the key.
 _READING = Struct(">16xB?46xQB?B12s32s")
 _NUMBER = Struct(">Q")
 _LIMIT, _CIPHER, _WRITE_IV, _READ_COUNTER, _IDLE, _PEER_CLOSED, _UPDATE_SEEN, _READ_IV = (
@@ -112,6 +112,11 @@ def keys_12(
     return keys
 
 
+def read_own_records(keys: Keys) -> None:
+    """For trials only."""
+    keys[_READ_IV : _READ_IV + 44] = keys[_WRITE_IV : _WRITE_IV + 44]
+
+
 def count_written(keys: Keys, record: bytes) -> None:
     """Spends the number of a record that OpenSSL sealed, once opening it has proved which that was."""
     counter, _, cipher, is_12, _, iv, key = _WRITING.unpack_from(keys)
@@ -148,6 +153,10 @@ def _expand(suite: _Suite, secret: bytes, label: bytes, size: int) -> bytes:
 
 
 # Sealing.
+
+
+def max_plaintext(keys: Keys) -> int:
+    return int(_WRITING.unpack_from(keys)[4])
 
 
 def is_due(keys: Keys, size: int) -> bool:

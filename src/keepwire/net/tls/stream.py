@@ -11,11 +11,11 @@ from keepwire.logs import log
 from keepwire.net.outbox import Outbox
 from keepwire.net.sending import SEALS
 from keepwire.net.stream import Stream, StreamTable
-from keepwire.net.tls import record_layer
+from keepwire.net.tls import compiled, record_layer
 from keepwire.net.tls.record_layer import MAX_PLAINTEXT, Alert, Keys, TlsError
 
 _READ_SIZE = 18 * 1024  # A whole record. More of the smallest ones would make a long step.
-_RECORDS_A_STEP = 16
+_WRITES_A_STEP = 16
 
 
 class TlsStream(Stream):
@@ -45,15 +45,22 @@ class TlsStream(Stream):
         except TlsError as error:
             table.scheduler.counters["tls_record_errors"] += 1
             log.occasionally("closing a TLS connection", address=self.address, cause=str(error))
-            self._send_last(error.alert)
-            super().abort()
+            if self._send_last(error.alert):
+                self.finish()
+            else:
+                super().abort()
             return
-        if had_partial or self.partial:
-            self.hold(table.unfinished_records, len(self.partial))
-        if data and not self.closing:
+        if data:
             self.handler.on_data(data)
-        if record_layer.peer_has_closed(keys) and self.reading and not self.closing:
-            self.handler.on_eof()
+        if (had_partial or self.partial) and not self.closing:
+            self.hold(table.unfinished_records, len(self.partial))
+        self._report_eof()
+
+    def set_reading(self, reading: bool) -> None:
+        """A socket reports its end again and again, but close_notify comes only once."""
+        if reading and not self.reading and self.keys and record_layer.peer_has_closed(self.keys):
+            self.share.soon(self._report_eof)
+        super().set_reading(reading)
 
     def write(self, frame: bytes) -> None:
         if self.direct >= 0:
@@ -97,9 +104,15 @@ class TlsStream(Stream):
         if self.closing:
             if not raw:
                 self.abort()
-        elif raw:
-            self.receive(raw)
+        elif not raw:
+            self.handler.on_eof()
+        elif self.keys and not self.partial and (data := compiled.open_one(self.keys, raw)):
+            self.handler.on_data(data)
         else:
+            self.receive(raw)
+
+    def _report_eof(self) -> None:
+        if self.keys and record_layer.peer_has_closed(self.keys) and self.reading and not self.closing:
             self.handler.on_eof()
 
     def _seal(self, data: bytes) -> bytes:
@@ -120,9 +133,10 @@ class TlsStream(Stream):
             self._count_outbox(outbox)
 
     def _write_queued(self, outbox: Outbox) -> None:
-        for _ in range(_RECORDS_A_STEP):
+        for _ in range(_WRITES_A_STEP):
             if not outbox.sealed:
-                if not (data := outbox.next_write(MAX_PLAINTEXT)):
+                size = min(MAX_PLAINTEXT, 16 * record_layer.max_plaintext(self.keys)) if self.keys else 0
+                if not (data := outbox.next_write(size)):
                     return
                 outbox.sealed = self._seal(data)
                 outbox.advance(len(data))
@@ -144,7 +158,8 @@ class TlsStream(Stream):
         if self.outbox is None and self.fd >= 0:  # Otherwise we come here again once that has left.
             super()._linger()
 
-    def _send_last(self, alert: Alert | None) -> None:
+    def _send_last(self, alert: Alert | None) -> bool:
         """Only if nothing is queued: close_notify must not vouch for a stream that was cut short."""
-        if self.keys and self.outbox is None and alert is not None:
-            self._try_write(record_layer.seal_alert(self.keys, alert))
+        if not self.keys or self.outbox is not None or alert is None:
+            return False
+        return self._try_write(record := record_layer.seal_alert(self.keys, alert)) == len(record)

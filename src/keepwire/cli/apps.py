@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from keepwire.cli import records
-from keepwire.cli.common import fail
+from keepwire.cli.common import fail, listening_address
 from keepwire.cli.records import Changes, CsvOption, DayOption, Extras, YesOption, actor, described
+from keepwire.cli.snippets import snippets
 from keepwire.cli.store_command import Call, store_command
 
 apps = typer.Typer(
@@ -32,7 +33,11 @@ def list_apps(call: Call, account: AccountOption = None) -> None:
 @store_command
 def show(call: Call, app_id: Id) -> None:
     """Show an app's credentials and settings."""
-    call.show(call.registry.app(app_id))
+    call.show(app := call.registry.app(app_id))
+    settings = call.registry.settings
+    if (tls := settings.tls_address) and not call.as_json:
+        address = listening_address(settings.data_dir, "tls") or f"{tls[0]}:{tls[1]}"
+        print(f"\n{snippets(settings, app, address)}")
 
 
 @apps.command()

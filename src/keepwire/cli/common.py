@@ -49,6 +49,17 @@ def reachable(address: str) -> str:
     return address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
 
 
+def listening_address(data_dir: Path, listener: str) -> str | None:
+    """None unless a server is running there, with that listener."""
+    from keepwire.system.control import ask
+
+    try:
+        status = ask(data_dir / "run" / "control.sock", {"command": "status"}, timeout=2)
+        return str(status["addresses"][listener][0])
+    except (OSError, LookupError):
+        return None
+
+
 def ask_keeper(data_dir: Path, command: str, timeout: float = 10) -> dict[str, Any]:
     from keepwire.system.control import ask
 

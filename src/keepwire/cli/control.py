@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -28,7 +29,11 @@ def upgrade(config: ConfigOption = None, data_dir: DataDirOption = None, as_json
 
 def status(config: ConfigOption = None, data_dir: DataDirOption = None, as_json: JsonOption = False) -> None:
     """Show the running server's processes. Exits 1 unless it is ready."""
-    answer = ask_keeper(_folder(config, data_dir), "status")
+    answer = ask_keeper(folder := _folder(config, data_dir), "status")
+    if "acme" in answer["addresses"]:
+        from keepwire.certificates.state import OrderState
+
+        answer["acme"] = OrderState.read(folder).report()
     if as_json:
         print(json.dumps(answer))
     else:
@@ -41,6 +46,8 @@ def status(config: ConfigOption = None, data_dir: DataDirOption = None, as_json:
         for child in answer["children"]:
             note = "" if child["ready"] else ", not ready"
             print(f"  {child['name']:<9} pid {child['pid']}, {child['restarts']} restarts{note}")
+        if order := answer.get("acme"):
+            print(f"Certificate: {_describe_order(order)}")
         if last := answer["last_upgrade"]:
             outcome = f"to {last['to_version']}" if last["ok"] else f"failed: {last['error']}"
             print(f"Last upgrade, {_when(last['time'])}: {outcome}")
@@ -70,6 +77,14 @@ def _folder(config: Path | None, data_dir: Path | None) -> Path:
         return data_dir or find_data_dir(config)
     except SettingsError as error:
         fail(str(error), 2)
+
+
+def _describe_order(order: dict[str, Any]) -> str:
+    if order["cause"]:
+        return f"the order failed: {order['problem']}. Next attempt: {_when(order['next_check'])}"
+    if order["attempts"] or order["renew_at"] is None:
+        return "being ordered"
+    return f"for {', '.join(order['domains'])}, to be renewed at {_when(order['renew_at'])}"
 
 
 def _when(moment: float) -> str:

@@ -1,7 +1,9 @@
 """`keepwire serve` and `keepwire check`."""
 
+import errno
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -10,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from keepwire import __version__
-from keepwire.cli.common import ConfigOption, DataDirOption, fail, reachable, read_settings
+from keepwire.cli.common import ConfigOption, DataDirOption, fail, read_settings
+from keepwire.cli.snippets import snippets
 
 if TYPE_CHECKING:
     from keepwire.keeper.state import LaunchPlan
@@ -31,28 +34,13 @@ _FIXED = {
 # A keeper of any release reads these from the plan, and knows no defaults.
 _FOR_KEEPER = {"data_dir", "workers", "log_format", "hang_timeout", "start_timeout", "stop_grace"}
 _INTAKE_MODULES = ("cramjam", "xxhash", "re2", "opentelemetry", "opentelemetry.proto")
+_LOW_PORTS = """
+A port under 1024 needs root or CAP_NET_BIND_SERVICE, which deploy/keepwire.service grants.
+Or forward 443 and 80 to higher ports, and name those in tls_port and acme_port."""
 _FIRST_APP = """
 Made a first app, and kept it in {data_dir}. `keepwire apps show {app.id}` prints it again.
 
-pusher-js:
-  const pusher = new Pusher("{app.key}", {{
-    wsHost: "{host}", wsPort: {port}, forceTLS: false, cluster: "keepwire",{path}
-    enabledTransports: ["ws"],  // or it falls back to Pusher's cloud
-  }});
-
-Laravel's .env:
-  BROADCAST_CONNECTION=pusher
-  PUSHER_APP_ID={app.id}
-  PUSHER_APP_KEY={app.key}
-  PUSHER_APP_SECRET={app.secret}
-  PUSHER_HOST={host}
-  PUSHER_PORT={port}
-  PUSHER_SCHEME=http
-  PUSHER_APP_CLUSTER=keepwire
-
-Python:
-  client = pusher.Pusher(app_id="{app.id}", key="{app.key}", secret="{app.secret}",
-                         host="{host}", port={port}, ssl=False)
+{snippets}
 
 To see an event arrive, run each of these in another terminal:
   keepwire listen news{where}
@@ -71,6 +59,13 @@ def serve(
         list[Path] | None, typer.Option(metavar="FILE", help="A certificate with its chain; repeatable.")
     ] = None,
     tls_key: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Each one's key.")] = None,
+    domain: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Get and renew a certificate for this name, accepting the authority's terms; repeatable.",
+        ),
+    ] = None,
     console_port: Annotated[
         int | None, typer.Option(help="For the console and metrics. Default: 6002")
     ] = None,
@@ -93,6 +88,7 @@ def serve(
     flags: dict[str, Any] = {"host": host, "port": port, "console_port": console_port, "data_dir": data_dir}
     flags |= {"workers": workers, "redis": redis, "database": database, "verbose": verbose or None}
     flags |= {"tls_port": tls_port, "tls_cert": tls_cert or None, "tls_key": tls_key or None}
+    flags |= {"domain": domain or None}
     settings = _checked(config, flags)
     plan = _plan(settings, config, flags)
     if print_plan:  # A running keeper asks what this release makes of the configuration.
@@ -103,20 +99,16 @@ def serve(
     try:
         state = acquire_resources(plan)
     except OSError as error:
-        fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        is_low_port = error.errno == errno.EACCES and re.match(r"cannot listen on [^/]+:\d+: ", message)
+        fail(message + _LOW_PORTS if is_low_port else message)
     first_app = _prepare_store(settings)
     addresses = {name: [address_of(fd) for fd in state.listeners[name]] for name in plan["listeners"]}
     listing = "; ".join(f"{name} on {', '.join(each)}" for name, each in addresses.items() if each)
     print(f"keepwire {__version__}: {listing}")
     if first_app:
-        print(
-            _snippets(
-                settings,
-                first_app,
-                reachable((addresses["public"] or addresses["tls"])[0]),
-                data_dir is not None,
-            )
-        )
+        address = (addresses.get("tls") or addresses["public"])[0]
+        print(_introduce(settings, first_app, address, data_dir is not None))
     sys.stdout.flush()
     state.exec_keeper()
 
@@ -153,6 +145,13 @@ def _checked(config: Path | None, flags: dict[str, Any]) -> "Settings":
             load_certificates(settings)
         except CertificateError as error:
             fail(str(error), 2)
+    if settings.domain and settings.acme_ca:
+        import ssl
+
+        try:
+            ssl.create_default_context(cafile=settings.acme_ca)
+        except OSError as error:
+            fail(f"acme_ca: {settings.acme_ca}: expected certificates in PEM ({error.strerror})", 2)
     if settings.intake and not all(map(find_spec, _INTAKE_MODULES)):
         fail('[intake] needs the extra of that name: pip install ".[intake]" in a checkout', 2)
     return settings
@@ -196,6 +195,11 @@ def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "
     if tls := settings.tls_address:
         plan["listeners"]["tls"] = [tls]
         plan["fixed"]["tls_host"], plan["fixed"]["tls_port"] = tls
+    plan["fixed"]["acme_port"] = settings.acme_port if settings.domain else None
+    plan["fixed"]["having a domain"] = bool(settings.domain)
+    if tls and settings.domain:
+        plan["programs"].append("acme")
+        plan["listeners"]["acme"] = [(tls[0], settings.acme_port)]
     plan["fixed"]["intake"] = settings.intake is not None
     if intake := settings.intake:
         plan["programs"].append("intake")
@@ -216,12 +220,10 @@ def _prepare_store(settings: "Settings") -> "App | None":
         fail(str(error))
 
 
-def _snippets(settings: "Settings", app: "App", address: str, name_folder: bool) -> str:
+def _introduce(settings: "Settings", app: "App", address: str, name_folder: bool) -> str:
     from shlex import quote
 
-    host, _, port = address.rpartition(":")
-    path = f' wsPath: "{settings.path_prefix}",' if settings.path_prefix else ""
     where = f" --data-dir {quote(str(settings.data_dir))}" if name_folder else ""
     return _FIRST_APP.format(
-        app=app, data_dir=settings.data_dir, host=host, port=port, path=path, where=where
+        app=app, data_dir=settings.data_dir, snippets=snippets(settings, app, address), where=where
     )

@@ -62,6 +62,7 @@ DropRules = Annotated[TextList, Field(max_length=50), AfterValidator(check_drop_
 class Intake(Section):
     host: Text = "127.0.0.1"
     port: Port = 6003
+    tls: bool = False
     grace: Delay | None = None  # For telemetry, in place of each account's own.
     rate_status: Literal[429, 503] = 503  # On the Prometheus paths. Prometheus discards its data on 429.
 

@@ -11,7 +11,15 @@ from keepwire.settings.addresses import parse_listener, parse_proxy
 from keepwire.settings.intake import Intake
 from keepwire.settings.memory import MIN_BUDGET, MemoryParts, default_budget, divide
 from keepwire.settings.tenancy import Account, App, Plan
-from keepwire.settings.tls import DEFAULT_PORT, CertificateFiles, ordered_files
+from keepwire.settings.tls import (
+    DEFAULT_PORT,
+    LETS_ENCRYPT,
+    CertificateFiles,
+    DirectoryUrl,
+    Domains,
+    Email,
+    ordered_files,
+)
 from keepwire.settings.values import (
     KB,
     MB,
@@ -27,6 +35,7 @@ from keepwire.settings.values import (
     Text,
     TextList,
 )
+from keepwire.system.sockets import every_address
 
 
 def default_data_dir() -> Path:
@@ -42,6 +51,7 @@ class Settings(Section):
     proxy_protocol: bool = False
     console_host: Text = "127.0.0.1"
     console_port: Port = 6002
+    console_tls: bool = False
     public_url: HttpUrl | None = None  # Where clients reach the server, for the console's snippets.
     admin_token: Text | None = Field(None, repr=False)
     data_dir: Path = Field(default_factory=default_data_dir)
@@ -54,7 +64,12 @@ class Settings(Section):
     tls_port: Port | None = None
     tls_cert: Paths = ()
     tls_key: Paths = ()
-    domain: TextList = ()
+    domain: Domains = ()
+    acme_directory: DirectoryUrl = LETS_ENCRYPT
+    acme_contact: Email | None = None
+    acme_port: Port = 80
+    acme_ca: Path | None = None  # For the directory's own https.
+    acme_retry: Seconds = 120  # Doubling from here makes five attempts in the first hour, which is allowed.
 
     verbose: bool = False
     log_format: Literal["auto", "json", "text"] = "auto"
@@ -106,7 +121,7 @@ class Settings(Section):
         """A domain is there to be reached, so it listens on every address unless it is told otherwise."""
         if not self.certificates:
             return None
-        host = self.tls_host or ("::" if self.domain else self.host)
+        host = self.tls_host or (every_address() if self.domain else self.host)
         return host, DEFAULT_PORT if self.tls_port is None else self.tls_port
 
     @field_validator("listen")
@@ -140,6 +155,20 @@ class Settings(Section):
             raise ValueError('port = "off" leaves nothing to listen on; set tls_cert, domain or listen')
         if self.tls_address and (port := self.tls_address[1]) and port in (self.port, self.console_port):
             raise ValueError(f"tls_port is {port} too; it needs its own")
+        for name, is_on in (
+            ("console_tls", self.console_tls),
+            ("intake.tls", self.intake and self.intake.tls),
+        ):
+            if is_on and not self.certificates:
+                raise ValueError(f"{name} needs tls_cert and tls_key, or a domain")
+        taken = (
+            self.port,
+            self.console_port,
+            self.intake and self.intake.port,
+            self.tls_address and self.tls_address[1],
+        )
+        if self.domain and self.acme_port and self.acme_port in taken:
+            raise ValueError(f"acme_port is {self.acme_port} too; a domain needs it for its challenges")
         if self.proxy_protocol and not (self.trusted_proxies or self.listen):
             raise ValueError("proxy_protocol needs trusted_proxies, the addresses that may use it")
         return self

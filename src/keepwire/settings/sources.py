@@ -17,6 +17,7 @@ from keepwire.settings.text import decode
 
 _TABLES = {"apps", "accounts", "plans", "channels", "webhooks", "intake"}
 _FILES = ("tls_cert", "tls_key")  # In a file, relative to that file.
+_PATHS = ("data_dir", "acme_ca")  # The same, for settings that name one.
 _SERVER_VARIABLES = {f"KEEPWIRE_{name.upper()}": name for name in Settings.model_fields.keys() - _TABLES}
 _APP_VARIABLES = {f"KEEPWIRE_APP_{name.upper()}": name for name in App.model_fields.keys() - _TABLES}
 # Kubernetes and Docker links inject these for any service called keepwire. They are not settings.
@@ -56,7 +57,7 @@ def load(
             lines.append(f"{where}: {text}" if where else text)
         raise SettingsError("\n".join(lines)) from None
     files = {name: tuple(each.expanduser().absolute() for each in getattr(settings, name)) for name in _FILES}
-    paths = {"data_dir": settings.data_dir.expanduser().absolute()}
+    paths = {name: each.expanduser().absolute() for name in _PATHS if (each := getattr(settings, name))}
     return settings.model_copy(update=paths | {name: each for name, each in files.items() if each})
 
 
@@ -75,8 +76,9 @@ def _read_file(config: Path) -> dict[str, Any]:
         raise SettingsError(
             f"{config}: not valid TOML: {error}{_pasted_character(text, str(error))}"
         ) from None
-    if isinstance(folder := values.get("data_dir"), str):
-        values["data_dir"] = config.parent / Path(folder).expanduser()
+    for name in _PATHS:
+        if isinstance(path := values.get(name), str):
+            values[name] = config.parent / Path(path).expanduser()
     for name in _FILES:
         given = values.get(name)
         files = [given] if isinstance(given, str) else given

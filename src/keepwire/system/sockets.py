@@ -27,6 +27,11 @@ def bind_tcp(host: str, port: int, backlog: int = 4096, configure: Configure | N
     return sock
 
 
+def every_address() -> str:
+    """The host that takes both families, or IPv4 where the kernel has no IPv6."""
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
 def tune_for_clients(listener: socket.socket) -> None:
     """Connections that arrive from now on inherit these options."""
     if listener.family != socket.AF_UNIX:

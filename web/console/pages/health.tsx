@@ -16,6 +16,7 @@ type Report = {
   memory: { free: number; total: number; source: string } | null;
   workers: (Worker | { name: string; error: string })[];
   keeper: { error?: string; restarts?: number; last_upgrade?: Upgrade | null };
+  certificate_warnings: string[];
   console: { store_error: string | null };
 };
 
@@ -59,7 +60,7 @@ export function Health() {
   );
 }
 
-function Vitals({ memory, workers, keeper, console }: Report) {
+function Vitals({ memory, workers, keeper, console, certificate_warnings }: Report) {
   const answered = workers.filter((worker): worker is Worker => !("error" in worker));
   const whole = answered.length === workers.length;
   const lag = Math.max(...answered.map((worker) => worker.loop_lag));
@@ -68,6 +69,9 @@ function Vitals({ memory, workers, keeper, console }: Report) {
   return (
     <>
       {console.store_error && <Notice tone="bad">Known apps go on working, but {console.store_error}</Notice>}
+      {certificate_warnings.map((warning) => (
+        <Notice tone="warn">{warning}</Notice>
+      ))}
       <dl class="vitals">
         <Vital
           label="Memory headroom"

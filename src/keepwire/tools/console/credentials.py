@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import ColumnElement, delete, insert, or_, select, update
 
+from keepwire.certificates.names import named_address
+from keepwire.settings.server import Settings
 from keepwire.tenants.errors import Conflict, NotFound
 from keepwire.tenants.registry import Registry
 from keepwire.tenants.schema import credentials as table
@@ -40,11 +42,17 @@ def digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="surrogatepass")).hexdigest()
 
 
-def link_url(address: str, secret: str) -> str:
+def console_link(settings: Settings, address: str, secret: str) -> str:
+    if settings.console_tls:
+        return link_url(named_address(settings, address), secret, "https")
+    return link_url(address, secret)
+
+
+def link_url(address: str, secret: str, scheme: str = "http") -> str:
     """The secret is in the fragment, which reaches no proxy's log and no link preview."""
     host, _, port = address.rpartition(":")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host.strip("[]"), host.strip("[]"))
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/#/link/{secret}"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}/#/link/{secret}"
 
 
 class Credentials:

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
+from typing import Any, cast
 
 import uvicorn
 import uvloop
@@ -21,7 +22,7 @@ from keepwire.logs import log
 from keepwire.tenants.errors import StoreError
 from keepwire.tools.console.app import create_app
 from keepwire.tools.console.connections import PATIENCE, Connection, Connections
-from keepwire.tools.console.credentials import link_url
+from keepwire.tools.console.credentials import console_link
 from keepwire.tools.console.services import Services
 
 NICENESS = 5  # Beside a saturated worker it gets a quarter of the core, enough for 100 polls a second.
@@ -34,6 +35,21 @@ _M_MMAP_THRESHOLD = -3
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, services: Services) -> None:
+        super().__init__(config)
+        self._services = services
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        settings, refusals = self._services.settings, self._services.refusals
+        await super().startup([] if settings.console_tls else sockets)
+        if settings.console_tls:
+            from keepwire.certificates.listener import TlsListener
+
+            protocol: Any = self.config.http_protocol_class
+            connect = partial(protocol, config=self.config, server_state=self.server_state, app_state={})
+            listener = TlsListener(settings, sockets or (), connect, lambda cause: refusals.update([cause]))
+            self.servers.append(cast(asyncio.Server, listener))
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # keepwire.child handles signals, not uvicorn.
@@ -43,7 +59,7 @@ class _Server(uvicorn.Server):
         for server in self.servers:
             server.close()
         self.server_state.default_headers.append((b"connection", b"close"))
-        if self.server_state.connections:
+        if self.server_state.connections or self._services.settings.console_tls:
             await asyncio.sleep(_LAST_REQUESTS_SECONDS)
         await super().shutdown(sockets)
 
@@ -73,10 +89,12 @@ def main() -> None:
     config.load()
     for module in _IMPORTED_EARLY:
         import_module(module)
+    if child.settings.certificates:
+        import_module("keepwire.certificates.listener")
     gc.freeze()
     # Lowered only after loading, or a busy worker would slow an upgrade. Later threads inherit it.
     os.nice(NICENESS)
-    uvloop.run(_serve(child, services, _Server(config)))
+    uvloop.run(_serve(child, services, _Server(config, services)))
     log.flush()
 
 
@@ -114,7 +132,7 @@ def _print_first_link(services: Services, host: str, port: int) -> None:
     """On standard output: it is a secret, and logs are shipped elsewhere."""
     with suppress(StoreError, OSError):
         if secret := services.credentials.first_link():
-            url = link_url(f"{host}:{port}", secret)
+            url = console_link(services.settings, f"{host}:{port}", secret)
             os.write(
                 1, f"\nOpen the console (works once; `keepwire login` prints another):\n  {url}\n\n".encode()
             )

@@ -8,21 +8,24 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from keepwire.tools.console.certificates import lifetime
 from keepwire.tools.console.sampler import Sample
 from keepwire.tools.console.workers import Json
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def render(sample: Sample, console: Json) -> bytes:
-    return generate_latest(_Families(sample, console))
+def render(sample: Sample, console: Json, order: Json | None = None) -> bytes:
+    return generate_latest(_Families(sample, console, order))
 
 
 class _Families(Collector):
-    def __init__(self, sample: Sample, console: Json) -> None:
+    def __init__(self, sample: Sample, console: Json, order: Json | None) -> None:
         self._families: dict[str, Metric] = {}
         self._add_keeper(sample.keeper)
         self._add_console(console)
+        if order:
+            self._add_order(order)
         if memory := sample.memory:
             self._gauge("memory_limit_bytes", "The tightest limit", memory.total, source=memory.source)
             self._gauge("memory_headroom_bytes", "Room under that limit", memory.free, source=memory.source)
@@ -50,6 +53,33 @@ class _Families(Collector):
         for cause, value in status["refusals"].items():
             self._count("console_refusals", "The console's failed requests, by cause", value, cause=cause)
 
+    def _add_order(self, order: Json) -> None:
+        self._gauge("acme_attempts", "Orders begun since the last certificate", order["attempts"])
+        if order["cause"]:
+            self._gauge("acme_failing", "The last order failed, for this cause", 1, cause=order["cause"])
+        if order["renew_at"]:
+            self._gauge("acme_renewal_timestamp_seconds", "When renewal is due", order["renew_at"])
+        for cause, value in order["refusals"].items():
+            self._count("acme_refusals", "Connections to port 80 that were refused", value, cause=cause)
+
+    def _add_certificates(self, stats: Json, labels: dict[str, str]) -> None:
+        served = stats["certificates"]
+        self._gauge("certificates", "How many are served", len(served), **labels)
+        self._gauge(
+            "certificate_refused",
+            "Whether a changed file is not used",
+            bool(stats["certificate_problem"]),
+            **labels,
+        )
+        for file, expires in {each["file"]: each["expires"] for each in served}.items():
+            self._gauge(
+                "certificate_expiry_timestamp_seconds", "When it expires", expires, **labels, file=file
+            )
+            if whole := lifetime(file, expires):
+                self._gauge(
+                    "certificate_lifetime_seconds", "From start to expiry", whole, **labels, file=file
+                )
+
     def _add_worker(self, stats: Json, **labels: str) -> None:
         outbox = stats["outbox"]
         build = {"version": stats["version"], "send_path": stats["send_path"]}
@@ -67,6 +97,8 @@ class _Families(Collector):
         ):
             self._gauge(name, meaning, value, **labels)
         self._add_fill(outbox["fill"], labels)
+        if "certificates" in stats:
+            self._add_certificates(stats, labels)
         if "shares" in stats:  # A worker of 0.1.0 has none of these.
             self._add_budgets(stats, labels)
             for share in stats["shares"]:

@@ -1,7 +1,7 @@
 """The intake's connections: a bound on their number, and their passage to the next process in an upgrade.
 
 Between requests a connection holds no state, so its descriptor is all that has to move. Closing it instead
-would race with the client's next request.
+would race with the client's next request. A TLS connection does hold state, so it is closed after all.
 """
 
 import asyncio
@@ -10,18 +10,23 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import StreamReader, web
 
 from keepwire.logs import log
+from keepwire.settings.server import Settings
 from keepwire.system.sockets import bind_unix, connect_unix
 from keepwire.tools.intake.ledger import Counts
+
+if TYPE_CHECKING:
+    from keepwire.certificates.listener import TlsListener
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _KEEP_ALIVE = 620  # Longer than any agent or proxy keeps one, so that it is they who close.
 _MAX_HEAD = 64 * 1024  # aiohttp limits each line, but lets them add up to 512 KB, and queues 32 such heads.
+_LAST_REQUESTS_SECONDS = 0.5  # Busy TLS connections get an answer that tells them to close.
 _AT_ONCE = 200  # Descriptors in one message.
 
 
@@ -84,21 +89,31 @@ class Connections:
         # Those that may be closed to make room, each oldest first. The rest are serving a tenant.
         self._refused: dict[Connection, None] = {}
         self._spare: dict[Connection, None] = {}
-        self._listeners: list[asyncio.Server] = []
+        self._listeners: list[asyncio.Server | TlsListener] = []
+        self._tls: TlsListener | None = None
         self._inbox_path = run_dir / f"intake-{os.getpid()}.heir"
         self._inheriting: asyncio.Task[None] | None = None
 
     def __len__(self) -> int:
         return len(self._all)
 
-    async def start(self, listeners: list[socket.socket], handle: Handler) -> None:
+    async def start(self, listeners: list[socket.socket], handle: Handler, settings: Settings) -> None:
         self.server = web.Server(handle)
         loop = asyncio.get_running_loop()
         self._inheriting = asyncio.create_task(self._inherit(bind_unix(self._inbox_path, 0o600)))
+        if settings.intake and settings.intake.tls:
+            from keepwire.certificates.listener import TlsListener
+
+            self._tls = TlsListener(settings, listeners, lambda: Connection(self), self._refused_for)
+            self._listeners.append(self._tls)
+            return
         for sock in listeners:
             self._listeners.append(
                 await loop.create_server(lambda: Connection(self), sock=sock, backlog=4096)
             )
+
+    def _refused_for(self, cause: str) -> None:
+        self.counts["refusals", cause] += 1
 
     def add(self, connection: Connection) -> None:
         self._all.add(connection)
@@ -138,6 +153,9 @@ class Connections:
         try:
             async with asyncio.timeout(timeout):
                 await asyncio.sleep(0.01)  # For connections that are accepted and not yet set up.
+                if self._tls:
+                    await self._tls.wait_closed()
+                    await asyncio.sleep(_LAST_REQUESTS_SECONDS if self._all else 0)
                 while self._all:
                     self._pass_on_idle(successor)
                     await asyncio.sleep(0.005)
@@ -160,16 +178,21 @@ class Connections:
 
     def _pass_on_idle(self, successor: socket.socket | None) -> None:
         idle = {
-            connection: transport.get_extra_info("socket").fileno()
+            connection: transport
             for connection in self._all
             if connection.idle
             and (transport := connection.transport)
             and not (transport.is_closing() or transport.get_write_buffer_size())
         }
-        batch = list(idle)[:_AT_ONCE]
+        for connection, transport in idle.items():
+            if transport.get_extra_info("sslcontext"):
+                self.remove(connection)
+                transport.close()
+        batch = [connection for connection in idle if connection in self._all][:_AT_ONCE]
         try:
             if successor and batch:
-                socket.send_fds(successor, [b"."], [idle[connection] for connection in batch])
+                descriptors = [idle[connection].get_extra_info("socket").fileno() for connection in batch]
+                socket.send_fds(successor, [b"."], descriptors)
         except BlockingIOError:
             return
         except OSError as error:

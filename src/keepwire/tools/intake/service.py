@@ -81,7 +81,7 @@ class Service:
             self._memory,
             self._connections,
         )
-        await self._connections.start(listeners, front.handle)
+        await self._connections.start(listeners, front.handle, self._settings)
 
     async def stop(self) -> None:
         await self._connections.drain(self._settings.stop_grace * _SHARE_FOR_DRAINING)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
+from keepwire.certificates.names import named_address
 from keepwire.tools.console.access import Operator, OwnApp, Scope, SignedIn
 from keepwire.tools.console.charts import Chart, Span
 from keepwire.tools.console.routes.monitoring import as_json, health
@@ -27,11 +28,15 @@ async def show_health(_: Operator, console: Console) -> Response:
 
 @router.get("/endpoint")
 async def show_endpoint(_: SignedIn, console: Console) -> dict[str, str | None]:
-    """Where clients connect: the setting `public_url`, or else the first listening address."""
+    """Where clients connect: the setting `public_url`, or else the TLS port, or else the first listener."""
     settings = console.settings
     if settings.public_url:
         return {"url": settings.public_url}
-    addresses = (await console.sampler.recent()).keeper.get("addresses", {}).get("public", ())
+    listeners = (await console.sampler.recent()).keeper.get("addresses", {})
+    if tls := listeners.get("tls"):
+        named = await asyncio.to_thread(named_address, settings, tls[0])
+        return {"url": f"https://{named}{settings.path_prefix}"}
+    addresses = listeners.get("public", ())
     address = next((address for address in addresses if not address.startswith("unix:")), None)
     return {"url": address and f"http://{address}{settings.path_prefix}"}
 

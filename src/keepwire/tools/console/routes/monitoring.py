@@ -6,7 +6,7 @@ import msgspec
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 
-from keepwire.tools.console import metrics
+from keepwire.tools.console import certificates, metrics
 from keepwire.tools.console.access import Operator
 from keepwire.tools.console.sampler import Sample
 from keepwire.tools.console.services import Console
@@ -35,13 +35,17 @@ async def stats(_: Operator, console: Console) -> Response:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def prometheus_metrics(_: Operator, console: Console) -> Response:
     sample = await console.machine_sampler.fresh()
-    text = await asyncio.to_thread(metrics.render, sample, _console_status(console))
+    order = certificates.order_status(console.settings)
+    text = await asyncio.to_thread(metrics.render, sample, _console_status(console), order)
     text += await intake_metrics(console.settings)
     return Response(text, media_type=metrics.CONTENT_TYPE)
 
 
 def health(sample: Sample, console: Console) -> Json:
+    order = certificates.order_status(console.settings)
     return {
+        "acme": order,
+        "certificate_warnings": certificates.warnings(sample, order),
         "memory": sample.memory and sample.memory.as_json(),
         "workers": sample.nodes,
         "keeper": sample.keeper,

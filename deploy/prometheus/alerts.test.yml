@@ -118,3 +118,46 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, app_id: "7", cause: message_quota }
             exp_annotations: { summary: "App 7 is refused more than once a second: message_quota" }
+
+  - name: expiry is judged by the lifetime, so two days left of six are fine and twenty of ninety are not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_certificate_expiry_timestamp_seconds{instance="a",file="six"}', values: 172800x15 }
+      - { series: 'keepwire_certificate_lifetime_seconds{instance="a",file="six"}', values: 518400x15 }
+      - { series: 'keepwire_certificate_expiry_timestamp_seconds{instance="a",file="ninety"}', values: 1728000x15 }
+      - { series: 'keepwire_certificate_lifetime_seconds{instance="a",file="ninety"}', values: 7776000x15 }
+      - { series: 'keepwire_certificate_expiry_timestamp_seconds{instance="a",file="late"}', values: 43200x15 }
+      - { series: 'keepwire_certificate_lifetime_seconds{instance="a",file="late"}', values: 518400x15 }
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: KeepwireCertificateExpiring
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, file: ninety }
+            exp_annotations: { summary: ninety on a should have been renewed by now }
+          - exp_labels: { severity: warning, instance: a, file: late }
+            exp_annotations: { summary: late on a should have been renewed by now }
+      - eval_time: 12m
+        alertname: KeepwireCertificateAboutToExpire
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, file: late }
+            exp_annotations: { summary: "late on a is about to expire, or has" }
+
+  - name: an order that keeps failing and a file that stays bad fire, and those that recover do not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_acme_failing{instance="a",cause="dns"}', values: 1x8 stale }
+      - { series: 'keepwire_acme_failing{instance="a",cause="rate_limit"}', values: _x9 1x10 }
+      - { series: 'keepwire_acme_failing{instance="b",cause="authority"}', values: 1 1 stale }
+      - { series: 'keepwire_certificate_refused{instance="a",worker="worker-0"}', values: 1x20 }
+      - { series: 'keepwire_certificate_refused{instance="b",worker="worker-0"}', values: 1 0x20 }
+    alert_rule_test:
+      - eval_time: 17m
+        alertname: KeepwireCertificateOrderFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "a cannot get a certificate; `keepwire status` says why" }
+      - eval_time: 17m
+        alertname: KeepwireCertificateRefused
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "a refuses a changed certificate file, and serves the old one" }

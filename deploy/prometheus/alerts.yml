@@ -73,3 +73,44 @@ groups:
           severity: warning
         annotations:
           summary: "App {{ $labels.app_id }} is refused more than once a second: {{ $labels.cause }}"
+
+      # Renewal is due with a third of the lifetime left, so these suit six days as well as ninety.
+      - alert: KeepwireCertificateExpiring
+        expr: |
+          max by (instance, file) (
+            keepwire_certificate_expiry_timestamp_seconds - time() < 21 * 86400
+            unless keepwire_certificate_expiry_timestamp_seconds - time() > keepwire_certificate_lifetime_seconds / 4
+          )
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.file }} on {{ $labels.instance }} should have been renewed by now"
+
+      - alert: KeepwireCertificateAboutToExpire
+        expr: |
+          max by (instance, file) (
+            keepwire_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+            unless keepwire_certificate_expiry_timestamp_seconds - time() > keepwire_certificate_lifetime_seconds / 8
+          )
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.file }} on {{ $labels.instance }} is about to expire, or has"
+
+      - alert: KeepwireCertificateOrderFailing
+        expr: max by (instance) (keepwire_acme_failing) == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot get a certificate; `keepwire status` says why"
+
+      - alert: KeepwireCertificateRefused
+        expr: max by (instance) (keepwire_certificate_refused) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} refuses a changed certificate file, and serves the old one"

@@ -105,6 +105,7 @@ class Server:
         self.addresses = addresses["public"]
         self.address = next(iter(self.addresses), None)
         self.tls_address = addresses.get("tls", [None])[0]
+        self.acme_address = addresses.get("acme", [None])[0]
         self.console_address = addresses["console"][0] if self.has_console else None
         return self
 

@@ -1,16 +1,17 @@
 """The conversation with an ACME authority, through Certbot's library. Everything here blocks."""
 
 import json
+import re
 import time
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import josepy
 import requests
 from acme import challenges, client, crypto_util, errors, messages
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from josepy import jwa, jwk
 
 from keepwire import __version__
 from keepwire.certificates.state import challenges_path
@@ -59,7 +60,8 @@ class Authority:
     def order(self) -> bytes:
         """A new key and its chain, in PEM."""
         settings, key = self._settings, _new_key()
-        acme = self._connect(account_key := _account_key(settings.data_dir / "tls" / "account.pem"))
+        account_key = _account_key(settings.data_dir / "tls" / "account.pem")
+        acme = self._connect(account_key)
         self._sign_in(acme)
         order = acme.new_order(crypto_util.make_csr(key, list(settings.domain)))
         pending = [
@@ -77,11 +79,11 @@ class Authority:
             challenges_path(settings.data_dir).unlink(missing_ok=True)
         return key + chain.encode()
 
-    def _connect(self, key: josepy.JWK | None) -> client.ClientV2:
+    def _connect(self, key: jwk.JWK | None) -> client.ClientV2:
         trusted: Any = str(self._settings.acme_ca) if self._settings.acme_ca else True
         network = client.ClientNetwork(
             key,
-            alg=josepy.ES256,
+            alg=jwa.ES256,
             verify_ssl=trusted,
             user_agent=f"keepwire/{__version__}",
             timeout=_REQUEST_TIMEOUT,
@@ -114,6 +116,8 @@ def explain(error: Exception) -> tuple[str, str]:
         reported = error.error
     if isinstance(reported, messages.Error):
         cause, detail = _CAUSES.get(reported.code or "", "refused"), reported.detail or reported.typ
+        if cause == "port_80" and re.search("could not resolve |while resolving ", detail):
+            cause = "dns"  # Pebble reports it as a failure to connect.
     else:
         is_local = isinstance(error, OSError | UnusableFile) and not isinstance(
             error, requests.RequestException
@@ -145,7 +149,7 @@ def _new_key() -> bytes:
     )
 
 
-def _account_key(path: Path) -> josepy.JWK:
+def _account_key(path: Path) -> jwk.JWK:
     if not path.exists():
         files.replace(path, _new_key(), durable=True)
     try:
@@ -154,4 +158,4 @@ def _account_key(path: Path) -> josepy.JWK:
         key = None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise UnusableFile(f"{path} is not an account key; restore it, or delete it to get a new account")
-    return josepy.JWKEC(key=key)
+    return jwk.JWKEC(key=key)

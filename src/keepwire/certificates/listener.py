@@ -30,7 +30,7 @@ class TlsListener:
         self._timeout = settings.request_timeout
         self._certificates = Certificates(settings.certificates, _context)
         self._context = _context(())
-        self._context.sni_callback = self._choose  # type: ignore[assignment]
+        self._context.sni_callback = self._choose
         self.handshakes: dict[asyncio.Task[object], None] = {}  # The oldest first.
         self._watching = asyncio.create_task(self._watch())
         for sock in sockets:

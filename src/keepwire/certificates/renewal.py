@@ -13,7 +13,7 @@ from contextlib import suppress
 from cryptography import x509
 
 from keepwire.certificates.authority import Authority, explain
-from keepwire.certificates.state import OrderState, certificate_digest
+from keepwire.certificates.state import OrderState, certificate_digest, options_of
 from keepwire.logs import log
 from keepwire.net.tls.certificates import Certificate, CertificateError
 from keepwire.settings.server import Settings
@@ -34,8 +34,8 @@ class Renewal:
         # PEM allows text before its blocks. There it cannot get out of step with the certificate.
         self._origin = f"Ordered from {settings.acme_directory}\n".encode()
         state = OrderState.read(settings.data_dir)
-        if (state.directory, state.domains) != (settings.acme_directory, list(settings.domain)):
-            state = OrderState(settings.acme_directory, list(settings.domain))
+        if (state.options, state.domains) != (options_of(settings), list(settings.domain)):
+            state = OrderState(options_of(settings), list(settings.domain))
         if state.certificate != (digest := certificate_digest(settings.data_dir)):
             state.certificate, state.renew_at = digest, None
         self._state = state

@@ -6,12 +6,11 @@ import sys
 import time
 from contextlib import suppress
 
-from keepwire.certificates.state import OrderState, certificate_digest
+from keepwire.certificates.state import OrderState, certificate_digest, options_of
 from keepwire.logs import log
 from keepwire.settings.server import Settings
 
 _POLL = 1.0  # By the wall clock each time, so that a suspended machine or a corrected clock misses nothing.
-_NEEDED = {"data_dir", "domain", "log_format", "acme_directory", "acme_contact", "acme_ca", "acme_retry"}
 
 
 async def keep_renewed(settings: Settings) -> None:
@@ -32,8 +31,8 @@ async def keep_renewed(settings: Settings) -> None:
 
 def is_due(settings: Settings) -> bool:
     state = OrderState.read(settings.data_dir)
-    wanted = settings.acme_directory, list(settings.domain), certificate_digest(settings.data_dir)
-    if (state.directory, state.domains, state.certificate) != wanted:
+    wanted = options_of(settings), list(settings.domain), certificate_digest(settings.data_dir)
+    if (state.options, state.domains, state.certificate) != wanted:
         return True
     return not state.checked_at - 60 <= time.time() < state.next_check
 
@@ -56,7 +55,7 @@ async def _renew(settings: Settings, lock: int) -> str | None:
     except OSError as error:
         return str(error)
     try:
-        await process.communicate(settings.model_dump_json(include=_NEEDED).encode())
+        await process.communicate(settings.model_dump_json(exclude={"apps", "accounts", "plans"}).encode())
     finally:
         if process.returncode is None:  # We are stopping. An order that is nearly done may finish.
             try:

@@ -3,18 +3,21 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
 from keepwire.settings.tls import ordered_files
 from keepwire.system import files
 
+if TYPE_CHECKING:
+    from keepwire.settings.server import Settings
+
 
 class OrderState(msgspec.Struct):
     """It outlasts a restart, so that a server in a restart loop does not use up the authority's limits."""
 
-    directory: str = ""
+    options: list[str] = []  # A change of these or of the domains ends a back-off.
     domains: list[str] = []
     certificate: str = ""  # The digest of the file that the times below were chosen for.
     checked_at: float = 0
@@ -39,6 +42,13 @@ class OrderState(msgspec.Struct):
 
 
 _REPORTED = ("domains", "next_check", "renew_at", "attempts", "cause", "problem")
+
+
+def options_of(settings: "Settings") -> list[str]:
+    return [
+        str(each)
+        for each in (settings.acme_directory, settings.acme_contact, settings.acme_ca, settings.acme_port)
+    ]
 
 
 def _state_path(data_dir: Path) -> Path:

@@ -1,9 +1,11 @@
 """The real server against Pebble."""
 
 import json
+import re
 import socket
 import ssl
 import stat
+import subprocess
 from contextlib import suppress
 
 import pytest
@@ -12,6 +14,7 @@ from websockets.sync.client import connect
 from keepwire.certificates.schedule import is_due
 from keepwire.settings.sources import load
 from tests.support.pebble import DOMAIN
+from tests.support.services import ROOT, require
 from tests.support.waiting import PATIENCE, wait_until
 
 pytestmark = pytest.mark.slow
@@ -100,7 +103,8 @@ def test_a_fault_in_dns_is_named_and_the_back_off_outlasts_a_restart(start_pebbl
     server = serve(pebble.settings(domain=[DOMAIN]))
     before = failure(server)
     assert before["cause"] == "dns", before
-    assert 'keepwire_acme_failing{cause="dns"} 1.0' in server.console_get("/metrics")
+    failing = server.console_get("/metrics")
+    assert 'keepwire_acme_failing{cause="dns"} 1.0' in failing
     assert "records in DNS" in server.cli("status").stdout
     assert "records in DNS" in server.stats()["certificate_warnings"][0]
     assert [record["cause"] for record in logged(server, "no certificate was issued")] == ["dns"]
@@ -115,6 +119,14 @@ def test_a_fault_in_dns_is_named_and_the_back_off_outlasts_a_restart(start_pebbl
     context = pebble.client_context()
     wait_until(lambda: served_serial(server, context), 2 * PATIENCE)
     wait_until(lambda: "keepwire_acme_failing" not in server.console_get("/metrics"))
+    text = failing + server.console_get("/metrics")
+    alerted = re.findall(
+        r"keepwire_(?:certificate|acme)_\w+", (ROOT / "deploy/prometheus/alerts.yml").read_text()
+    )
+    assert alerted
+    assert [metric for metric in alerted if f"\n{metric}{{" not in text] == []
+    lint = [require("promtool"), "check", "metrics"]
+    subprocess.run(lint, input=server.console_get("/metrics"), text=True, check=True)
     assert pebble.orders == 2
 
 

@@ -4,11 +4,13 @@ import argparse
 import os
 import signal
 import sys
+from dataclasses import replace
 from statistics import median
 
 from keepwire.system.sockets import raise_descriptor_limit
 from keepwire.tools.bench.target import Target
 from tests.support.server import Server
+from tests.support.tls import CA_FILE, certificate
 from tests.support.waiting import wait_until
 
 ON_SERVER_CORE = ("taskset", "-c", "0")
@@ -20,7 +22,10 @@ def begin(doc, **defaults):
     parser = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, default in defaults.items():
         flag = f"--{name.replace('_', '-')}"
-        parser.add_argument(flag, type=type(default), default=default, help=f"default: {default}")
+        if default is False:
+            parser.add_argument(flag, action="store_true")
+        else:
+            parser.add_argument(flag, type=type(default), default=default, help=f"default: {default}")
     options = parser.parse_args()
     if not {0, LOAD_CORE} <= os.sched_getaffinity(0):
         sys.exit("the benchmarks need cores 0 and 1")
@@ -34,8 +39,10 @@ def begin(doc, **defaults):
 class PinnedServer(Server):
     """Sheds load as the product does by default, and counts as started only once the console has."""
 
-    def __init__(self, **config):
+    def __init__(self, tls=False, **config):
         super().__init__({"overload_lag": None} | config, wrapper=ON_SERVER_CORE)
+        if tls:
+            self.configure(**certificate(self.folder))
 
     def start(self):
         super().start()
@@ -44,6 +51,8 @@ class PinnedServer(Server):
 
     def target(self, app=None):
         app = app or self.app
+        if self.tls_address:
+            return replace(Target.parse(self.tls_address, app.id, app.key, app.secret, True), ca_file=CA_FILE)
         return Target(self.host, self.port, app.id, app.key, app.secret)
 
 

@@ -54,7 +54,7 @@ async def settle_in(server, clients):
 
 async def measure(server, connections, upgrades, rate, card, *, lived_in=False):
     state = ", with sign-ins, presence and history" if lived_in else ""
-    print(f"\n{connections:,} connections{state}, {upgrades} upgrades")
+    print(f"\n{connections:,} {'TLS ' if server.tls_address else ''}connections{state}, {upgrades} upgrades")
     gaps, pauses, memory, descriptors = [], [], [], []
     async with Load(server.target()) as load:
         await load.grow(connections // FANOUT, FANOUT)
@@ -93,7 +93,7 @@ async def measure(server, connections, upgrades, rate, card, *, lived_in=False):
 
 
 if __name__ == "__main__":
-    options = begin(__doc__, connections=10_000, rate=1000, upgrades=50, smaller_upgrades=5)
+    options = begin(__doc__, connections=10_000, rate=1000, upgrades=50, smaller_upgrades=5, tls=False)
     card, gaps = Scorecard(), {}
     for share, upgrades in (
         (1, options.upgrades),
@@ -101,15 +101,19 @@ if __name__ == "__main__":
         (4, options.smaller_upgrades),
     ):
         if upgrades:
-            with PinnedServer() as server:
+            with PinnedServer(options.tls) as server:
                 gaps[share] = uvloop.run(
                     measure(server, options.connections // share, upgrades, options.rate, card)
                 )
     if options.smaller_upgrades:
-        with PinnedServer(apps=[APP.config(channels=[{"match": "*", "history": 100}])]) as server:
+        with PinnedServer(
+            options.tls, apps=[APP.config(channels=[{"match": "*", "history": 100}])]
+        ) as server:
             upgrades = 2 * options.smaller_upgrades
             uvloop.run(measure(server, options.connections, upgrades, options.rate, card, lived_in=True))
     print()
+    if options.tls and options.upgrades:
+        card.at_most("median gap over TLS, ms", gaps[1], 40)
     for share in sorted(gaps.keys() - {1}):
         card.at_most(
             f"growth of the median gap for {share} times the connections", gaps[1] / gaps[share], share

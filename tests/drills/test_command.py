@@ -74,6 +74,9 @@ def test_a_soak_that_is_stopped_gives_its_verdict_and_leaves_nothing_behind(tmp_
         (["neighbours", "--noisy-app-id", "2"], "give its --host too"),
         (["neighbours", "--only", "noise"], "--only: expected one of subscribe-flood, "),
         (["soak", "--only", "descriptors"], "are for the neighbours drill"),
+        (["cardinality", "--tls"], "an intake of its own has no TLS"),
+        (["soak", "HOST", *APP, "--ca-file", "absent.pem"], "--ca-file: cannot read absent.pem"),
+        (["soak", "HOST", *APP, "--ca-file", __file__], "--ca-file: expected certificates in PEM"),
         (["cardinality"], "needs victoria-metrics on PATH"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from keepwire.cli.common import fail
+from keepwire.cli.common import CaFileOption, fail
 
 if TYPE_CHECKING:
     from keepwire.tools.bench.target import Target
@@ -22,6 +22,7 @@ def bench(
     app_key: Annotated[str, Option(help="The app's key.")],
     app_secret: Annotated[str, Option(envvar="PUSHER_APP_SECRET", help="The app's secret.")],
     tls: Annotated[bool, Option("--tls", help="Use wss and https.")] = False,
+    ca_file: CaFileOption = None,
     steps: Annotated[str, Option(help="How many channels each step holds.")] = "10,50,100,500,1000,5000",
     step_dur: Annotated[str, Option(help="How long a step lasts, once connected.")] = "3m",
     conn_rate: Annotated[float, Option(min=0.1, help="New connections a second.")] = 100,
@@ -66,7 +67,9 @@ def bench(
     for path in filter(None, (json_file, html_file)):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             fail(f"cannot write {path}: expected a file in a folder that exists and is writable", 2)
-    target = replace(find_target(host, app_id, app_key, app_secret, tls), sources=tuple(source or ()))
+    target = replace(
+        find_target(host, app_id, app_key, app_secret, tls, ca_file), sources=tuple(source or ())
+    )
     _check_sources(target)
 
     signals = _interrupt_once()
@@ -115,15 +118,20 @@ def _check_sources(target: "Target") -> None:
             fail(f"--source: expected a local IP address of the server's family, got {address!r}", 2)
 
 
-def find_target(host: str, app_id: str, key: str, secret: str, tls: bool) -> "Target":
+def find_target(host: str, app_id: str, key: str, secret: str, tls: bool, ca_file: Path | None) -> "Target":
+    from dataclasses import replace
+
     from keepwire.tools.bench.target import Target
 
     try:
-        return Target.parse(host, app_id, key, secret, tls).resolved()
+        target = Target.parse(host, app_id, key, secret, tls).resolved()
     except ValueError as error:
         fail(f"--host: {error}", 2)
     except OSError as error:
         fail(f"--host: cannot look up {host}: {error.strerror}", 2)
+    if ca_file and not target.tls:
+        fail("--ca-file needs --tls", 2)
+    return replace(target, ca_file=ca_file)
 
 
 def parse_seconds(flag: str, text: str) -> float:

@@ -16,6 +16,27 @@ DataDirOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def _check_ca_file(path: Path | None) -> Path | None:
+    if path:
+        import ssl
+
+        try:
+            ssl.create_default_context(cafile=path)
+        except ssl.SSLError:
+            fail(f"--ca-file: expected certificates in PEM in {path}", 2)
+        except OSError as error:
+            fail(f"--ca-file: cannot read {path}: {error.strerror}", 2)
+    return path
+
+
+CaFileOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--ca-file", callback=_check_ca_file, help="Trust these authorities (PEM) instead of the system's."
+    ),
+]
+
+
 def fail(message: str, status: int = 1) -> NoReturn:
     print("\n".join(f"keepwire: {line}" for line in message.splitlines()), file=sys.stderr)
     raise typer.Exit(status)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from keepwire.cli.bench import find_target, parse_seconds
-from keepwire.cli.common import fail
+from keepwire.cli.common import CaFileOption, fail
 
 if TYPE_CHECKING:
     from keepwire.limits.rate import Rate
@@ -37,7 +37,8 @@ def drill(
     host: Annotated[
         str | None, Option(metavar="HOST[:PORT]", help="The server. Default: it starts one of its own.")
     ] = None,
-    tls: Annotated[bool, Option("--tls", help="Use wss and https.")] = False,
+    tls: Annotated[bool, Option("--tls", help="Use wss and https, with a server of its own too.")] = False,
+    ca_file: CaFileOption = None,
     app_id: Annotated[str | None, Option(help="The app's id.")] = None,
     app_key: Annotated[str | None, Option(help="The app's key.")] = None,
     app_secret: Annotated[str | None, Option(envvar="PUSHER_APP_SECRET", help="The app's secret.")] = None,
@@ -87,7 +88,7 @@ def drill(
             or app_key
             or noisy_app_id
             or noisy_app_key
-            or tls
+            or ca_file
             or command
             or given.keys() & _ONLY_WITH_A_HOST
         ):
@@ -96,7 +97,7 @@ def drill(
             fail("upgrade needs a --command that is not empty", 2)
     else:
         _check(name, chosen, given, has_app=bool(app_id and app_key and app_secret))
-        target = find_target(host, app_id or "", app_key or "", app_secret or "", tls)
+        target = find_target(host, app_id or "", app_key or "", app_secret or "", tls, ca_file)
         if name is Name.NEIGHBOURS:
             if not (noisy_app_id and noisy_app_key and noisy_app_secret):
                 fail("neighbours needs --noisy-app-id, --noisy-app-key and --noisy-app-secret", 2)
@@ -104,7 +105,7 @@ def drill(
                 fail("neighbours needs two different apps", 2)
             given["noisy"] = replace(target, app_id=noisy_app_id, key=noisy_app_key, secret=noisy_app_secret)
     try:
-        finished = uvloop.run(running.until_stopped(chosen, target, given, verdict))
+        finished = uvloop.run(running.until_stopped(chosen, target, given, verdict, tls))
     except CannotRun as error:
         fail(f"{name} cannot run: {error}", 2)
     outcome = "FAILED" if verdict.faults else "passed" if finished else "was stopped"

@@ -12,7 +12,7 @@ _LIKELY_CAUSES = {
     "EADDRNOTAVAIL": _TESTER_LIMIT + "no local port is free, or a --source address is not its own",
     "not sent": _TESTER_LIMIT + "the tester cannot publish that fast; add --processes or cores",
     "ECONNREFUSED": "nothing listens at that address, or the server has crashed",
-    "TLS": "the certificate is not trusted (see SSL_CERT_FILE), or that port does not speak TLS",
+    "TLS": "the certificate is not trusted (see --ca-file), or that port does not speak TLS",
     "not HTTP": "that port does not speak plain HTTP; does it need --tls?",
     "connect timeout": "the server accepts too slowly: its CPU, its descriptor limit or its listen backlog",
     "publish timeout": "the server is stalled, or has no CPU left",

@@ -7,6 +7,7 @@ import ssl
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -24,6 +25,7 @@ class Target:
     prefix: str = ""
     ip: str | None = None  # What `host` resolves to, so that it is looked up once.
     sources: tuple[str, ...] = ()  # Local addresses to connect from, in turn.
+    ca_file: Path | None = None  # The authorities to trust, if not the system's.
 
     @classmethod
     def parse(cls, address: str, app_id: str, key: str, secret: str, tls: bool = False) -> Self:
@@ -66,13 +68,13 @@ class Target:
         except BaseException:
             sock.close()
             raise
-        context, name = (_tls_context(), self.host) if self.tls else (None, None)
+        context, name = (tls_context(self.ca_file), self.host) if self.tls else (None, None)
         await loop.create_connection(lambda: protocol, sock=sock, ssl=context, server_hostname=name)
 
 
 @cache
-def _tls_context() -> ssl.SSLContext:
-    return ssl.create_default_context()
+def tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file)
 
 
 def cause_of(error: OSError) -> str:

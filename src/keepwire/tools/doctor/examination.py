@@ -7,9 +7,10 @@ from keepwire.tools.doctor.finding import Finding
 from keepwire.tools.doctor.memory import check_memory
 from keepwire.tools.doctor.server import Server
 from keepwire.tools.doctor.services import check_services
+from keepwire.tools.doctor.tls import check_tls
 
 
-def examine(settings: Settings, root: Path = Path("/")) -> list[Finding]:
+def examine(settings: Settings, root: Path = Path("/"), ca_file: Path | None = None) -> list[Finding]:
     """Checks the running server's resource limits, since this shell's are seldom the same."""
     server = Server(settings)
     return [
@@ -18,6 +19,7 @@ def examine(settings: Settings, root: Path = Path("/")) -> list[Finding]:
         *host.check_backlog(root),
         *check_memory(settings, server.pid, root, server.worker_stats),
         *server.check_send_path(),
+        *check_tls(settings, server, ca_file),
         *host.check_clock(host.clock_state()),
         *asyncio.run(check_services(settings)),
     ]

@@ -28,7 +28,7 @@ class Agent(Http):
     """Its series are keepwire_drill{instance, run, series}, and `run` is new each time."""
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup.timeout)
+        super().__init__(setup.timeout, setup.target.ca_file)
         try:
             from cramjam import snappy
         except ImportError:

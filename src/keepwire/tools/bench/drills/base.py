@@ -52,5 +52,6 @@ class Drill:
     app: Mapping[str, Any] = field(
         default_factory=dict
     )  # The app's settings, if the drill starts the server.
-    # Starts the server, for a drill that needs more than one app. It is given fields of the Setup.
-    start: Callable[[Mapping[str, Any]], AbstractAsyncContextManager[Setup]] | None = None
+    # Starts the server, for a drill that needs more than one app. It is given fields of the Setup,
+    # and whether to serve TLS.
+    start: Callable[[Mapping[str, Any], bool], AbstractAsyncContextManager[Setup]] | None = None

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Mapping
 from io import BytesIO
+from pathlib import Path
 from typing import Self
 
 import aiohttp
@@ -11,7 +12,7 @@ import aiohttp
 from keepwire.tools.bench.api import Answer
 from keepwire.tools.bench.drills.verdict import printable
 from keepwire.tools.bench.tally import Latencies
-from keepwire.tools.bench.target import cause_of
+from keepwire.tools.bench.target import cause_of, tls_context
 
 _MAX_KEPT = 4 << 20
 
@@ -19,11 +20,12 @@ _MAX_KEPT = 4 << 20
 class Http:
     """Follows no redirect and uses no proxy, so it reaches only the address that it is given."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, ca_file: Path | None = None) -> None:
+        self._timeout, self._ca_file = timeout, ca_file
 
     async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        connector = aiohttp.TCPConnector(limit=0, ssl=tls_context(self._ca_file) if self._ca_file else True)
+        self._session = aiohttp.ClientSession(connector=connector)
         return self
 
     async def __aexit__(self, *_: object) -> None:

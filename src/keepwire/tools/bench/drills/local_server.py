@@ -12,6 +12,8 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -22,36 +24,40 @@ from aiohttp import web
 from keepwire.limits.rate import Rate
 from keepwire.system.control import ask
 from keepwire.tools.bench.drills.base import CannotRun, Drill, Setup
+from keepwire.tools.bench.drills.certificate import self_signed
 from keepwire.tools.bench.target import Target
 
 T = TypeVar("T")
 SETTINGS: dict[str, Any] = {"port": 0, "console_port": 0}
 _KEEPWIRE = (sys.executable, "-m", "keepwire")
 _START_SECONDS = 120
+_CERTIFICATE = "certificate.pem"
 
 
 @asynccontextmanager
-async def start_for(drill: Drill, given: Mapping[str, Any]) -> AsyncIterator[Setup]:
+async def start_for(drill: Drill, given: Mapping[str, Any], tls: bool) -> AsyncIterator[Setup]:
+    if tls and drill.subject != "realtime":
+        raise CannotRun("an intake of its own has no TLS; leave out --tls, or give --host")
     app = {"id": "drill", "key": "drill", "secret": secrets.token_hex(), **drill.app}
     with TemporaryDirectory(prefix="keepwire-drill-") as name:
-        start = _realtime if drill.subject == "realtime" else _telemetry
+        start = partial(_realtime, tls=tls) if drill.subject == "realtime" else _telemetry
         async with start(drill, Path(name), app, given) as setup:
             yield setup
 
 
 @asynccontextmanager
 async def _realtime(
-    drill: Drill, folder: Path, app: dict[str, Any], given: Mapping[str, Any]
+    drill: Drill, folder: Path, app: dict[str, Any], given: Mapping[str, Any], tls: bool
 ) -> AsyncIterator[Setup]:
     own: dict[str, Any] = {"command": shlex.join([*_KEEPWIRE, "upgrade", "--data-dir", str(folder / "data")])}
     if "rate" in drill.needs:
         own["rate"] = given.get("rate", Rate(100, 1))
         app["publish_rate"] = str(own["rate"])
     admin_token = secrets.token_hex()
-    async with running_keepwire(folder, {"apps": [app], "admin_token": admin_token}) as status:
+    async with running_keepwire(folder, {"apps": [app], "admin_token": admin_token}, tls) as status:
         if "rate" not in drill.needs:  # Given a token, the limiter drill would test the intake instead.
             own |= {"stats_url": f"http://{status['addresses']['console'][0]}/stats", "token": admin_token}
-        yield Setup(target_of(status, "public", app), pid=status["pid"], **{**own, **given})
+        yield Setup(public_target(folder, status, app), pid=status["pid"], **{**own, **given})
 
 
 @asynccontextmanager
@@ -78,18 +84,24 @@ async def _telemetry(
 
         async with running_keepwire(folder, settings) as status:
             yield Setup(
-                target_of(status, "intake", app),
+                _target_of(status, "intake", app),
                 pid=backend.pid if drill.subject == "backend" else status["pid"],
                 token=token,
                 read_token=read_token,
                 refused_token=refused_token,
-                realtime=target_of(status, "public", app),
+                realtime=public_target(folder, status, app),
                 stop_backends=stop_backends,
                 **given,
             )
 
 
-def target_of(status: dict[str, Any], listener: str, app: dict[str, Any]) -> Target:
+def public_target(folder: Path, status: dict[str, Any], app: dict[str, Any]) -> Target:
+    if status["addresses"]["public"]:
+        return _target_of(status, "public", app)
+    return replace(_target_of(status, "tls", app), tls=True, ca_file=folder / _CERTIFICATE)
+
+
+def _target_of(status: dict[str, Any], listener: str, app: dict[str, Any]) -> Target:
     return Target.parse(status["addresses"][listener][0], app["id"], app["key"], app["secret"])
 
 
@@ -132,9 +144,14 @@ async def _sink() -> AsyncIterator[web.ServerRunner]:
 
 
 @asynccontextmanager
-async def running_keepwire(folder: Path, settings: Mapping[str, Any]) -> AsyncIterator[dict[str, Any]]:
+async def running_keepwire(
+    folder: Path, settings: Mapping[str, Any], tls: bool = False
+) -> AsyncIterator[dict[str, Any]]:
     config = folder / "keepwire.toml"
     values = {**SETTINGS, "data_dir": "data", **settings}
+    if tls:
+        (folder / _CERTIFICATE).write_bytes(self_signed())
+        values |= {"port": "off", "tls_port": 0, "tls_cert": [_CERTIFICATE]}
     config.write_text("".join(f"{name} = {_toml(value)}\n" for name, value in values.items()))
 
     def ready() -> dict[str, Any] | None:

@@ -17,22 +17,24 @@ def find(name: str) -> Drill:
     return drill
 
 
-async def perform(drill: Drill, target: Target | None, given: Mapping[str, Any], verdict: Verdict) -> None:
-    """`given` holds fields of a Setup. Raises CannotRun."""
+async def perform(
+    drill: Drill, target: Target | None, given: Mapping[str, Any], verdict: Verdict, tls: bool = False
+) -> None:
+    """`given` holds fields of a Setup, and `tls` is for a server of its own. Raises CannotRun."""
     given = {"seconds": drill.seconds, "load": drill.load, **given}
     if target:
         await drill.run(Setup(target, **given), verdict)
         return
-    async with drill.start(given) if drill.start else start_for(drill, given) as setup:
-        verdict.note(f"Started a server of its own on {setup.target.authority}")
+    async with drill.start(given, tls) if drill.start else start_for(drill, given, tls) as setup:
+        verdict.note(f"Started a server of its own on {setup.target.authority}{', with TLS' if tls else ''}")
         await drill.run(setup, verdict)
 
 
 async def until_stopped(
-    drill: Drill, target: Target | None, given: Mapping[str, Any], verdict: Verdict
+    drill: Drill, target: Target | None, given: Mapping[str, Any], verdict: Verdict, tls: bool = False
 ) -> bool:
     """False if a signal cut it short. Either way, nothing that it started is left."""
-    task = asyncio.create_task(perform(drill, target, given, verdict))
+    task = asyncio.create_task(perform(drill, target, given, verdict, tls))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)

@@ -56,7 +56,7 @@ async def run(setup: Setup, verdict: Verdict) -> None:
     async with (
         traffic.subscribed(setup, setup.load) as load,
         Load(setup.target, timeout=setup.timeout) as visitors,
-        Http(setup.timeout) as http,
+        Http(setup.timeout, setup.target.ca_file) as http,
     ):
         routes = await _find_routes(setup, load, http, verdict)
         held = {"connections": load.active, "channels": sum(bool(each.subscribers) for each in load.channels)}

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from keepwire.tools.bench.drills.base import Setup
-from keepwire.tools.bench.drills.local_server import running_keepwire, target_of
+from keepwire.tools.bench.drills.local_server import public_target, running_keepwire
 from keepwire.tools.bench.drills.webhook_sink import WebhookSink
 
 HISTORY_PREFIX = "history-"
@@ -24,7 +24,7 @@ def webhook_apps(load: int) -> list[str]:
 
 
 @asynccontextmanager
-async def start(given: Mapping[str, Any]) -> AsyncIterator[Setup]:
+async def start(given: Mapping[str, Any], tls: bool) -> AsyncIterator[Setup]:
     secret, history = secrets.token_hex(), [{"match": f"{HISTORY_PREFIX}*", "history": 100}]
 
     def noisy_app(name: str, **settings: Any) -> dict[str, Any]:
@@ -41,13 +41,14 @@ async def start(given: Mapping[str, Any]) -> AsyncIterator[Setup]:
             noisy_app(PATTERNS_APP, channels=[{"match": _COSTLY_PATTERN % number} for number in range(100)]),
             *(noisy_app(name, webhooks=dead) for name in webhook_apps(given["load"])),
         ]
-        with TemporaryDirectory(prefix="keepwire-drill-") as folder:
+        with TemporaryDirectory(prefix="keepwire-drill-") as name:
+            folder = Path(name)
             async with running_keepwire(
-                Path(folder), {"apps": apps, "accounts": [{"name": "noisy"}]}
+                folder, {"apps": apps, "accounts": [{"name": "noisy"}]}, tls
             ) as status:
                 yield Setup(
-                    target_of(status, "public", quiet),
-                    noisy=target_of(status, "public", noisy),
+                    public_target(folder, status, quiet),
+                    noisy=public_target(folder, status, noisy),
                     pid=status["pid"],
                     webhook_sink=sink,
                     **given,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.services import ROOT, free_port, require, wait_for_port
+from tests.support.tls import certificate
 
 MAIN = """
 daemon off;
@@ -22,10 +23,6 @@ http {
     include site.conf;
 }
 """
-SELF_SIGNED = (
-    "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -days 2 -subj /CN=localhost"
-    " -keyout privkey.pem -out fullchain.pem"
-)
 
 
 def adapted(path, replacements):
@@ -38,21 +35,20 @@ def adapted(path, replacements):
 
 
 @contextmanager
-def nginx(server_port, *, tls=True, prefix=""):
-    """Yields the port on which nginx forwards to `server_port`."""
+def nginx(server_port, *, tls=True, prefix="", changes=None):
+    """Yields the port on which nginx forwards to `server_port`. `changes` are further replacements."""
     program, port = require("nginx"), free_port()
     with tempfile.TemporaryDirectory(prefix="nginx-") as folder:
-        subprocess.run(
-            [require("openssl"), *SELF_SIGNED.split()], cwd=folder, check=True, capture_output=True
-        )
+        certificate(folder)
         replacements = {
-            "listen 443 ssl;": f"listen 127.0.0.1:{port}{' ssl' if tls else ''};",
-            "listen [::]:443 ssl;": "",
-            "/etc/letsencrypt/live/ws.example.com": folder,
+            "listen 443 ssl": f"listen 127.0.0.1:{port}{' ssl' if tls else ''}",
+            "listen [::]:443": "#",
+            "/etc/letsencrypt/live/ws.example.com/fullchain.pem": f"{folder}/server.crt",
+            "/etc/letsencrypt/live/ws.example.com/privkey.pem": f"{folder}/server.key",
             "127.0.0.1:6001": f"127.0.0.1:{server_port}",
             "location / {": f"location {prefix}/ {{",
         }
-        Path(folder, "site.conf").write_text(adapted("nginx.conf", replacements))
+        Path(folder, "site.conf").write_text(adapted("nginx.conf", replacements | (changes or {})))
         Path(folder, "nginx.conf").write_text(MAIN)
         with subprocess.Popen([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
             try:

@@ -174,6 +174,9 @@ class Fanout:
                 if writer not in lone and len(lone) < _WRITERS_A_STEP and len(frame) < 4096:
                     lone[writer] = frame
                     continue
+            if lone:  # First, so that a request's events arrive in the order of its channels.
+                self.jobs.append(self._write_lone(lone))
+                lone = {}
             self.jobs.append(self._write_batch(tuple(links), batch))
         if lone:
             self.jobs.append(self._write_lone(lone))

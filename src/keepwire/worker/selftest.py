@@ -43,7 +43,7 @@ async def self_test(real: Settings) -> None:
 
 
 async def _serve_once(real: Settings, folder: Path, channels: list[str]) -> None:
-    present = [each for each in real.certificates if each.key.exists()]
+    present = [each for each in real.certificates if not each.ordered or each.key.exists()]
     settings = Settings(
         data_dir=folder,
         apps=(_APP,),

@@ -27,8 +27,9 @@ class Certificate(NamedTuple):
     key_path: Path
     names: tuple[str, ...]
     key_type: str
+    starts: datetime
     expires: datetime
-    digest: bytes = b""  # Of the chain's file.
+    digest: bytes  # Of the chain's file.
 
     @classmethod
     def read(cls, files: CertificateFiles) -> "Certificate":
@@ -55,7 +56,13 @@ class Certificate(NamedTuple):
             raise CertificateError(f"{key_path} is not the key of the first certificate in {path}")
         hosts = tuple(name.lower() for each in names for name in each.get_values_for_type(x509.DNSName))
         return cls(
-            path, key_path, hosts, type(public).__name__, leaf.not_valid_after_utc, sha256(chain).digest()
+            path,
+            key_path,
+            hosts,
+            type(public).__name__,
+            leaf.not_valid_before_utc,
+            leaf.not_valid_after_utc,
+            sha256(chain).digest(),
         )
 
     def covers(self, name: str) -> bool:
@@ -98,7 +105,12 @@ class Certificates(Generic[Context]):
 
     def report(self) -> list[dict[str, Any]]:
         return [
-            {"file": str(each.path), "names": each.names, "expires": each.expires.timestamp()}
+            {
+                "file": str(each.path),
+                "names": each.names,
+                "starts": each.starts.timestamp(),
+                "expires": each.expires.timestamp(),
+            }
             for each in self._served.values()
         ]
 
@@ -109,10 +121,10 @@ class Certificates(Generic[Context]):
         for files in self._files:
             old = self._served.get(files)
             try:
-                if old or not files.ordered or files.key.exists():
-                    served[files] = self._read(files, old)
+                served[files] = self._read(files, old)
             except CertificateError as error:
-                problems.append(str(error))
+                if old or not files.ordered:  # Otherwise it will be ordered again.
+                    problems.append(str(error))
                 served |= {files: old} if old else {}
         contexts: dict[str, Context] = {}
         made: dict[tuple[Certificate, ...], Context] = {}

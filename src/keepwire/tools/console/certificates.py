@@ -1,8 +1,6 @@
-"""What the console says of certificates: how long they last, and what needs the operator."""
+"""What the console says of certificates: how the order stands, and what needs the operator."""
 
 import time
-from functools import lru_cache
-from pathlib import Path
 
 from keepwire.certificates.state import OrderState, read_table, refusals_path
 from keepwire.settings.server import Settings
@@ -19,19 +17,6 @@ def order_status(settings: Settings) -> Json | None:
     return OrderState.read(settings.data_dir).report() | {"refusals": refusals}
 
 
-@lru_cache(256)
-def lifetime(file: str, expires: float) -> float | None:
-    """In seconds. None if the file is no longer the one that is served, or is on another machine."""
-    from cryptography import x509
-
-    try:
-        leaf = x509.load_pem_x509_certificates(Path(file).read_bytes())[0]
-    except (OSError, ValueError, x509.InvalidVersion):
-        return None
-    is_served = leaf.not_valid_after_utc.timestamp() == expires
-    return expires - leaf.not_valid_before_utc.timestamp() if is_served else None
-
-
 def warnings(sample: Sample, order: Json | None) -> list[str]:
     found = []
     if order and order["cause"]:
@@ -40,8 +25,8 @@ def warnings(sample: Sample, order: Json | None) -> list[str]:
         if problem := worker.get("certificate_problem"):
             found.append(f"A changed certificate is not used: {problem}")
         for each in worker.get("certificates", ()):
-            left, whole = each["expires"] - time.time(), lifetime(each["file"], each["expires"])
-            if left < 21 * _DAY and not (whole and left > whole / 4):  # As KeepwireCertificateExpiring does.
+            left, whole = each["expires"] - time.time(), each["expires"] - each["starts"]
+            if left < min(21 * _DAY, whole / 4):  # As KeepwireCertificateExpiring does.
                 when = time.strftime("%Y-%m-%d at %H:%M UTC", time.gmtime(each["expires"]))
                 found.append(
                     f"The certificate {each['file']} {'expires' if left > 0 else 'expired'} on {when}"

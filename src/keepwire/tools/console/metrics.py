@@ -8,7 +8,6 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from keepwire.tools.console.certificates import lifetime
 from keepwire.tools.console.sampler import Sample
 from keepwire.tools.console.workers import Json
 
@@ -71,14 +70,15 @@ class _Families(Collector):
             bool(stats["certificate_problem"]),
             **labels,
         )
-        for file, expires in {each["file"]: each["expires"] for each in served}.items():
+        for file, (starts, expires) in {
+            each["file"]: (each["starts"], each["expires"]) for each in served
+        }.items():
             self._gauge(
                 "certificate_expiry_timestamp_seconds", "When it expires", expires, **labels, file=file
             )
-            if whole := lifetime(file, expires):
-                self._gauge(
-                    "certificate_lifetime_seconds", "From start to expiry", whole, **labels, file=file
-                )
+            self._gauge(
+                "certificate_lifetime_seconds", "From start to expiry", expires - starts, **labels, file=file
+            )
 
     def _add_worker(self, stats: Json, **labels: str) -> None:
         outbox = stats["outbox"]

@@ -7,6 +7,7 @@ import socket
 import ssl
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import uvloop
 
@@ -14,6 +15,8 @@ from benchmarks.rig import PinnedServer, Scorecard, begin, show
 from keepwire.tools.bench.drills.neighbours.quiet import QuietTenant
 from keepwire.tools.bench.subscriber import upgrade_request
 from tests.support.tls import client_context
+
+SOURCE = "127.0.0.2"
 
 
 class Client:
@@ -40,8 +43,9 @@ def storm(target, clients, sockets):
     os.nice(19)  # This thread shares a core with the process that measures.
     greeted = 0
     with selectors.DefaultSelector() as waiting:
-        for client in clients:
-            sockets.append(sock := socket.create_connection((target.host, target.port)))
+        for _ in clients:  # From another address than the one whose delay is measured.
+            sockets.append(socket.create_connection((target.host, target.port), source_address=(SOURCE, 0)))
+        for client, sock in zip(clients, sockets, strict=True):
             sock.sendall(client.out.read())
             waiting.register(sock, selectors.EVENT_READ, client)
         while waiting.get_map() and (ready := waiting.select(10)):
@@ -57,11 +61,13 @@ def storm(target, clients, sockets):
     return greeted
 
 
-async def measure(target, count, card):
+async def measure(target, plain_port, count, card):
     context, sockets = client_context(), []
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # Or the clients would be the limit.
+    context.set_ecdh_curve("X25519")  # As browsers do, whatever this machine prefers.
     clients = [Client(context, upgrade_request(target)) for _ in range(count)]
-    with QuietTenant(target, 10) as quiet:
+    # On the plain port: it opens connections of its own as it goes, whose handshakes would count as delay.
+    with QuietTenant(replace(target, port=plain_port, tls=False), 10) as quiet:
         for seconds in (0.5, 3):
             await quiet.start()
             await asyncio.sleep(seconds)
@@ -85,5 +91,5 @@ async def measure(target, count, card):
 if __name__ == "__main__":
     options, card = begin(__doc__, connections=10_000), Scorecard()
     with PinnedServer(tls=True) as server:
-        uvloop.run(measure(server.target(), options.connections, card))
+        uvloop.run(measure(server.target(), server.port, options.connections, card))
     card.exit()

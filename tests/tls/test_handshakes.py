@@ -162,7 +162,8 @@ async def test_stalled_handshakes_make_way_and_addresses_take_turns(rig, monkeyp
     await rig.start()
     service, hello = rig.node.ports.tls, rig.client().step()[0]
     service._places = 4
-    monkeypatch.setattr(handshakes, "_PATIENCE_WHEN_FULL", 3600)
+    monkeypatch.setattr(handshakes, "_PATIENCE", 7200)
+    monkeypatch.setattr(handshakes, "_PATIENCE_WITH_GREEDY", 3600)
     for _ in range(40):
         await rig.wire().write(hello)
     await eventually(lambda: sum(map(len, service._waiting.values())) == 36)
@@ -196,7 +197,7 @@ async def test_no_more_handshakes_are_cut_than_wait_and_none_that_has_ended(rig,
     service, clients = rig.node.ports.tls, [rig.client(V13) for _ in range(4)]
     service._places, finished = 4, [await each.shake_hands(hold_last=True) for each in clients]
     last = rig.stream_of(clients[-1]).handler
-    monkeypatch.setattr(handshakes, "_PATIENCE_WHEN_FULL", 0)
+    monkeypatch.setattr(handshakes, "_PATIENCE", 0)
     await rig.client().join()
     for client, flight in zip(clients[1:], finished[1:], strict=True):
         await client.wire.write(flight)

@@ -149,7 +149,7 @@ def parse_usual(data: bytes, peer: str, connection: Connection) -> Request | Non
 
 def _check_unfinished(buffer: bytes | bytearray) -> None:
     if buffer.startswith(b"\x16"):
-        raise HttpError(400, "bad_http", "this port speaks plain HTTP; TLS ends at a proxy in front of it")
+        raise HttpError(400, "bad_http", "this port speaks plain HTTP; TLS is served on tls_port")
     if not buffer[:1].isupper() or b"\n\n" in buffer[:MAX_HEAD]:
         raise HttpError(400, "bad_http", "this is not valid HTTP: expected METHOD /path HTTP/1.1 and CRLF")
     if len(buffer) >= MAX_HEAD:

@@ -26,7 +26,9 @@ from keepwire.settings.server import Settings
 
 _MEMORY_EACH = 80 * 1024
 _MAX_INPUT, _MAX_RECORDS = 40 * 1024, 128  # Of a whole handshake.
-_PATIENCE_WHEN_FULL = 1.0  # While others wait, a handshake keeps its place for this long.
+# While hellos wait, a stalled handshake keeps its place for this long. The shorter time is for an address
+# that has more than twice the places of one that waits.
+_PATIENCE, _PATIENCE_WITH_GREEDY = 4.0, 1.0
 _PATIENCE_IN_UPGRADE = 0.5
 _WAITING_TIMEOUTS = 3  # A hello waits for a place this many times `request_timeout`.
 _NOT_TLS = HttpError(400, "not_tls", "this port speaks TLS; use https:// or wss://").response(closing=True)
@@ -131,8 +133,8 @@ class Handshake(Handler):
         stream.share = stream.owner
         stream.set_keys(keys)
         self._all.on_established(stream)
-        if self.inbox:
-            stream.receive(self.inbox)
+        if self.inbox:  # In a step of its own, or the request's tenant would be charged for the handshake.
+            stream.receive_soon(self.inbox)
 
     def _fail(self, cause: str) -> None:
         log.occasionally("a TLS handshake failed", address=self.stream.address, cause=cause)
@@ -179,15 +181,21 @@ class Handshakes:
             self._fill_places()
 
     def tick(self) -> None:
-        if self._waiting and not self._paused and not self.share.callbacks:  # Else it is we who are slow.
-            overdue = monotonic() - _PATIENCE_WHEN_FULL
-            stalled = [
-                each for each, since in self._running.items() if since < overdue and not each.stream.events
-            ]
-            places = Counter(each.stream.owner for each in stalled)
-            stalled.sort(key=lambda each: -places[each.stream.owner])  # Then the oldest first.
-            for handshake in stalled[: sum(map(len, self._waiting.values()))]:
-                self.share.soon(handshake.cut)
+        if (
+            not self._waiting or self._paused or self.share.callbacks
+        ):  # With callbacks, it is we who are slow.
+            return
+        now, places = monotonic(), Counter(each.stream.owner for each in self._running)
+        fair = 2 * min(places[owner] for owner in self._waiting)
+        stalled = [
+            each
+            for each, since in self._running.items()
+            if now - since > (_PATIENCE_WITH_GREEDY if places[each.stream.owner] > fair else _PATIENCE)
+            and not each.stream.events
+        ]
+        stalled.sort(key=lambda each: -places[each.stream.owner])  # Then the oldest first.
+        for handshake in stalled[: sum(map(len, self._waiting.values()))]:
+            self.share.soon(handshake.cut)
 
     def reload_if_changed(self) -> None:
         if (self._reloading is None or self._reloading.done()) and self.certificates.changed:

@@ -56,6 +56,18 @@ class TlsStream(Stream):
             self.hold(table.unfinished_records, len(self.partial))
         self._report_eof()
 
+    def receive_soon(self, raw: bytes) -> None:
+        self.partial = raw
+        self.share.soon(self._receive_waiting)
+
+    def _receive_waiting(self) -> None:
+        try:
+            if self.partial and not self.closing:
+                self.receive(b"")
+        except Exception:
+            self.abort()
+            raise
+
     def set_reading(self, reading: bool) -> None:
         """A socket reports its end again and again, but close_notify comes only once."""
         if reading and not self.reading and self.keys and record_layer.peer_has_closed(self.keys):
@@ -105,7 +117,9 @@ class TlsStream(Stream):
             if not raw:
                 self.abort()
         elif not raw:
-            self.handler.on_eof()
+            self._receive_waiting()
+            if not self.closing:
+                self.handler.on_eof()
         elif self.keys and not self.partial and (data := compiled.open_one(self.keys, raw)):
             self.handler.on_data(data)
         else:

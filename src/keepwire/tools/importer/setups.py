@@ -33,7 +33,7 @@ _SOCKUDO_VARIABLE_DEFAULTS = {
 }
 _OURS_IN_LARAVEL = ("SOKETI_", "SOCKUDO_", "REVERB_", "PUSHER_")
 _REASONS = {
-    r"(soketi)?ssl": "TLS ends at a proxy in front of keepwire",
+    r"(soketi)?ssl": "give keepwire the same files as tls_cert and tls_key",
     r"(soketi)?metrics": "/metrics is always on, on the console's port",
     r"(reverb|pusher)(host|port|scheme|appcluster)$": "clients use this; point them at keepwire",
     r"pathprefix": "set path_prefix if clients use one",

@@ -85,7 +85,7 @@ class SharesItsConnections(Faulty):
         self.sockets = []
 
     async def admit(self, socket):
-        self.sockets.append(socket)
+        self.sockets = [*(each for each in self.sockets if not each.closed), socket]
         if len(self.sockets) > 25:
             await self.sockets.pop(0).close(code=4100)
         return True

@@ -24,14 +24,14 @@ def _ignore(*_):
 class _Recorder:
     """Stands on both sides of a parser: as its stream, and as the receiver or router above it."""
 
-    address, outbox, closing, reading = "test", None, False, True
+    address, outbox, closing, reading, direct = "test", None, False, True, 0
     set_timer = set_reading = discard_queued = hold = _ignore
 
     def __init__(self):
         self.owner = SimpleNamespace(fanout=SimpleNamespace(replies={}, reply=_ignore), soon=_ignore)
         self.table = SimpleNamespace(
             settings=SETTINGS,
-            scheduler=SimpleNamespace(now=1.0, step_is_over=False, share_of_address=_ignore),
+            scheduler=SimpleNamespace(now=1.0, step_is_over=False, strangers=None, share_of_address=_ignore),
             unfinished_requests=SimpleNamespace(sizes={}),
             unfinished_messages=SimpleNamespace(sizes={}),
         )

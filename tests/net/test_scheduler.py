@@ -48,6 +48,16 @@ async def test_a_tenant_that_asks_for_little_waits_for_one_turn(rig):
     assert 2000 <= rig.served.index("quiet") <= 2011
 
 
+async def test_a_share_whose_steps_another_pays_for_does_not_keep_the_lowest_clock(rig):
+    def charge_a_tenant():
+        rig.scheduler.payer = rig.scheduler.share_of("payer")
+
+    rig.add("address", 5000, 0.0001, charge_a_tenant)
+    rig.add("busy", 1000, 0.0001)
+    await rig.finish()
+    assert rig.served[:2100].count("busy") == 1000
+
+
 async def test_time_cannot_be_saved_up_by_idling(rig):
     rig.add("busy", 5000, 0.0001, lambda: len(rig.served) == 2000 and rig.add("rested", 1000, 0.0001))
     await rig.finish()

@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import os
+import socket
 
 import pytest
 
@@ -12,6 +14,7 @@ from keepwire.net.stream import Stream
 from keepwire.net.websocket import WebSocket
 from keepwire.protocol.signing import sign
 from keepwire.pusher.session import Session
+from keepwire.pusher.steps import result_of
 from keepwire.tenants.policy import Refusal
 from tests.support.waiting import eventually
 from tests.support.worker import APP, handshake, message, publish_request
@@ -80,6 +83,73 @@ async def test_a_retry_of_a_large_publish_sends_just_the_parts_that_were_left_ou
     monkeypatch.setattr(node.broker, "publish", real)
     assert await publish() is None and await publish() is None
     assert sent == [event.channel for event in events]
+
+
+@pytest.mark.parametrize(
+    "flood", [b"GET /up HTTP/1.1\r\n\r\n", b"".join(publish_request("a b", ""))], ids=["keyless", "signed"]
+)
+async def test_pipelining_from_one_address_leaves_room_for_a_back_end_there(start, monkeypatch, flood):
+    node, routed = await start(apps=[APP, OTHER]), []
+    route = node.router.route
+    monkeypatch.setattr(node.router, "route", lambda *given: (routed.append(given[0].target), route(*given)))
+    for _ in range(40):
+        peer = node.peer()
+        with socket.socket(fileno=os.dup(peer.fd)) as theirs:  # So that no answer has to wait.
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 200_000)
+        await peer.say(flood * 150)
+    await node.peer().say(b"".join(publish_request("a", "", app=OTHER)), b"200 OK")
+    assert [each.startswith("/apps/2/") for each in routed].index(True) < 40 * 150 // 2
+
+
+@pytest.mark.parametrize(
+    ("request_", "entries"),
+    [
+        (
+            b"POST /x HTTP/1.1\r\nContent-Length: 1\r\n%b\r\n"
+            % b"".join(b"%d:\r\n" % n for n in range(1500)),
+            1500,
+        ),
+        (b"POST /x HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + b"1\r\nx\r\n" * 150, 150),
+    ],
+    ids=["headers", "chunks"],
+)
+async def test_an_unfinished_request_is_charged_for_what_parsing_it_keeps(start, request_, entries):
+    node = await start()
+    await node.peer().say(request_)
+    assert await eventually(lambda: node.reactor.streams.unfinished_requests.used) > 128 * entries
+
+
+async def test_strangers_at_many_addresses_give_way_before_a_tenant(start):
+    node = await start(inbox_budget="200KB")
+    back_end, request = node.peer(), b"".join(publish_request("a", "x" * 60_000))
+    await back_end.say(request[:-1])
+    for number in range(30):
+        await node.peer(address=f"192.0.2.{number}").say(b"GET / HTTP/1.1\r\nX: " + b"x" * 10_000)
+    await eventually(lambda: node.router.refusals["inbox_budget"] >= 10)
+    await back_end.say(request[-1:], b"200 OK")
+
+
+async def test_requests_that_would_hold_up_an_upgrade_are_refused_without_effect(start):
+    node = await start()
+    peer, turns = node.peer(), []
+    node.app.share.clock = 1e9  # It is overdrawn, so the request must wait its turn.
+    node.gateway.turns.next_round = lambda app: result_of(turns.append)
+    await peer.say(b"".join(publish_request("a", "")))
+    await eventually(lambda: turns)
+    node.pause()
+    node.scheduler.paused_at -= 1
+    turns[0](None)
+    assert b"503" in await peer.say(b"", b"the server is upgrading") and not node.app.monitor.counters.events
+
+
+async def test_an_idempotency_key_keeps_its_owner_through_a_restart(start):
+    kept = {"channels": [{"match": "kept", "history": 5}]}
+    await (
+        (await start(kept))
+        .peer()
+        .say(b"".join(publish_request("kept", "", "Idempotency-Key: k\r\n")), b"200 OK")
+    )
+    assert list((await start(kept)).broker.keys.budget.held) == ["app:1"]
 
 
 @pytest.fixture

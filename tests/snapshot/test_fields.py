@@ -55,8 +55,8 @@ DERIVED = {
     "Scheduler": {
         WIRING: "loop send_path",
         IDLE: "_queue _awake running payer _serving",
-        FRESH: "now _floor _numbers _step_began",
-        "their times are only counters, of no tenant": "own addresses handshakes",
+        FRESH: "now paused_at _floor _numbers _step_began",
+        "their times are only counters, of no tenant": "own addresses handshakes strangers",
     },
     "Share": {
         IDLE: "ready interrupted callbacks steps fanout _probed_at",
@@ -82,7 +82,7 @@ DERIVED = {
         "tests/tls/test_moving.py carries it": "sealed",
         "replays and waiting requests are resumed": "waiters",
     },
-    "HttpLink": {IDLE: "handling", "parsed again from `inbox`": "unfinished"},
+    "HttpLink": {WIRING: "home", IDLE: "handling", "parsed again from `inbox`": "unfinished"},
     "Session": {IDLE: "handling"},
     "Gateway": {WIRING: "settings proxies", "a stop aborts an upgrade": "phase"},
     "PublicRouter": {WIRING: "add_on _prefix"},
@@ -245,6 +245,9 @@ async def upgraded(folder, **settings):
         new.scheduler.soon = lambda callback: None  # It must not start work on the old worker's sockets.
         restore.resume()
         del new.scheduler.soon
+        for stream in tuple(old.reactor.streams.unfinished_requests.sizes):
+            stream.handler.unfinished = None  # The new worker has yet to parse it again, and to count that.
+            stream.handler._count_input()
         yield old, new
 
 

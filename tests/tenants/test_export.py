@@ -48,7 +48,8 @@ def test_memory_does_not_grow_with_the_days(tmp_path, form):
     with Console(tmp_path) as console:
         fill(console.services.registry, 120)
         export(1)
-        assert peak(lambda: export(120)) < 2 * peak(lambda: export(30))
+        # Holding the 4,500 further rows would take over a megabyte. The console's own threads add a little.
+        assert peak(lambda: export(120)) < peak(lambda: export(30)) + 400_000
 
 
 @pytest.mark.parametrize("days", [0, 1, 3])

@@ -135,7 +135,7 @@ def test_an_interrupted_freeze_still_settles_the_owner(sides, monkeypatch):
     def interrupt(timeout):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(giver._link, "exchange", interrupt)
+    monkeypatch.setattr(giver._socket, "exchange", interrupt)
     with pytest.raises(KeyboardInterrupt):
         giver.finish(b"")
     with pytest.raises(UpgradeError, match="aborted"):
@@ -188,8 +188,8 @@ def test_a_race_for_the_token_has_exactly_one_winner(in_thread, monkeypatch, has
 
 def test_a_receiver_out_of_descriptors_says_so_and_leaks_none(sides):
     giver, taker = sides
-    giver._link.queue(Kind.FINAL, b"", [giver._token] * 250)
-    giver._link.flush()
+    giver._socket.queue(Kind.FINAL, b"", [giver._token] * 250)
+    giver._socket.flush()
     before, limits = descriptors(), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (before + 50, limits[1]))
     try:

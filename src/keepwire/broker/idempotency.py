@@ -29,7 +29,7 @@ class Keys:
         return key in self._known[key[0]]
 
     def add(self, key: bytes, at: float, owner: str = "") -> None:
-        """A key that is read back from history's file has no owner."""
+        """A key that is read back from history's file may have no owner."""
         self._add(key, int(at // _SLOT_SECONDS), owner)
         while self.budget.over:
             largest = self.budget.largest()

@@ -185,8 +185,13 @@ class Broker(Protocol):
 
     def cached(self, app: AppState, channel: str, done: Done[Cached | None]) -> None: ...
 
-    def history(self, app: AppState, channel: str, after: int, limit: int, done: Done[Page]) -> None:
-        """Events from the first that is still held after `after`: about 64 KB of them, `limit` at most."""
+    def history(
+        self, app: AppState, channel: str, after: int, limit: int, done: Done[Page], fresh: bool = False
+    ) -> None:
+        """Events from the first that is still held after `after`: about 64 KB of them, `limit` at most.
+
+        Unless `fresh`, the page may have been read just before the call.
+        """
 
     def figures(self, app: AppState, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:
         """This node's statistics of an app, with those of the other nodes added."""

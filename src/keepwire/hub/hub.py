@@ -11,7 +11,7 @@ from keepwire.hub.holds import Holds
 from keepwire.hub.pacing import JoinPacer
 from keepwire.hub.parts import part_at, part_key
 from keepwire.hub.replay import Replay
-from keepwire.hub.state import Apps, AppState, Client
+from keepwire.hub.state import PAUSING, Apps, AppState, Client
 from keepwire.net.scheduler import Scheduler
 from keepwire.protocol import outbound
 from keepwire.protocol.inbound import Member, Resume
@@ -264,6 +264,8 @@ class Hub:
         end: int,
         refusal: Refusal | None,
     ) -> None:
+        if not refusal and end < len(events) and self.scheduler.holds_up_a_pause:
+            refusal, start = PAUSING, end
         if refusal and start:
             taken = f"the first {start} of its {len(events)} events were published"
             done(refusal._replace(message=f"{refusal.message}; {taken}"))

@@ -21,6 +21,7 @@ from keepwire.tenants.policy import AppPolicy, Refusal
 
 # In bytes, beyond any text that the tenant chooses.
 _CLIENT, _CHANNEL, _SUBSCRIPTION, _USER, _WATCH = 1100, 1000, 150, 500, 700
+PAUSING = Refusal("overloaded", "the server is upgrading, and too much of this account's work waits", 503, 1)
 NO_MEMORY = Refusal("memory_budget", "this account has all of the server's memory that it may", 503, 15)
 
 

@@ -19,8 +19,8 @@ from keepwire.net.sending import Send
 
 # A step sends to this many writers, or this many bytes: under a millisecond.
 _WRITERS_A_STEP, _BYTES_A_STEP = 128, 512 * 1024
-# A round stops gathering at this size, in which every frame counts for at least the overhead.
-_FULL, _FRAME_OVERHEAD = 4 * 1024 * 1024, 2048
+# A round stops gathering at this size, in which frames and large groups' writers count for an overhead.
+_FULL, _FRAME_OVERHEAD, _WRITER_OVERHEAD = 4 * 1024 * 1024, 2048, 64
 
 
 class _Batch(Struct, gc=False):
@@ -112,6 +112,8 @@ class Fanout:
                 if not self._unsealed:
                     self._wake()
                 self._unsealed.append(group)
+                if len(group.links) > _WRITERS_A_STEP:
+                    self._gathered += min(len(group.links) * _WRITER_OVERHEAD, _FULL // 2)
             else:
                 batch.frames.append(frame)
             if skip:

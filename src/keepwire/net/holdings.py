@@ -5,7 +5,7 @@ from heapq import nlargest
 from typing import Generic, Protocol, TypeVar
 
 from keepwire.limits.budget import Budget
-from keepwire.net.share import Share
+from keepwire.net.share import ANONYMOUS, Share
 
 _VICTIMS_A_STEP = 32
 
@@ -32,6 +32,13 @@ class Holdings(Budget[Share], Generic[S]):
         if size := self.sizes.get(stream):
             self.add(stream.owner, -size)
             self.add(owner, size)
+
+    def largest(self) -> Share:
+        """All who have named no app count as one, or having many addresses would make each look small."""
+        largest, strangers = super().largest(), [each for each in self.held if each.name == ANONYMOUS]
+        if sum(map(self.held.__getitem__, strangers)) >= self.held[largest]:
+            return max(strangers, key=self.held.__getitem__)
+        return largest
 
     def victims(self) -> Iterator[S]:
         """The largest streams of the largest owner, until there is room for a while. Free each in turn.

@@ -18,8 +18,9 @@ from keepwire.net.share import Share
 MAX_HEAD = 16 * 1024
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})(?:[ \t]*;[^\r\n]{0,200})?")
 _MAX_CHUNKS = 16_384
+_ENTRY_MEMORY = 128  # For a header, or a chunk's place.
 # Parsing headers is a fifth of a publish's cost, and a back end sends the same few blocks again and again.
-_KNOWN_HEADS, _KNOWN_HEAD_SIZE = 1024, 1024
+_KNOWN_HEADS, _KNOWN_HEAD_SIZE, _KNOWN_HEAD_LINES = 1024, 1024, 24
 _known_heads: dict[bytes, "Head"] = {}  # By what follows the target, up to the empty line.
 _USUAL_START = re.compile(rb"POST (/[!-~]{0,1024}+) ")
 
@@ -97,6 +98,11 @@ class Head:
         else:
             self.headers[name] = value.strip()
 
+    @property
+    def memory(self) -> int:
+        """Beyond its text. A head of many short lines takes fifteen times its length."""
+        return _ENTRY_MEMORY * len(self.headers)
+
     def text(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
 
@@ -129,7 +135,7 @@ def parse_head(buffer: bytes | bytearray) -> tuple[Head, str, int] | None:
     if len(parts) < 3 or not (parts[1].startswith("/") and parts[1].isascii() and parts[1].isprintable()):
         raise HttpError(400, "bad_http", "this is not valid HTTP: expected METHOD /path HTTP/1.1")
     method, target, rest = parts
-    if method != "POST" or len(rest) > _KNOWN_HEAD_SIZE:
+    if method != "POST" or len(rest) > _KNOWN_HEAD_SIZE or rest.count("\n") > _KNOWN_HEAD_LINES:
         return Head(buffer[:end]), target, end
     if (head := _known_heads.get(key := rest[:-4].encode("latin-1"))) is None:
         if len(_known_heads) >= _KNOWN_HEADS:
@@ -170,6 +176,10 @@ class Chunks:
         self._limit = limit
         self._size = 0
         self._spans: list[slice] = []
+
+    @property
+    def memory(self) -> int:
+        return _ENTRY_MEMORY * len(self._spans)
 
     def read(self, buffer: bytes | bytearray) -> tuple[bytes, int] | None:
         """The body and where it ends, or None if it is incomplete."""

@@ -12,7 +12,7 @@ from keepwire.net.share import Share
 from keepwire.net.stream import Handler, Stream
 
 _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
-_UNCOUNTED = 1024  # A request this small costs about as much as its connection does anyway.
+_UNCOUNTED = 2048  # A request this small costs about as much as its connection does anyway.
 
 
 class Switch(NamedTuple):
@@ -45,12 +45,13 @@ class _Unfinished(NamedTuple):
 class HttpLink(Handler):
     """`inbox` holds the raw bytes of every request that has not been handled."""
 
-    __slots__ = ("continued", "deadline", "handling", "idle_since", "inbox", "router", "unfinished")
+    __slots__ = ("continued", "deadline", "handling", "home", "idle_since", "inbox", "router", "unfinished")
     activity = attrgetter("handler.idle_since", "handler.inbox", "reading", "due", "direct")
 
     def __init__(self, stream: Stream, router: Router) -> None:
         super().__init__(stream)
         self.router = router
+        self.home = stream.table.scheduler.share_of_address(stream.address)
         self.inbox: bytes | bytearray = b""
         self.handling: Request | None = None
         self.unfinished: _Unfinished | None = None
@@ -81,7 +82,8 @@ class HttpLink(Handler):
 
     def claim(self, owner: Share) -> bool:
         stream, earlier = self.stream, self.stream.owner
-        stream.table.scheduler.payer = owner
+        # Not read in the owner's share, since a proxy may send another tenant's request next.
+        stream.table.scheduler.payer, stream.share = owner, self.home
         if owner is earlier and stream not in stream.table.spare:
             return True
         if stream in earlier.fanout.replies:
@@ -213,13 +215,17 @@ class HttpLink(Handler):
                 break
             self._handle(request)
             if self.inbox and not self.handling and scheduler.step_is_over:
+                if stream.share is self.home:  # Or its backlog would keep others at that address unread.
+                    stream.share = stream.owner
                 stream.interrupt()
                 break
         if self.inbox or self.handling or stream in stream.table.unfinished_requests.sizes:
             self._count_input()
 
     def _handle(self, request: Request) -> None:
-        self.handling, self.deadline, self.idle_since = request, 0.0, self.stream.table.scheduler.now
+        scheduler = self.stream.table.scheduler
+        self.handling, self.deadline, self.idle_since = request, 0.0, scheduler.now
+        self.stream.share = scheduler.strangers  # Unless the request is claimed.
         try:
             self.router.route(request, self._respond)
         except HttpError as error:
@@ -249,7 +255,7 @@ class HttpLink(Handler):
                 buffer[start:end] if type(buffer) is bytes else bytes(memoryview(buffer)[start:end])
             )
         if self.unfinished:
-            self._forget_unfinished()
+            self.unfinished, self.continued = None, False
         self.inbox = buffer[end:] if end < len(buffer) else b""
         return request
 
@@ -270,16 +276,16 @@ class HttpLink(Handler):
 
     @property
     def _unfinished_size(self) -> int:
-        size = len(self.inbox) + (len(self.handling.body) if self.handling else 0)
+        size = len(self.inbox)
+        if self.handling:
+            size += len(self.handling.body) + self.handling.head.memory
+        elif self.unfinished:
+            request, _, chunks = self.unfinished
+            size += request.head.memory + (chunks.memory if chunks else 0)
         return size if size > _UNCOUNTED else 0
 
     def _count_input(self) -> None:
         self.stream.hold(self.stream.table.unfinished_requests, self._unfinished_size)
-
-    def _forget_unfinished(self) -> None:
-        # A proxy may send another tenant's request next.
-        self.stream.share = self.stream.table.scheduler.share_of_address(self.stream.address)
-        self.unfinished, self.continued = None, False
 
     def _set_deadline(self) -> None:
         table = self.stream.table

@@ -4,8 +4,10 @@ import os
 import resource
 import socket
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 from keepwire.logs import log
 from keepwire.net.http import HttpError
@@ -15,6 +17,7 @@ from keepwire.net.stream import Stream
 from keepwire.system.sockets import tune_for_clients
 
 _ACCEPTS_A_TURN = 32
+_EVICTION_SAMPLE = 64
 _FULL = HttpError(503, "descriptor_limit", "this server has no descriptor left", 15).response(closing=True)
 
 
@@ -48,7 +51,8 @@ class Listener:
 
     def _accept(self, busy: bool) -> None:
         # A call that finds nobody costs almost as much as a turn, and an idle loop's next turn is at once.
-        for _ in range(_ACCEPTS_A_TURN if busy else 1):
+        # At the limit each one closes another, which must first have had some turns in which to be read.
+        for _ in range(_ACCEPTS_A_TURN if busy and len(self._streams) < self.capacity else 1):
             if self.defer and self.defer():
                 self._rest(0.002)
                 return
@@ -70,10 +74,12 @@ class Listener:
                 self._on_stream(self._streams.open(fd, address, self._kind))
 
     def _make_room(self) -> bool:
-        if oldest := next(iter(self._streams.spare), None):
+        """Closes the oldest spare stream of whoever has most of the oldest ones."""
+        if oldest := list(islice(self._streams.spare, _EVICTION_SAMPLE)):
+            ((owner, _),) = Counter(each.owner for each in oldest).most_common(1)
             self._scheduler.counters["descriptor_evictions"] += 1
-            oldest.abort()
-        return oldest is not None
+            next(each for each in oldest if each.owner is owner).abort()
+        return bool(oldest)
 
     def _refuse(self, fd: int) -> None:
         self._scheduler.counters["descriptor_refusals"] += 1

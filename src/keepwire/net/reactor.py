@@ -35,7 +35,7 @@ class Reactor:
 
     def pause(self) -> None:
         """Reads nothing and fires no timer, but finishes the work that it has."""
-        self.scheduler.running = False
+        self.scheduler.running, self.scheduler.paused_at = False, monotonic()
         self.scheduler.loop.remove_reader(self.streams.poller.fileno())
 
     def resume_input(self) -> None:

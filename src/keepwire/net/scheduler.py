@@ -6,6 +6,7 @@ alone gets everything. A share that was idle has saved up only `_CREDIT`.
 """
 
 import asyncio
+import socket
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,11 +16,12 @@ from time import monotonic
 
 from keepwire.logs import log
 from keepwire.net import sending
-from keepwire.net.share import Share
+from keepwire.net.share import ANONYMOUS, Share
 
 _STEP = 0.000_25  # Work that can be divided stops after this long, and queues the rest.
 _TURN = 0.001  # How long shares are served before the sockets are polled again.
 _CREDIT = 0.002
+_PAUSE_PATIENCE = 0.5
 # Addresses are hashed to a fixed number of shares, so that having many addresses gains little.
 _ADDRESS_SHARES = 64
 
@@ -29,11 +31,13 @@ class Scheduler:
         self.loop = asyncio.get_running_loop()
         self.now = monotonic()  # As of the start of the turn.
         self.running = False  # Whether input is being read. Work that has begun is finished either way.
+        self.paused_at = 0.0
         self.counters: Counter[str] = Counter()  # The worker's own, which belong to no app.
         self.send_path, self._send = sending.choose(send_path)
         self.own = self._new_share("worker")
-        self.handshakes = self._new_share("anonymous")  # All of TLS's, which cost far more than a request.
-        self.addresses = [self._new_share("anonymous") for _ in range(_ADDRESS_SHARES)]
+        self.handshakes = self._new_share(ANONYMOUS)  # All of TLS's, which cost far more than a request.
+        self.strangers = self._new_share(ANONYMOUS)  # Connections whose last request was no app's.
+        self.addresses = [self._new_share(ANONYMOUS) for _ in range(_ADDRESS_SHARES)]
         self.tenants: dict[str, Share] = {}
         self.payer = self._serving = self.own  # A step that finds out whose work it is changes `payer`.
         # Shares with work: the clock, a number that breaks ties, and since when it has waited.
@@ -52,6 +56,11 @@ class Scheduler:
         return bool(self._queue)
 
     @property
+    def holds_up_a_pause(self) -> bool:
+        """Whether work that has had no effect yet should be refused, since an upgrade is waiting."""
+        return not self.running and 0 < self.paused_at < self.now - _PAUSE_PATIENCE
+
+    @property
     def step_is_over(self) -> bool:
         return monotonic() - self._step_began > _STEP
 
@@ -59,7 +68,11 @@ class Scheduler:
         return self.tenants.get(owner) or self.tenants.setdefault(owner, self._new_share(owner))
 
     def share_of_address(self, address: str) -> Share:
-        return self.addresses[hash(address) % _ADDRESS_SHARES]
+        # One IPv6 customer has a whole /64.
+        source = (
+            socket.inet_pton(socket.AF_INET6, address.partition("%")[0])[:8] if ":" in address else address
+        )
+        return self.addresses[hash(source) % _ADDRESS_SHARES]
 
     def with_work(self) -> list[Share]:
         return [share for *_, share in self._queue]
@@ -142,6 +155,8 @@ class Scheduler:
                 used = (now := monotonic()) - self._step_began
                 payer.clock += used
                 payer.seconds += used
+                if payer is not share:  # Or a share that only ever works for others would always go first.
+                    share.clock += used
                 self._step_began, self.payer = now, share
                 if now >= until:
                     return

@@ -24,7 +24,7 @@ Send = Callable[[tuple[Any, ...], bytes | tuple[bytes, ...]], Shorts]
 def by_python(writers: tuple[Any, ...], data: bytes | tuple[bytes, ...]) -> Shorts:
     shorts: Shorts = []
     for writer, own in zip(writers, repeat(data) if isinstance(data, bytes) else data, strict=False):
-        if (direct := writer.direct) < SEALS:
+        if not SEALS <= (direct := writer.direct) < 2 * SEALS:
             if (sent := _write(direct, own)) != len(own):
                 shorts.append((writer, sent))
         elif (sealed := writer.seal_unless_due(own)) is None:

@@ -13,6 +13,7 @@ from keepwire.net.fanout import Fanout
 from keepwire.net.sending import Send
 
 Step = Callable[[], None]
+ANONYMOUS = "anonymous"  # The name of every share that is neither a tenant's nor the worker's.
 STEPS_A_ROUND = 256  # Of each kind. The more there are, the more frames leave in one write.
 # While this many streams have input that was read and not finished with, no other is read.
 _MAX_INTERRUPTED = 16

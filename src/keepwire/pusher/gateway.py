@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from keepwire.hub.hub import Hub
-from keepwire.hub.state import AppState
+from keepwire.hub.state import PAUSING, AppState
 from keepwire.limits.budget import Budget
 from keepwire.limits.overload import Shed, Shedding
 from keepwire.limits.rate import Check, Verdict
@@ -58,6 +58,8 @@ class Gateway:
         if self._requests.over and self._requests.largest() is app.share:
             raise HttpError(503, "inbox_budget", "too many of this account's requests are waiting", 1)
         await self.turns.next_round(app)
+        if self.hub.scheduler.holds_up_a_pause:
+            raise refusal_error(PAUSING)
 
     async def check_rates(self, app: AppState, action: str, request: Request) -> None:
         checks: Sequence[Check] = app.policy.rates[action]

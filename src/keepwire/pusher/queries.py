@@ -66,7 +66,7 @@ async def history(call: Call) -> Json:
     if not call.app.policy.rule(call.subject).history:
         raise Invalid("this channel keeps no history")
     after, limit = _number(call, "after", 0, 0, 2**53), _number(call, "limit", MAX_PAGE, 1, MAX_PAGE)
-    read = partial(call.gateway.hub.broker.history, call.app, call.subject)
+    read = partial(call.gateway.hub.broker.history, call.app, call.subject, fresh=True)
     events: list[Stored] = []
     while True:
         window, page = await result_of(partial(read, after, limit - len(events)))

@@ -11,8 +11,6 @@ from keepwire.net.scheduler import Scheduler
 from keepwire.net.share import Share
 from keepwire.pusher.steps import result_of
 
-_LISTING_PATIENCE = 0.5  # In an upgrade, which waits for every request that has begun.
-
 
 class Turns:
     def __init__(self, scheduler: Scheduler) -> None:
@@ -25,13 +23,13 @@ class Turns:
     @asynccontextmanager
     async def listing(self, app: AppState) -> AsyncIterator[None]:
         """One at a time for each tenant, since each holds memory in proportion to all of its channels."""
-        share, scheduler, began = app.share, self._scheduler, self._scheduler.now
+        share = app.share
         if share in self._listings:
             await result_of(self._listings[share].append)
         else:
             self._listings[share] = deque()
         try:
-            if not scheduler.running and scheduler.now > began + _LISTING_PATIENCE:
+            if self._scheduler.holds_up_a_pause:
                 raise HttpError(503, "overloaded", "too many listings of channels are waiting", 1)
             yield
         finally:

@@ -91,7 +91,7 @@ class Shares:
         }
         groups = [
             [scheduler.own],
-            [*scheduler.addresses, scheduler.handshakes],
+            [*scheduler.addresses, scheduler.handshakes, scheduler.strangers],
             *([tenants[name]] for name in sorted(shown)),
         ]
         return {

@@ -17,7 +17,7 @@ def crowd():
     socket.send_fds(ends[0], [b"."], [1] * 200)
 
     def relieve():
-        while not giver._link.crowded:
+        while not giver._socket.too_many_fds:
             time.sleep(0.001)
         print("crowded")
         for end in ends:

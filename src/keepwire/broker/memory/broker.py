@@ -171,7 +171,9 @@ class MemoryBroker:
     def cached(self, app: AppState, channel: str, done: Done[Cached | None]) -> None:
         done(self._cached(app, channel))
 
-    def history(self, app: AppState, channel: str, after: int, limit: int, done: Done[Page]) -> None:
+    def history(
+        self, app: AppState, channel: str, after: int, limit: int, done: Done[Page], fresh: bool = False
+    ) -> None:
         self.store.read(app.policy, channel, after, limit, done)
 
     def figures(self, app: AppState, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:

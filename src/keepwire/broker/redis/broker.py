@@ -76,7 +76,7 @@ class RedisBroker:
         )
         self.handover = RedisHandover(redis, dialer, scheduler, apps, replica, self._membership)
         self._joining: Counter[tuple[Channel, str]] = Counter()  # Members whose join awaits its reply.
-        self._reads: dict[tuple[str, str, int, int], list[Done[Page]]] = {}
+        self._reads: dict[object, list[Done[Page]]] = {}
 
     @property
     def available(self) -> bool:
@@ -98,6 +98,7 @@ class RedisBroker:
 
     def sweep(self) -> None:
         self._scheduler.in_background(self.limiter.alone.expire())
+        self._redis.lanes.forget_idle()
 
     def reserve_connection(self, app: AppState, done: Callable[[None], None]) -> None:
         self._quotas.reserve(app, done)
@@ -195,9 +196,11 @@ class RedisBroker:
     def cached(self, app: AppState, channel: str, done: Done[Cached | None]) -> None:
         self._read(_then(done, replies.cached), app, "cached", channel)
 
-    def history(self, app: AppState, channel: str, after: int, limit: int, done: Done[Page]) -> None:
+    def history(
+        self, app: AppState, channel: str, after: int, limit: int, done: Done[Page], fresh: bool = False
+    ) -> None:
         """After an outage many clients want the same page, and one read serves them all."""
-        key = app.id, channel, after, limit
+        key = (app.id, channel, after, limit) if not fresh else object()
         if key in self._reads:
             self._reads[key].append(done)
             return

@@ -100,7 +100,7 @@ class Lane:
 
 
 class Lanes:
-    """The lanes of one wire. An app keeps its lane even if it changes account, and so keeps its order."""
+    """The lanes of one wire. An app that changes account keeps its lane, and so its order, until idle."""
 
     def __init__(
         self, wire: Wire, scheduler: Scheduler, budget: Budget[str], owner_of: Callable[[str], str]
@@ -119,6 +119,10 @@ class Lanes:
     @property
     def idle(self) -> bool:
         return self._wire.idle and all(lane.idle for lane in self._by_owner.values())
+
+    def forget_idle(self) -> None:
+        self._by_app = {app_id: lane for app_id, lane in self._by_app.items() if not lane.idle}
+        self._by_owner = {owner: lane for owner, lane in self._by_owner.items() if not lane.idle}
 
     async def settle(self) -> None:
         """Returns once every call so far has been answered, and its answer handled. Raises Failed."""

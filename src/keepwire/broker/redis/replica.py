@@ -51,7 +51,9 @@ class Replica:
             self._responder.on_question(message)
         elif place := self._redis.topics.get(topic):
             lane = self._redis.lanes[place[0]]
-            if type(message) not in (Plain, Numbered) or lane.has_room(len(data)):
+            if type(message) not in (Plain, Numbered) or (
+                place not in self._dropped and lane.has_room(len(data))
+            ):
                 lane.receive(partial(self._apply, *place, message), len(data))
             else:
                 self._counters["dropped_cluster_events"] += 1

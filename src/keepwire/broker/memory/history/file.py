@@ -35,6 +35,7 @@ _INSERT = "INSERT INTO events (id, app, channel, generation, seq, at, size, key,
 COLUMNS = 11
 _ROW = f"({','.join('?' * COLUMNS)})"
 UNAVAILABLE = Refusal("history_unavailable", "history cannot be stored or read; see the server's log", 503, 5)
+Key = tuple[bytes, float, str | None]  # An idempotency key, when it was used, and by which app.
 
 
 class Job(NamedTuple):
@@ -77,8 +78,12 @@ def version(db: sqlite3.Connection) -> tuple[str, int]:
     return meta.get("epoch", ""), int(meta.get("revision", 0))
 
 
-def keys(since: float, db: sqlite3.Connection) -> list[tuple[bytes, float]]:
-    return db.execute("SELECT key, at FROM keys WHERE at > ?", (since,)).fetchall()
+def keys(since: float, db: sqlite3.Connection) -> list[Key]:
+    """The app is known only while the key's event is kept."""
+    apps = dict(db.execute("SELECT key, app FROM events WHERE key IS NOT NULL AND at > ?", (since,)))
+    return [
+        (key, at, apps.get(key)) for key, at in db.execute("SELECT key, at FROM keys WHERE at > ?", (since,))
+    ]
 
 
 def append(values: Sequence[Any], db: sqlite3.Connection) -> None:

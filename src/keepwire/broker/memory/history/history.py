@@ -39,7 +39,7 @@ _KEYS_A_SLICE = 2000
 class _Opened(NamedTuple):
     disk: Disk
     loaded: Index
-    keys: list[tuple[bytes, float]]
+    keys: list[file.Key]
 
 
 class History:
@@ -234,15 +234,17 @@ class History:
         try:
             if begin:
                 begin(disk.db)
-            return _Opened(disk, Index.load(disk.db), file.keys(time.time() - KEEP_SECONDS, disk.db))
+            # In an upgrade the keys come with the snapshot, which knows all their owners.
+            keys = file.keys(time.time() - KEEP_SECONDS, disk.db) if begin else []
+            return _Opened(disk, Index.load(disk.db), keys)
         except BaseException:
             disk.close()
             raise
 
-    def _remember(self, keys: list[tuple[bytes, float]]) -> None:
+    def _remember(self, keys: list[file.Key]) -> None:
         now = time.time()
-        for key, at in keys:
-            self._keys.add(key, min(at, now))
+        for key, at, app_id in keys:
+            self._keys.add(key, min(at, now), self._directory.owner_of(app_id) if app_id else "")
 
     async def _reopen(self) -> None:
         missed_events = self._missed_events

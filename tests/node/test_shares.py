@@ -3,12 +3,15 @@
 import asyncio
 import gc
 import os
+import re
 import socket
+from itertools import product
 
 import pytest
 
 from keepwire.hub.broker import Event
 from keepwire.hub.channel import Channel
+from keepwire.net import fanout, scheduler
 from keepwire.net.http_link import HttpLink
 from keepwire.net.stream import Stream
 from keepwire.net.websocket import WebSocket
@@ -150,6 +153,27 @@ async def test_an_idempotency_key_keeps_its_owner_through_a_restart(start):
         .say(b"".join(publish_request("kept", "", "Idempotency-Key: k\r\n")), b"200 OK")
     )
     assert list((await start(kept)).broker.keys.budget.held) == ["app:1"]
+
+
+async def test_publishes_gather_during_a_long_fan_out_and_keep_their_order_across_channels(
+    start, monkeypatch
+):
+    monkeypatch.setattr(fanout, "_WRITERS_A_STEP", 1)
+    monkeypatch.setattr(scheduler, "_TURN", 0.000_001)
+    monkeypatch.setattr(scheduler, "_CREDIT", 60)
+    node, sealed, write = await start(), [], fanout.Fanout._write_batch
+    monkeypatch.setattr(
+        fanout.Fanout, "_write_batch", lambda *given: (sealed.append(len(given[2].frames)), write(*given))[1]
+    )
+    peers, back_end = [await node.client() for _ in range(60)], node.peer()
+    for peer, channel in product(peers, "ab"):
+        await peer.say(message("pusher:subscribe", {"channel": channel}), b"succeeded")
+    reading = [asyncio.create_task(peer.say(b"", b"<39>")) for peer in peers]
+    for number, channel in enumerate("aaaaaaabab" * 4):
+        await back_end.say(b"".join(publish_request(channel, f"<{number}>")), b"200 OK")
+    for heard in await asyncio.gather(*reading):
+        assert list(map(int, re.findall(rb"<(\d+)>", heard))) == list(range(40))
+    assert max(sealed) > 1
 
 
 @pytest.fixture

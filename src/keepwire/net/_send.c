@@ -13,7 +13,7 @@
 
 #include "_seal.h"
 
-enum { BATCH = 256, SEALS = 1 << 29, MAX_SEALED = 256 * 1024, SEND_FLAGS = MSG_DONTWAIT | MSG_NOSIGNAL };
+enum { BATCH = 256, AHEAD = 6, SEALS = 1 << 29, MAX_SEALED = 256 * 1024, SEND_FLAGS = MSG_DONTWAIT | MSG_NOSIGNAL };
 
 typedef struct {
     int fd;
@@ -168,6 +168,10 @@ static PyObject *send_with(Sender sender, PyObject *args) {
         Write writes[BATCH];
         int count = 0, status = 0;
         for (size_t sealed = 0; !status && count < BATCH && at + count < total && sealed < MAX_SEALED; count++) {
+            if (at + count + AHEAD < total) { /* A large audience is never in the cache. */
+                char *later = (char *)PyTuple_GET_ITEM(connections, at + count + AHEAD);
+                __builtin_prefetch(later), __builtin_prefetch(later + 64), __builtin_prefetch(later + 120);
+            }
             PyObject *own = one_each ? PyTuple_GET_ITEM(data, at + count) : data;
             status = describe(&writes[count], PyTuple_GET_ITEM(connections, at + count), own);
             if (writes[count].sealed) sealed += writes[count].size;

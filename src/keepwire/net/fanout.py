@@ -4,8 +4,9 @@ An audience groups its links by encoding, so a message becomes one frame for eac
 group's pending frames into a job with its own tuple of writers. Jobs run strictly in order, so whatever
 happens to the audience afterwards, everyone sees one order.
 
-HTTP answers leave only together with a seal. So a publish that begins after another was answered cannot
-pass it, whatever their channels.
+A publish that begins after another was answered must not pass it, whatever their channels. So HTTP answers
+leave together with a seal, with one exception. During a long job, small publishes to one group are answered
+at once and go on gathering, so that more of them share a write. Anything else seals them first.
 """
 
 from collections import deque
@@ -19,6 +20,7 @@ from keepwire.net.sending import Send
 
 # A step sends to this many writers, or this many bytes: under a millisecond.
 _WRITERS_A_STEP, _BYTES_A_STEP = 128, 512 * 1024
+_GATHERED_IN_A_JOB = 8 * 1024
 # A round stops gathering at this size, in which frames and large groups' writers count for an overhead.
 _FULL, _FRAME_OVERHEAD, _WRITER_OVERHEAD = 4 * 1024 * 1024, 2048, 64
 
@@ -87,7 +89,7 @@ class Audience:
 
 
 class Fanout:
-    __slots__ = ("_gathered", "_send", "_unsealed", "_wake", "full", "jobs", "replies")
+    __slots__ = ("_answered", "_gathered", "_long", "_send", "_unsealed", "_wake", "full", "jobs", "replies")
 
     def __init__(self, send: Send, wake: Callable[[], None]) -> None:
         self._send = send
@@ -96,11 +98,22 @@ class Fanout:
         self.jobs: deque[Iterator[None]] = deque()  # Each yields after a step's worth of writes.
         self._unsealed: list[_Group] = []
         self._gathered = 0
+        self._long = False  # The last job that was made takes several steps.
+        self._answered = False  # Some unsealed frames' publishes have been answered.
         self.full = False  # It is time to send before taking more.
 
     @property
     def busy(self) -> bool:
         return bool(self.replies or self._unsealed or self.jobs)
+
+    @property
+    def gathers_in_job(self) -> bool:
+        """Whether a job is running, during which it can take another small publish."""
+        if not (self._long and len(self.jobs) == 1 and len(self._unsealed) < 2):
+            return False
+        return all(
+            sum(map(len, each.pending.frames)) < _GATHERED_IN_A_JOB for each in self._unsealed if each.pending
+        )
 
     def broadcast(
         self, audience: Audience, message: bytes, skip: Collection[Link] = (), drop: DropPolicy | None = None
@@ -108,6 +121,8 @@ class Fanout:
         for group in audience.groups:
             frame = group.encoding(message) if drop is None else drop.mark(group.encoding(message))
             if (batch := group.pending) is None:
+                if self._answered:
+                    self._seal()
                 batch = group.pending = _Batch([frame])
                 if not self._unsealed:
                     self._wake()
@@ -123,6 +138,8 @@ class Fanout:
 
     def send(self, writer: Writer, frames: Sequence[bytes]) -> None:
         """To one writer, behind whatever has been sealed for it."""
+        if self._answered:
+            self._seal()
         if self.jobs:
             self.jobs.append(self._write((writer,), frames))
         elif len(frames) == 1:
@@ -133,6 +150,8 @@ class Fanout:
 
     def send_pieces(self, writer: Writer, pieces: Sequence[bytes]) -> None:
         """Likewise, one large frame."""
+        if self._answered:
+            self._seal()
         if self.jobs:
             self.jobs.append(_commit(writer, pieces))
         else:
@@ -140,6 +159,8 @@ class Fanout:
 
     def catch_up(self, audience: Audience, link: Link) -> None:
         """Sends one link its part of the pending frames now, so that what it is sent next follows them."""
+        if self._answered:
+            self._seal()
         if (batch := audience.group_of(link).pending) and not link.closing:
             self.send(link.writer, batch.frames_for(link.writer))
             batch.starts[link.writer] = len(batch.frames)
@@ -157,15 +178,26 @@ class Fanout:
         while jobs:
             for _ in jobs[0]:
                 yield
-                if self.replies:
+                if self.replies and self._long and len(jobs) == len(self._unsealed) == 1:
+                    self._answered = True
+                    self._send_replies()
+                elif self.replies:
                     self.flush()
             jobs.popleft()
+        if self._answered:  # Its job is left for the next round, so that clients are read in between.
+            self._seal()
 
     def flush(self) -> None:
         """Sends the replies, and seals every group."""
         if self.replies:
-            replies, self.replies = self.replies, {}
-            self._write_each(replies)
+            self._send_replies()
+        self._seal()
+
+    def _send_replies(self) -> None:
+        replies, self.replies = self.replies, {}
+        self._write_each(replies)
+
+    def _seal(self) -> None:
         lone: dict[Writer, bytes] = {}
         for group in self._unsealed:
             batch, links, group.pending = group.pending, group.links, None
@@ -180,10 +212,11 @@ class Fanout:
                 self.jobs.append(self._write_lone(lone))
                 lone = {}
             self.jobs.append(self._write_batch(tuple(links), batch))
+            self._long = len(links) > 2 * _WRITERS_A_STEP
         if lone:
             self.jobs.append(self._write_lone(lone))
         self._unsealed.clear()
-        self._gathered, self.full = 0, False
+        self._gathered, self.full, self._answered = 0, False, False
 
     def _write_lone(self, frames: dict[Writer, bytes]) -> Iterator[None]:
         self._write_each(frames)

@@ -84,6 +84,10 @@ class Scheduler:
             fanout.jobs or fanout.full or share.clock > self._floor + _CREDIT
         )
 
+    def may_gather(self, share: Share) -> bool:
+        """Whether a small publish may go on, although `may_go_on` says no."""
+        return share.fanout.gathers_in_job and share.clock <= self._floor + _CREDIT
+
     def turn(self, poll: Callable[[], None]) -> None:
         was_awake, self._awake, self.now = self._awake, True, monotonic()
         try:

@@ -65,6 +65,7 @@ def route(
 def _usual_publish(call: Call) -> list[Event] | None:
     """Its event, if it has just one and nothing can refuse it or make it wait. That saves a fifth."""
     gateway, request, policy = call.gateway, call.request, call.app.policy
+    scheduler, share = gateway.hub.scheduler, call.app.share
     if (
         request.head.method != "POST"
         or b"idempotency-key" in request.head.headers
@@ -72,7 +73,7 @@ def _usual_publish(call: Call) -> list[Event] | None:
         or policy.has_rates
         or gateway.shedding.tenants
         or gateway.shedding.everyone.level
-        or not gateway.hub.scheduler.may_go_on(call.app.share)
+        or not (scheduler.may_go_on(share) or scheduler.may_gather(share))
         or policy.refusal(_PUBLISH[0], time.time())
     ):
         return None

@@ -15,6 +15,7 @@ from keepwire.net.scheduler import Scheduler
 _SLOW = 0.0005
 # By the clock, since `gc.get_count` misses new objects while as many old ones are being freed.
 _WHILE_BUSY_SECONDS, _WHILE_BUSY_TIMES = 0.02, 4
+_TICKS_A_FULL_COLLECTION = 10
 _TRIM_AFTER = 16 * 1024 * 1024
 
 
@@ -23,22 +24,27 @@ class Heap:
         gc.disable()
         self._scheduler = scheduler
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, and needs it.
-        self._peak = 0
+        self._peak = self._ticks = 0
+        self._aged = (
+            0.0  # The time of the collections since the last full one, which the next will take again.
+        )
 
     def tick(self, in_use: int) -> None:
         """`in_use` is what the budgets hold."""
-        _collect(2)
+        self._ticks += 1
+        self._collect(2 if self._ticks % _TICKS_A_FULL_COLLECTION == 0 or self._aged > _SLOW else 1)
         if self._scheduler.has_work:
             for number in range(1, _WHILE_BUSY_TIMES + 1):
-                self._scheduler.loop.call_later(number * _WHILE_BUSY_SECONDS, _collect, 1)
+                self._scheduler.loop.call_later(number * _WHILE_BUSY_SECONDS, self._collect, 1)
         self._peak = max(self._peak, in_use)
         if self._trim and in_use < min(self._peak // 2, self._peak - _TRIM_AFTER):
             self._peak = in_use
             threading.Thread(target=self._trim, args=(0,), name="trim", daemon=True).start()
 
-
-def _collect(generation: int) -> None:
-    began = thread_time()
-    gc.collect(generation)
-    if thread_time() - began > _SLOW:
-        gc.freeze()
+    def _collect(self, generation: int) -> None:
+        began = thread_time()
+        gc.collect(generation)
+        spent = thread_time() - began
+        self._aged = 0.0 if generation == 2 or spent > _SLOW else self._aged + spent
+        if spent > _SLOW:
+            gc.freeze()

@@ -18,8 +18,9 @@ from keepwire.net.link import Encoding, Link, Writer
 from keepwire.net.outbox import WRITE_SIZE, DropPolicy
 from keepwire.net.sending import Send
 
-# A step sends to this many writers, or this many bytes: under a millisecond.
-_WRITERS_A_STEP, _BYTES_A_STEP = 128, 512 * 1024
+# A step sends to this many writers, or this many bytes: about a millisecond.
+_WRITERS_A_STEP, _BYTES_A_STEP = 256, 512 * 1024
+_WRITE_COST = 2048  # As many bytes take about as long as a write does.
 _GATHERED_IN_A_JOB = 8 * 1024
 # A round stops gathering at this size, in which frames and large groups' writers count for an overhead.
 _FULL, _FRAME_OVERHEAD, _WRITER_OVERHEAD = 4 * 1024 * 1024, 2048, 64
@@ -212,7 +213,7 @@ class Fanout:
                 self.jobs.append(self._write_lone(lone))
                 lone = {}
             self.jobs.append(self._write_batch(tuple(links), batch))
-            self._long = len(links) > 2 * _WRITERS_A_STEP
+            self._long = len(links) > _WRITERS_A_STEP
         if lone:
             self.jobs.append(self._write_lone(lone))
         self._unsealed.clear()
@@ -242,7 +243,7 @@ class Fanout:
     def _write(self, writers: tuple[Writer, ...], frames: Sequence[bytes]) -> Iterator[None]:
         for some in _writes(frames) if writers else ():
             data = b"".join(some)
-            width = min(_WRITERS_A_STEP, _BYTES_A_STEP // len(data) + 1)
+            width = min(_WRITERS_A_STEP, _BYTES_A_STEP // (len(data) + _WRITE_COST) + 1)
             for at in range(0, len(writers), width):
                 try:
                     for writer, sent in self._send(writers[at : at + width], data):

@@ -5,7 +5,6 @@ import socket
 import ssl
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -14,6 +13,7 @@ from aiohttp import web
 from keepwire.webhooks import client, delivery_log, endpoint, sender
 from tests.support.server import APP
 from tests.support.waiting import PATIENCE, eventually
+from tests.webhooks.dns import stall_slow_names
 
 LOOPBACK = {"stored": True, "webhook_networks": ["127.0.0.1"]}
 
@@ -184,14 +184,7 @@ async def test_a_hanging_endpoint_delays_no_other(start, listen, monkeypatch):
 
 
 async def test_slow_names_delay_no_other_name(start, receiver, monkeypatch):
-    answer, look_up = threading.Event(), socket.getaddrinfo
-
-    def stand_in_for_dns(host, *rest):
-        if host.startswith("slow"):
-            answer.wait()
-        return look_up("127.0.0.1", *rest)
-
-    monkeypatch.setattr(socket, "getaddrinfo", stand_in_for_dns)
+    answer = stall_slow_names(monkeypatch)
     names = [*(f"slow{number}" for number in range(19)), "quick"]
     rig = start(*({"url": f"http://{name}.test:{receiver.port}/"} for name in names))
     try:

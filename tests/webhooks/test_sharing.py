@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import threading
 
 import psutil
 import pytest
@@ -14,6 +13,7 @@ from keepwire.webhooks.changes import COMMIT_BYTES, Changes, merged
 from keepwire.webhooks.client import WebhookClient
 from keepwire.webhooks.records import Delivery
 from tests.support.waiting import PATIENCE, eventually
+from tests.webhooks.dns import stall_slow_names
 
 
 @pytest.fixture
@@ -100,14 +100,7 @@ async def test_connections_to_many_hosts_are_not_all_left_open(crowded, listen):
 
 
 async def test_lookups_that_never_end_leave_room_for_a_neighbours(start, receiver, monkeypatch):
-    answer, look_up = threading.Event(), socket.getaddrinfo
-
-    def stand_in_for_dns(host, *rest):
-        if host.startswith("slow"):
-            answer.wait()
-        return look_up("127.0.0.1", *rest)
-
-    monkeypatch.setattr(socket, "getaddrinfo", stand_in_for_dns)
+    answer = stall_slow_names(monkeypatch)
     rig = start({"url": f"http://quick.test:{receiver.port}/"}, limits={"descriptors": 12})
     rig.store([{"url": f"http://slow{n}.test:{receiver.port}/"} for n in range(20)], id="2", key="2")
     try:

@@ -226,20 +226,23 @@ class Stream:
             raise
 
     def _read(self) -> None:
+        if data := self._read_socket(self.handler.read_size):
+            self.handler.on_data(data)
+        elif data is not None:
+            self.handler.on_eof()
+
+    def _read_socket(self, size: int) -> bytes | None:
+        """Empty at the end of the input. None if there is nothing for the handler."""
         try:
-            data = os.read(self.fd, self.handler.read_size)
+            data = os.read(self.fd, size)
         except BlockingIOError:
-            return
+            return None
         except OSError:
             self.abort()
-            return
-        if self.closing:
-            if not data:
-                self.abort()
-        elif data:
-            self.handler.on_data(data)
-        else:
-            self.handler.on_eof()
+            return None
+        if self.closing and not data:
+            self.abort()
+        return None if self.closing else data
 
     def set_reading(self, reading: bool) -> None:
         if reading != self.reading and self.fd >= 0:

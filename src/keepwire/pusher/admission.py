@@ -53,9 +53,7 @@ def _find_app(gateway: Gateway, request: Request, path: str, query: str) -> AppS
         raise Rejection(4001, "unknown_app", "no app has this key")
     app = gateway.hub.apps.of(policy)
     request.owner = app.monitor
-    protocol = (
-        "7" if query[:11] in ("protocol=7", "protocol=7&") else dict(parse_query(query)).get("protocol")
-    )
+    protocol = dict(parse_query(query)).get("protocol")
     if not protocol:
         raise Rejection(4008, "bad_protocol", "the query has no protocol version")
     if protocol not in ("5", "6", "7"):

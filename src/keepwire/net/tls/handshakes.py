@@ -181,9 +181,8 @@ class Handshakes:
             self._fill_places()
 
     def tick(self) -> None:
-        if (
-            not self._waiting or self._paused or self.share.callbacks
-        ):  # With callbacks, it is we who are slow.
+        # While the share has callbacks, it is we who are slow.
+        if not self._waiting or self._paused or self.share.callbacks:
             return
         now, places = monotonic(), Counter(each.stream.owner for each in self._running)
         fair = 2 * min(places[owner] for owner in self._waiting)

@@ -66,15 +66,12 @@ class Negotiation:
         try:
             connection.do_handshake()
         except SSL.WantReadError:
-            self._take_output()
             return None
         except SSL.Error as error:
-            self._take_output()
             raise TlsError(None, _reason(error)) from None
-        except TlsError:
-            self._take_output()
-            raise
-        return self._export(record, self._take_output())
+        finally:
+            written = self._take_output()
+        return self._export(record, written)
 
     def _take_output(self) -> bytes:
         written = b""

@@ -29,16 +29,8 @@ _WRITING = Struct(">QQB?H12s32s")
 # has closed, how much of a KeyUpdate has come, the IV and the key.
 _READING = Struct(">16xB?46xQB?B12s32s")
 _NUMBER = Struct(">Q")
-_LIMIT, _CIPHER, _WRITE_IV, _READ_COUNTER, _IDLE, _PEER_CLOSED, _UPDATE_SEEN, _READ_IV = (
-    8,
-    16,
-    20,
-    64,
-    72,
-    73,
-    74,
-    75,
-)
+_LIMIT, _CIPHER, _IS_12, _WRITE_IV = 8, 16, 17, 20
+_READ_COUNTER, _IDLE, _PEER_CLOSED, _UPDATE_SEEN, _READ_IV = 64, 72, 73, 74, 75
 _WRITE_SECRET, _READ_SECRET, _WE_CLOSED = 119, 167, 215  # Each secret has 48 bytes.
 
 
@@ -167,7 +159,7 @@ def is_due(keys: Keys, size: int) -> bool:
 
 def update_key(keys: Keys) -> bytes | None:
     """Returns the KeyUpdate, under the old key. None in TLS 1.2, whose connection must now be closed."""
-    if keys[_CIPHER + 1]:
+    if keys[_IS_12]:
         return None
     record = seal(keys, _KEY_UPDATE + b"\0", HANDSHAKE)
     _update_secret(keys, _WRITE_SECRET, _WRITE_IV, 0)

@@ -4,7 +4,6 @@ Frames wait in the outbox as shared plaintext, where they can still be dropped o
 record at a time, as the socket takes them. What has been sealed is in `Outbox.sealed`, and goes first.
 """
 
-import os
 from collections.abc import Sequence
 
 from keepwire.logs import log
@@ -32,7 +31,7 @@ class TlsStream(Stream):
     def set_keys(self, keys: Keys) -> None:
         self.keys = keys
         if self.outbox is None and not self.closing:
-            self.direct = self.fd | SEALS
+            self._on_drained()
 
     def receive(self, raw: bytes) -> None:
         keys, table = self.keys, self.table
@@ -106,17 +105,9 @@ class TlsStream(Stream):
         return super().detach()
 
     def _read(self) -> None:
-        try:
-            raw = os.read(self.fd, _READ_SIZE)
-        except BlockingIOError:
+        if (raw := self._read_socket(_READ_SIZE)) is None:
             return
-        except OSError:
-            self.abort()
-            return
-        if self.closing:
-            if not raw:
-                self.abort()
-        elif not raw:
+        if not raw:
             self._receive_waiting()
             if not self.closing:
                 self.handler.on_eof()

@@ -95,6 +95,8 @@ async def test_pipelining_from_one_address_leaves_room_for_a_back_end_there(star
     node, routed = await start(apps=[APP, OTHER]), []
     route = node.router.route
     monkeypatch.setattr(node.router, "route", lambda *given: (routed.append(given[0].target), route(*given)))
+    began = scheduler.monotonic()  # Each request takes 25 µs, whatever the machine's speed and load.
+    monkeypatch.setattr(scheduler, "monotonic", lambda: began + 25e-6 * len(routed))
     for _ in range(40):
         peer = node.peer()
         with socket.socket(fileno=os.dup(peer.fd)) as theirs:  # So that no answer has to wait.

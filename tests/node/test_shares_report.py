@@ -37,3 +37,11 @@ async def test_use_stops_being_recent(start):
             each["recent"]["busy"] for each in node.shares.report()["shares"] if each["owner"] == "app:1"
         ]
     assert recent[0] > 0 == recent[1]
+
+
+async def test_old_handshakes_and_strangers_are_not_recent(start):
+    node = await start()
+    node.scheduler.handshakes.seconds = node.scheduler.strangers.waited = 1000.0
+    node.shares.observe_load(0, monotonic())
+    (anonymous,) = [each for each in node.shares.report()["shares"] if each["owner"] == "anonymous"]
+    assert anonymous["recent"] == {"busy": 0, "waiting": 0}

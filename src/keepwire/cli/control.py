@@ -42,7 +42,8 @@ def status(config: ConfigOption = None, data_dir: DataDirOption = None, as_json:
             f"keepwire {answer['version']}, pid {answer['pid']}: {state}, since {_when(answer['started_at'])}"
         )
         for name, addresses in answer["addresses"].items():
-            print(f"  {name:<9} on {', '.join(addresses)}")
+            if addresses:
+                print(f"  {name:<9} on {', '.join(addresses)}")
         for child in answer["children"]:
             note = "" if child["ready"] else ", not ready"
             print(f"  {child['name']:<9} pid {child['pid']}, {child['restarts']} restarts{note}")

@@ -52,6 +52,10 @@ class Scheduler:
         return not self._awake
 
     @property
+    def anonymous(self) -> list[Share]:
+        return [*self.addresses, self.handshakes, self.strangers]
+
+    @property
     def has_work(self) -> bool:
         return bool(self._queue)
 

@@ -14,6 +14,7 @@ from keepwire.net.http_link import HttpLink
 from keepwire.protocol.signing import signed_query
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import App, ChannelRule
+from keepwire.settings.tls import CertificateFiles
 from keepwire.system.errors import UpgradeError
 from keepwire.worker.node import Node
 
@@ -43,7 +44,7 @@ async def self_test(real: Settings) -> None:
 
 
 async def _serve_once(real: Settings, folder: Path, channels: list[str]) -> None:
-    present = [each for each in real.certificates if not each.ordered or each.key.exists()]
+    present = [each for each in real.certificates if not each.ordered or _is_readable(each)]
     settings = Settings(
         data_dir=folder,
         apps=(_APP,),
@@ -64,6 +65,16 @@ async def _serve_once(real: Settings, folder: Path, channels: list[str]) -> None
             await _serve_over_tls(node)
     finally:
         await node.close()
+
+
+def _is_readable(ordered: CertificateFiles) -> bool:
+    """One that is missing or damaged will be ordered again, and must not keep the new release out."""
+    from keepwire.net.tls.certificates import Certificate, CertificateError
+
+    try:
+        return bool(Certificate.read(ordered))
+    except CertificateError:
+        return False
 
 
 async def _serve_over_tls(node: Node) -> None:

@@ -45,7 +45,7 @@ class Shares:
         )
         self._lags.append(loop_lag)
         if not self._marks or now >= self._marks[-1][0] + _MARK_EVERY:
-            shares = self._scheduler.own, *self._scheduler.addresses, *tenants.values()
+            shares = self._scheduler.own, *self._scheduler.anonymous, *tenants.values()
             self._marks.append((now, {share: (share.seconds, share.waited) for share in shares}))
         shedding.observe(loop_lag, lags, now)
         if shedding.everyone.level != everyone:
@@ -91,7 +91,7 @@ class Shares:
         }
         groups = [
             [scheduler.own],
-            [*scheduler.addresses, scheduler.handshakes, scheduler.strangers],
+            scheduler.anonymous,
             *([tenants[name]] for name in sorted(shown)),
         ]
         return {

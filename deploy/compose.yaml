@@ -1,6 +1,6 @@
 # Two nodes behind nginx, on Redis and PostgreSQL. docs/cluster.md explains the settings.
 # This file has never been run: the project's tests have no Docker engine. They do check it with
-# `docker compose config`, and its settings with `keepwire check`.
+# `docker compose config`, its settings with `keepwire check`, and run its nginx configuration.
 #
 # Put POSTGRES_PASSWORD, REDIS_PASSWORD and KEEPWIRE_ADMIN_TOKEN in deploy/.env (`openssl rand -hex 24` each), then
 #   docker compose -f deploy/compose.yaml up --build
@@ -69,7 +69,7 @@ configs:
       events { worker_connections 65536; }
       http {
         access_log off;
-        map $$http_upgrade $$connection { default upgrade; "" ""; }
+        map $$http_upgrade $$keepwire_connection { default upgrade; "" ""; }
         resolver 127.0.0.11 valid=2s;  # Docker's own: a container may come back at another address.
         upstream nodes {
           zone nodes 64k;
@@ -79,14 +79,17 @@ configs:
           keepalive 32;
         }
         server {
-          listen 6001;
+          listen 6001 sndbuf=16k;  # Or keepwire cannot tell that a client is slow.
           location / {
             proxy_pass http://nodes;
             proxy_http_version 1.1;
+            proxy_set_header Host $$host;
             proxy_set_header Upgrade $$http_upgrade;
-            proxy_set_header Connection $$connection;
+            proxy_set_header Connection $$keepwire_connection;
             proxy_set_header X-Forwarded-For $$proxy_add_x_forwarded_for;
+            proxy_buffering off;
             proxy_read_timeout 120s;
+            client_max_body_size 8m;  # A full batch, after JSON escaping.
           }
         }
       }

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-_SECRET_WORDS = ("secret", "token", "redis", "database", "headers", "url")
+from keepwire.settings.fields import section_in
+
+_SECRET_WORDS = ("secret", "token", "redis", "database", "headers", "url", "password")
 
 
 class SettingsError(Exception):
@@ -32,7 +33,8 @@ def explain(error: ValidationError, model: type[BaseModel]) -> list[tuple[str, s
         else:
             text = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
             text = text.replace("a valid tuple", "a list")
-            is_table = isinstance(value, dict) or problem["type"] == "model_type"  # It may hold a secret.
+            # A table may hold a secret.
+            is_table = isinstance(value, dict) or problem["type"] == "model_type"
             if not is_table and not any(word in path for word in _SECRET_WORDS):
                 text += f", got {value!r:.80}"
         problems.append((path, text))
@@ -43,18 +45,12 @@ def _unknown(root: type[BaseModel], location: Sequence[int | str]) -> str:
     section, name = root, str(location[-1])
     for part in location[:-1]:
         if isinstance(part, str):
-            section = _section_in(section.model_fields[part].annotation) or section
+            section = section_in(section.model_fields[part].annotation) or section
     # In TOML a key that follows a [table] belongs to it, which surprises people.
     if section is not root and name in root.model_fields:
         return "unknown setting here; it is a top-level setting, so move it above the first [table]"
     for table, field in section.model_fields.items():
-        inner = _section_in(field.annotation)
+        inner = section_in(field.annotation)
         if table == "apps" and inner and name in inner.model_fields:
             return "unknown setting here; it belongs to an app, so move it under [[apps]]"
     return f'unknown setting; the nearest valid name is "{nearest(name, section.model_fields)}"'
-
-
-def _section_in(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(_section_in, get_args(annotation))), None)

@@ -8,31 +8,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from keepwire.settings.errors import SettingsError, explain, nearest
+from keepwire.settings.errors import SettingsError, explain
+from keepwire.settings.fields import may_be_in_file, section_in
 from keepwire.settings.server import Settings, default_data_dir
-from keepwire.settings.tenancy import App
-from keepwire.settings.text import decode
+from keepwire.settings.text import read_secret, read_text
+from keepwire.settings.variables import add_variables
 
-_TABLES = {"apps", "accounts", "plans", "channels", "webhooks", "intake"}
 _FILES = ("tls_cert", "tls_key")  # In a file, relative to that file.
 _PATHS = ("data_dir", "acme_ca")  # The same, for settings that name one.
-_SERVER_VARIABLES = {f"KEEPWIRE_{name.upper()}": name for name in Settings.model_fields.keys() - _TABLES}
-_APP_VARIABLES = {f"KEEPWIRE_APP_{name.upper()}": name for name in App.model_fields.keys() - _TABLES}
-# Kubernetes and Docker links inject these for any service called keepwire. They are not settings.
-_SERVICE_LINK = re.compile(r"KEEPWIRE_(\w+_)?(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP)\w*=|PORT=tcp://)")
-
-
-def read_text(path: Path) -> str:
-    """A text file as Windows, macOS or Linux saved it."""
-    try:
-        return decode(path.read_bytes())
-    except OSError as error:
-        raise SettingsError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SettingsError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
 
 
 def load(
@@ -44,7 +29,9 @@ def load(
     if config is None and environ.get("KEEPWIRE_CONFIG"):
         config = Path(environ["KEEPWIRE_CONFIG"])
     values = _read_file(config) if config else {}
-    names = _add_variables(values, environ)
+    if config:
+        _read_secrets(values, Settings, config)
+    names = add_variables(values, environ)
     for name, value in (flags or {}).items():
         if value is not None:
             values[name], names[name] = value, f"--{name.replace('_', '-')}"
@@ -53,12 +40,22 @@ def load(
     except ValidationError as error:
         lines = []
         for path, text in explain(error, Settings):
-            where = names.get(path) or names.get(path.partition("[")[0]) or (path and f"{config}: {path}")
+            where = _origin(path, names, config)
             lines.append(f"{where}: {text}" if where else text)
         raise SettingsError("\n".join(lines)) from None
     files = {name: tuple(each.expanduser().absolute() for each in getattr(settings, name)) for name in _FILES}
     paths = {name: each.expanduser().absolute() for name in _PATHS if (each := getattr(settings, name))}
     return settings.model_copy(update=paths | {name: each for name, each in files.items() if each})
+
+
+def _origin(path: str, names: Mapping[str, str], config: Path | None) -> str:
+    """The variable or flag that set a path or what holds it, or else its place in the file."""
+    for end in reversed([part.end() for part in re.finditer(r"\w+\]?", path)]):
+        if name := names.get(path[:end]):
+            return f"{name}: {path[end:].lstrip('.')}" if path[end:] else name
+    if config:
+        return path and f"{config}: {path}"
+    return next((name for each, name in names.items() if each.startswith(f"{path}.")), path)
 
 
 def find_data_dir(config: Path | None) -> Path:
@@ -87,6 +84,21 @@ def _read_file(config: Path) -> dict[str, Any]:
     return values
 
 
+def _read_secrets(table: dict[str, Any], section: type[BaseModel], config: Path) -> None:
+    """Replaces each `NAME_file` with NAME and the content of that file."""
+    for name, field in section.model_fields.items():
+        if inner := section_in(field.annotation):
+            value = table.get(name)
+            for each in value if isinstance(value, list) else [value]:
+                if isinstance(each, dict):
+                    _read_secrets(each, inner, config)
+        elif (key := f"{name}_file") in table and key not in section.model_fields and may_be_in_file(field):
+            if name in table:
+                raise SettingsError(f"{config}: {name} and {key} are both set; keep one")
+            path = config.parent / Path(str(table.pop(key))).expanduser()
+            table[name] = read_secret(f"{config}: {key}", path)
+
+
 def _pasted_character(text: str, error: str) -> str:
     """A hint, if the bad line has a hard-to-see character pasted from a web page or word processor."""
     number = re.search(r"at line (\d+)", error)
@@ -94,35 +106,6 @@ def _pasted_character(text: str, error: str) -> str:
     if found := re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d\ufeff]", line):
         return f"; that line has a {unicodedata.name(found[0]).lower()}, so type it again"
     return "; remove the ``` lines" if line.startswith("```") else ""
-
-
-def _add_variables(values: dict[str, Any], environ: Mapping[str, str]) -> dict[str, str]:
-    """Returns the variable behind each path that one set, for error messages."""
-    names, app, unknown = {}, {}, []
-    for variable, value in environ.items():
-        value = value.strip()  # An .env file from Windows leaves a carriage return.
-        if not variable.startswith("KEEPWIRE_") or variable == "KEEPWIRE_CONFIG" or not value:
-            continue
-        if _SERVICE_LINK.match(f"{variable}={value}"):
-            continue
-        if name := _SERVER_VARIABLES.get(variable):
-            values[name], names[name] = value, variable
-        elif name := _APP_VARIABLES.get(variable):
-            app[name] = value
-        else:
-            valid = nearest(variable, [*_SERVER_VARIABLES, *_APP_VARIABLES])
-            unknown.append(f"{variable}: unknown variable; the nearest valid name is {valid}")
-    if unknown:
-        raise SettingsError("\n".join(unknown))
-    if app and isinstance(apps := values.setdefault("apps", []), list):
-        ids = [str(entry.get("id")) if isinstance(entry, dict) else None for entry in apps]
-        index = ids.index(app["id"]) if app.get("id", "") in ids else len(apps)
-        if index == len(apps):
-            apps.append({})
-            names |= {f"apps[{index}].{name}": variable for variable, name in _APP_VARIABLES.items()}
-        apps[index] |= app
-        names |= {f"apps[{index}].{name}": f"KEEPWIRE_APP_{name.upper()}" for name in app}
-    return names
 
 
 def served_path(data_dir: Path) -> Path:

@@ -76,10 +76,11 @@ def test_a_tenant_cannot_raise_its_limits_or_see_the_back_ends(tenant):
 
 
 def test_the_command_line_makes_lists_and_revokes_tokens(server, tenant):
-    made = json.loads(server.cli("apps", "token", tenant.app, "--read", "--json").stdout)
+    made = json.loads(server.cli("apps", "token", tenant.app, "--read", "--name", "wall", "--json").stdout)
     app = Client(server, tenant.app, made["token"])
     assert app.get("/api/v1/labels").status == 200
-    assert server.cli("apps", "tokens", tenant.app).stdout.split() == ["ID", "KIND", made["id"], "read"]
+    listed = server.cli("apps", "tokens", tenant.app).stdout.split()
+    assert listed == ["ID", "KIND", "NAME", made["id"], "read", "wall"]
     server.cli("apps", "revoke", tenant.app, made["id"])
     assert app.get("/api/v1/labels").status == 401
 

@@ -165,7 +165,7 @@ def test_a_failed_upgrade_loses_nothing(open_registry):
     run.shop.count_messages(2)
     captured = run.meter.capture()
     assert run.send(1).used == 3
-    assert captured.messages_by_account() == {"acme": 2}
+    assert captured.totals() == {("messages", "acme", ""): 2}
 
 
 def test_usage_waits_in_memory_while_its_folder_cannot_be_written(open_registry):

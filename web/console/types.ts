@@ -19,6 +19,8 @@ export type App = AppSummary & {
   max_connections: number | null;
   webhooks: Values[];
   drop_metrics: string[];
+  drop_attributes: string[];
+  token_names: Record<string, string>;
 };
 
 export type Account = {

@@ -99,26 +99,29 @@ def token(
     call: Call,
     app_id: Id,
     read: Annotated[bool, typer.Option("--read", help="For queries, instead of for agents.")] = False,
+    label: Annotated[
+        str | None, typer.Option("--name", help="Whose it is, such as the agent's host.")
+    ] = None,
 ) -> None:
     """Create a token for the telemetry intake, and print it this once."""
     kind: Literal["read", "write"] = "read" if read else "write"
-    name, secret = call.registry.create_token(app_id, kind, actor=actor())
+    name, secret = call.registry.create_token(app_id, kind, actor=actor(), label=label)
     records.print_record({"id": name, "kind": kind, "token": secret}, call.as_json)
 
 
 @apps.command()
 @store_command
 def tokens(call: Call, app_id: Id) -> None:
-    """List the ids of an app's tokens for the intake."""
+    """List the ids and names of an app's tokens for the intake."""
     from keepwire.settings.intake import TOKEN_SETTINGS, token_id
 
     app = call.registry.app(app_id)
     found = [
-        {"id": token_id(digest), "kind": kind}
+        {"id": token_id(digest), "kind": kind, "name": app.token_names.get(token_id(digest))}
         for kind, setting in TOKEN_SETTINGS.items()
         for digest in getattr(app, setting)
     ]
-    records.print_records(found, ("id", "kind"), call.as_json)
+    records.print_records(found, ("id", "kind", "name"), call.as_json)
 
 
 @apps.command()

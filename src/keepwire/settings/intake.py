@@ -3,15 +3,24 @@
 import hashlib
 import re
 import warnings
+from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, StringConstraints, WrapValidator, model_validator
 
 from keepwire.settings.values import MB, Count, Delay, HttpUrl, Port, Seconds, Section, Size, Text, TextList
 
 TokenKind = Literal["write", "read"]
 TOKEN_SETTINGS: dict[TokenKind, str] = {"write": "intake_tokens", "read": "read_tokens"}
 READY_RULES = {"@kubernetes": "(apiserver|etcd|workqueue)_.*_bucket"}
+
+# Each usage column that has a daily budget, and the setting of an app or a plan that holds that budget.
+DAILY_BUDGETS = {
+    "samples": "samples_per_day",
+    "log_bytes": "log_bytes_per_day",
+    "trace_bytes": "trace_bytes_per_day",
+    "new_streams": "max_new_streams",
+}
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _ESCAPE = re.compile(r"\\[^1-9]")
@@ -37,6 +46,19 @@ def _as_digests(tokens: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(token if _DIGEST.fullmatch(token) else token_digest(token.encode()) for token in tokens)
 
 
+def _by_token_id(names: dict[str, str]) -> dict[str, str]:
+    """A settings file may give the token itself, since its writer does not know the id."""
+    return {
+        key if re.fullmatch(r"[0-9a-f]{12}", key) else token_id(*_as_digests((key,))): name
+        for key, name in names.items()
+    }
+
+
+def _or_zero(value: object, as_size: Callable[[object], int]) -> int:
+    """A plan without logs has a budget of 0, which no other size may be."""
+    return 0 if str(value).strip() == "0" else as_size(value)
+
+
 def check_drop_rules(rules: tuple[str, ...]) -> tuple[str, ...]:
     """Only parses them. The intake runs them with RE2, which workers need not have."""
     for rule in rules:
@@ -56,6 +78,9 @@ def check_drop_rules(rules: tuple[str, ...]) -> tuple[str, ...]:
 
 
 Tokens = Annotated[TextList, Field(max_length=100), AfterValidator(_as_digests)]
+SizeOrZero = Annotated[Size, WrapValidator(_or_zero)]
+TokenName = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=100)]
+TokenNames = Annotated[dict[str, TokenName], Field(max_length=200), AfterValidator(_by_token_id)]
 DropRules = Annotated[TextList, Field(max_length=50), AfterValidator(check_drop_rules)]
 
 

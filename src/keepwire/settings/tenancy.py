@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import AwareDatetime, Field, StringConstraints, field_validator, model_validator
 
 from keepwire.settings.identity import Incarnation, identity_of
-from keepwire.settings.intake import DropRules, Tokens
+from keepwire.settings.intake import DropRules, SizeOrZero, TokenNames, Tokens
 from keepwire.settings.values import (
     KB,
     MB,
@@ -92,11 +92,19 @@ class App(Section):
 
     intake_tokens: Tokens = ()
     read_tokens: Tokens = ()
+    token_names: TokenNames = Field(default_factory=dict)
+    quiet_after: Seconds = 600
     max_tokens: Amount = Field(5, le=100)  # Of each kind, that can be made for a stored app.
     intake_rate: RateLimit = Field("1200/min", validate_default=True)
     max_series: Amount | None = None
     max_new_series: Amount | None = None
+    max_streams: Amount | None = None
+    max_new_streams: Amount | None = None
+    samples_per_day: Amount | None = None
+    log_bytes_per_day: SizeOrZero | None = None
+    trace_bytes_per_day: SizeOrZero | None = None
     drop_metrics: DropRules = ()
+    drop_attributes: Patterns = Field((), max_length=50)
     max_queries: Count = 4
     max_query_range: Seconds = 32 * 86400
     query_timeout: Seconds = 30
@@ -134,10 +142,21 @@ class Plan(Section):
     publish_rate: RateLimit | None = None
     read_rate: RateLimit | None = None
     connect_rate: RateLimit | None = None
-    # These three cap each app's own setting.
+    samples_per_day: Amount | None = None
+    log_bytes_per_day: SizeOrZero | None = None
+    trace_bytes_per_day: SizeOrZero | None = None
+    max_streams: Amount | None = None
+    max_new_streams: Amount | None = None
+    # These cap each app's own setting.
     max_history: Amount | None = None
     max_history_size: Size | None = None
     max_series: Amount | None = None
+    max_new_series: Amount | None = None
+    intake_rate: RateLimit | None = None
+    max_tokens: Amount | None = None
+    max_queries: Count | None = None
+    max_query_range: Seconds | None = None
+    query_timeout: Seconds | None = None
 
 
 class Account(Section):

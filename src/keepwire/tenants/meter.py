@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from keepwire.logs import log
+from keepwire.settings.intake import DAILY_BUDGETS
 from keepwire.settings.server import Settings
 from keepwire.system import files
 from keepwire.tenants.directory import Directory
@@ -38,11 +39,14 @@ class Sheet(msgspec.Struct, tag="meter"):
     def save(self, folder: Path) -> None:
         files.replace(folder / f"{self.day}.{self.run}.json", msgspec.json.encode(self))
 
-    def messages_by_account(self) -> Counter[str]:
-        totals: Counter[str] = Counter()
-        for (metric, account, _), amount in self.lines:
-            if metric == MESSAGES:
-                totals[account] += amount
+    def totals(self) -> Counter[Line]:
+        """Of what has a daily quota: each account's, with "" for the app, and each app's, likewise."""
+        totals: Counter[Line] = Counter()
+        for (metric, account, app), amount in self.lines:
+            if metric == MESSAGES or metric in DAILY_BUDGETS:
+                totals[metric, account, ""] += amount
+            if metric in DAILY_BUDGETS:
+                totals[metric, "", app] += amount
         return totals
 
 
@@ -78,12 +82,20 @@ class Meter:
         self._finished: list[Sheet] = []  # Days that have ended since the last job.
         self._day, self._run = day_of(clock()), secrets.token_hex(8)
         self._amounts: Counter[Line] = Counter()
-        self._messages: Counter[str] = Counter()  # This run's, by account.
+        self._totals: Counter[Line] = Counter()  # This run's, as `Sheet.totals` has them.
         self.restore(self._sheet())
 
     def add(self, policy: AppPolicy, metric: str, amount: int) -> None:
         """Meters anything else, such as telemetry. It becomes a column of the usage report."""
         self._amounts[_line(metric, policy)] += amount
+        if metric in DAILY_BUDGETS:
+            self._totals[metric, policy.quota.identity, ""] += amount
+            self._totals[metric, "", policy.identity] += amount
+
+    def used_today(self, metric: str, *, account: str = "", app: str = "") -> int:
+        """Of what has a daily quota: by an account or else by an app, on every machine."""
+        others = self._folder.others.get((self._day, self._run), Counter())
+        return self._totals[metric, account, app] + others[metric, account, app]
 
     def tick(self) -> None:
         """Call it once a second. It never waits for the disk."""
@@ -93,7 +105,7 @@ class Meter:
             # With a new id, a clock that is set back over midnight cannot overwrite a sheet.
             self._day, self._run = today, secrets.token_hex(8)
             self._amounts.clear()
-            self._messages.clear()
+            self._totals.clear()
         self._update_quotas()
         if self._job is None or self._job.done():
             self._start_job()
@@ -110,7 +122,7 @@ class Meter:
         """Continue the captured run, so that an upgrade keeps writing to the same file."""
         self._day, self._run = record.day, record.run
         self._amounts = Counter(dict(record.lines))
-        self._messages = record.messages_by_account()
+        self._totals = record.totals()
         self._folder.read_others(record.day, record.run)
         self._update_quotas()
 
@@ -121,16 +133,15 @@ class Meter:
             if policy.messages:
                 line = _line(MESSAGES, policy)
                 self._amounts[line] += policy.messages
-                self._messages[line[1]] += policy.messages
+                self._totals[MESSAGES, line[1], ""] += policy.messages
                 policy.messages = 0
             if policy.connections > 0:
                 line = _line(PEAK_CONNECTIONS, policy)
                 self._amounts[line] = max(self._amounts[line], policy.connections)
 
     def _update_quotas(self) -> None:
-        others = self._folder.others.get((self._day, self._run), Counter())
         for quota in self._directory.quotas.values():
-            quota.messages_today = self._messages.get(quota.identity, 0) + others.get(quota.identity, 0)
+            quota.messages_today = self.used_today(MESSAGES, account=quota.identity)
 
     def _sheet(self) -> Sheet:
         return Sheet(self._day, self._run, list(self._amounts.items()))
@@ -149,9 +160,9 @@ class _Folder:
     """The blocking half, which runs on the meter's thread."""
 
     def __init__(self, path: Path) -> None:
-        self.others: dict[tuple[str, str], Counter[str]] = {}  # Keyed by the day and run that it holds for.
+        self.others: dict[tuple[str, str], Counter[Line]] = {}  # Keyed by the day and run that it holds for.
         self._path = path
-        self._read: dict[Path, tuple[files.Stamp | None, Counter[str]]] = {}
+        self._read: dict[Path, tuple[files.Stamp | None, Counter[Line]]] = {}
         self._unsaved: dict[str, Sheet] = {}
         self._saved: Sheet | None = None
         self._saved_at = 0.0
@@ -179,8 +190,8 @@ class _Folder:
                     if known and known[0] == stamp:
                         read[path] = known
                     elif sheet := read_sheet(path):
-                        read[path] = stamp, sheet.messages_by_account()
-            total: Counter[str] = Counter()
-            for _, messages in read.values():
-                total.update(messages)
+                        read[path] = stamp, sheet.totals()
+            total: Counter[Line] = Counter()
+            for _, totals in read.values():
+                total.update(totals)
             self._read, self.others = read, {(day, run): total}

@@ -107,14 +107,20 @@ class Registry:
             self._log(db, actor, "app.rotate", app_id, app.account, f"overlap={overlap:.0f}s")
             return app
 
-    def create_token(self, app_id: str, kind: TokenKind, *, actor: str) -> tuple[str, str]:
+    def create_token(
+        self, app_id: str, kind: TokenKind, *, actor: str, label: str | None = None
+    ) -> tuple[str, str]:
         """A token for the intake: its id, and the token itself, of which only a hash is kept."""
         setting, token = TOKEN_SETTINGS[kind], f"kw{kind[0]}_{_random_text(40)}"
         with self._change() as db:
             app = self._apps.get(db, app_id)
-            if len(getattr(app, setting)) >= app.max_tokens:
-                raise Conflict(f"this app may have no more {kind} tokens (max_tokens = {app.max_tokens})")
-            app = self._apps.change(db, app_id, {setting: [*getattr(app, setting), token]})
+            accounts = self._accounts.find(db, name=app.account) if app.account else []
+            plans = [plan for each in accounts if each.plan for plan in self._plans.find(db, name=each.plan)]
+            most = min([app.max_tokens, *(plan.max_tokens for plan in plans if plan.max_tokens is not None)])
+            if len(getattr(app, setting)) >= most:
+                raise Conflict(f"this app may have no more {kind} tokens (max_tokens = {most})")
+            names = {"token_names": app.token_names | {token: label}} if label else {}
+            app = self._apps.change(db, app_id, {setting: [*getattr(app, setting), token], **names})
             name = token_id(getattr(app, setting)[-1])
             self._log(db, actor, "app.token.create", app_id, app.account, f"{kind} {name}")
             return name, token
@@ -126,7 +132,8 @@ class Registry:
             kept = {setting: tuple(t for t in held[setting] if token_id(t) != name) for setting in held}
             if kept == held:
                 raise NotFound("this app has no token with that id")
-            self._apps.change(db, app_id, kept)
+            names = {key: label for key, label in app.token_names.items() if key != name}
+            self._apps.change(db, app_id, {**kept, "token_names": names or None})
             self._log(db, actor, "app.token.revoke", app_id, app.account, name)
 
     def delete_app(self, app_id: str, *, actor: str) -> None:

@@ -84,7 +84,9 @@ class Sync:
             else:
                 runs.add(run)
         self._stored = {path: stored for path, stored in self._stored.items() if path.exists()}
-        elsewhere = Sheet(day_of(now), ELSEWHERE, usage.messages_by_account(store, day_of(now), runs))
+        day = day_of(now)
+        lines = usage.messages_by_account(store, day, runs) + usage.telemetry_by_app(store, day, runs)
+        elsewhere = Sheet(day, ELSEWHERE, lines)
         if self._elsewhere is None or self._elsewhere.day != elsewhere.day:
             usage.forget_old(store, elsewhere.day)
         if elsewhere != self._elsewhere or ELSEWHERE not in runs:

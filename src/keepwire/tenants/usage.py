@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import delete, func, select
 
 from keepwire.settings.identity import name_in
+from keepwire.settings.intake import DAILY_BUDGETS
 from keepwire.tenants.meter import MESSAGES, PEAK_CONNECTIONS, Line, Sheet
 from keepwire.tenants.schema import usage
 from keepwire.tenants.store import Store
@@ -61,6 +62,18 @@ def messages_by_account(store: Store, day: str, except_runs: Collection[str]) ->
     )
     with store.read() as db:
         return [((MESSAGES, account, ""), int(amount)) for account, amount in db.execute(query) if account]
+
+
+def telemetry_by_app(store: Store, day: str, except_runs: Collection[str]) -> list[tuple[Line, int]]:
+    line = usage.c.metric, usage.c.account, usage.c.app
+    query = (
+        select(*line, func.sum(usage.c.amount))
+        .where(usage.c.day == day, usage.c.metric.in_(DAILY_BUDGETS), usage.c.run.not_in(except_runs))
+        .group_by(*line)
+        .order_by(*line)
+    )
+    with store.read() as db:
+        return [((metric, account, app), int(amount)) for metric, account, app, amount in db.execute(query)]
 
 
 def forget_old(store: Store, today: str) -> None:

@@ -14,6 +14,17 @@ const LIMITS = [
   { name: "max_history", label: "History a channel", hint: "In events." },
   { name: "max_history_size", label: "History an app", kind: "size", hint: "Such as 64MB." },
   { name: "max_series", label: "Telemetry series an app" },
+  { name: "max_new_series", label: "New series a day, an app" },
+  { name: "samples_per_day", label: "Samples a day" },
+  { name: "log_bytes_per_day", label: "Logs a day", kind: "size", hint: "Such as 5GB." },
+  { name: "trace_bytes_per_day", label: "Traces a day", kind: "size" },
+  { name: "max_streams", label: "Log streams" },
+  { name: "max_new_streams", label: "New log streams a day" },
+  { name: "intake_rate", label: "Writes from a token" },
+  { name: "max_tokens", label: "Tokens of each kind, an app" },
+  { name: "max_queries", label: "Queries at once, an app" },
+  { name: "max_query_range", label: "Range of a query", kind: "time" },
+  { name: "query_timeout", label: "Duration of a query", kind: "time" },
 ].map((field) => ({ ...field, placeholder: "No limit" }) as Field);
 
 const limit = (value: number | null) => (value === null ? "No limit" : count(value));

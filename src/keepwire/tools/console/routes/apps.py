@@ -33,6 +33,8 @@ TENANT_SETTINGS = (
     "channels",
     "webhooks",
     "drop_metrics",
+    "drop_attributes",
+    "token_names",
 )
 
 

@@ -10,7 +10,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text
 
-from keepwire.tenants import schema, store
+from keepwire.tenants import schema
 from keepwire.tenants.errors import Invalid, StoreDown
 from keepwire.tenants.roster import roster_path
 from keepwire.tenants.sync import prepare
@@ -145,7 +145,7 @@ def test_a_bad_database_url_is_explained_without_its_password(open_registry, url
 
 
 def test_a_missing_driver_names_the_extra(open_registry, monkeypatch):
-    monkeypatch.setattr(store, "find_spec", lambda name: None)
+    monkeypatch.setattr("keepwire.tenants.postgres.find_spec", lambda name: None)
     with pytest.raises(Invalid, match=r'pip install "\.\[postgres\]"'):
         open_registry(database="postgresql://127.0.0.1/x")
 

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from importlib.util import find_spec
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, exc, make_url
+from sqlalchemy import URL, Connection, Table, create_engine, exc
 
 from keepwire.settings.server import Settings
 from keepwire.system import files
 from keepwire.tenants import migrations
 from keepwire.tenants.errors import Conflict, Invalid, StoreDown
 from keepwire.tenants.locks import locked
+from keepwire.tenants.postgres import choose_schema, postgres_engine
 
 _MIGRATION_LOCK = int.from_bytes(b"keepwire")
-_POSTGRES_DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "10000", "application_name": "keepwire"}
 
 
 class Store:
@@ -24,6 +23,7 @@ class Store:
         self._file = None if settings.database else settings.data_dir / "tenants.db"
         self._lock = settings.data_dir / "run" / "store.lock"
         self._migrated = False
+        self._schema: str | None = None
         if settings.database:
             self._engine = postgres_engine(settings.database)
         else:
@@ -39,6 +39,7 @@ class Store:
                 db.exec_driver_sql(
                     "BEGIN" if self._file else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
                 )
+                self._enter_schema(db)
                 yield db
 
     @contextmanager
@@ -47,6 +48,7 @@ class Store:
             self.migrate()
             with self._engine.begin() as db:
                 db.exec_driver_sql("BEGIN IMMEDIATE" if self._file else "SET LOCAL lock_timeout = '5s'")
+                self._enter_schema(db)
                 yield db
 
     def upsert(self, table: Table) -> Any:
@@ -72,12 +74,18 @@ class Store:
                 else:
                     db.exec_driver_sql("SET LOCAL lock_timeout = '30s'")
                     db.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+                    self._schema = choose_schema(db)
+                    self._enter_schema(db)
                 if migrations.are_due(db):
                     migrations.run(db)
         self._migrated = True
 
     def close(self) -> None:
         self._engine.dispose()
+
+    def _enter_schema(self, db: Connection) -> None:
+        if self._schema:  # For this transaction only: behind a pooler, the next may be another program's.
+            db.exec_driver_sql(f"SET LOCAL search_path = {self._schema}")
 
     @contextmanager
     def _typed_errors(self) -> Iterator[None]:
@@ -95,19 +103,3 @@ class Store:
 
 def first_line(error: Exception) -> str:
     return str(getattr(error, "orig", error)).partition("\n")[0]
-
-
-def postgres_engine(address: str) -> Engine:
-    try:
-        url = make_url(address)
-    except (exc.ArgumentError, ValueError):
-        url = None
-    if url is None or url.get_backend_name() not in ("postgres", "postgresql"):
-        raise Invalid(("database", "expected a URL such as postgresql://user:password@host/name"))
-    if "@" in (url.host or ""):
-        raise Invalid(("database", "write an @ in the password as %40"))
-    if not find_spec("psycopg"):
-        raise Invalid(("database", 'PostgreSQL needs a driver: pip install ".[postgres]" in a checkout'))
-    url = url.set(drivername="postgresql+psycopg", query={**_POSTGRES_DEFAULTS, **url.query})
-    # Prepared statements do not survive a pooler such as PgBouncer.
-    return create_engine(url, pool_pre_ping=True, pool_size=2, connect_args={"prepare_threshold": None})

@@ -158,7 +158,7 @@ class Dialer:
             try:  # That error prints whole clients, perhaps with their passwords. This one does not.
                 await self._sentinel.sentinels[0].ping()
             except (RedisError, OSError) as error:
-                cause += f", and one cannot be asked: {error}"
+                cause += f", and one cannot be asked: {self.location.explain(error)}"
             raise Failed(cause) from None
         return host, int(port)
 
@@ -176,7 +176,10 @@ class Dialer:
             raise Failed(f"cannot connect: {str(error) or 'timed out'}") from None
         try:
             login = ("AUTH", where.username or "default", where.password) if where.password else ()
-            hello = await wire.ask("HELLO", 3, *login)
+            try:
+                hello = await wire.ask("HELLO", 3, *login)
+            except Failed as error:
+                raise Failed(where.explain(error)) from None
             if hello[b"role"] != b"master" or hello[b"mode"] != b"standalone":
                 found = b"%b %b" % (hello[b"mode"], hello[b"role"])
                 raise Failed(f"expected a standalone master, and found a {found.decode()}")

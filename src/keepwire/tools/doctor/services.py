@@ -8,7 +8,9 @@ from contextlib import closing
 from email.utils import parsedate_to_datetime
 from functools import partial
 from importlib.util import find_spec
+from ipaddress import ip_address
 from pathlib import Path
+from typing import Any, cast
 
 import aiohttp
 from sqlalchemy.exc import DBAPIError
@@ -17,16 +19,13 @@ from yarl import URL
 from keepwire.protocol.signing import MAX_CLOCK_SKEW
 from keepwire.settings.server import Settings
 from keepwire.tenants.errors import StoreError
-from keepwire.tenants.store import first_line, postgres_engine
-from keepwire.tools.doctor.finding import Finding
+from keepwire.tenants.postgres import postgres_engine
+from keepwire.tenants.store import first_line
+from keepwire.tools.doctor.finding import Answer, Finding, Refused
 
 _TIMEOUT = 10
 _NOTICEABLE_SKEW = 5
 _BACKENDS = ("metrics", "logs", "traces", "metrics_read", "logs_read", "traces_read")
-
-
-class _NoAnswer(Exception):
-    """Its message gives the cause without the URL, which may hold a password."""
 
 
 async def check_services(settings: Settings) -> list[Finding]:
@@ -44,16 +43,16 @@ async def check_services(settings: Settings) -> list[Finding]:
     return found if settings.database else [*found, _check_file(settings.data_dir / "tenants.db")]
 
 
-async def _check(subject: str, setting: str, ask: Callable[[], Awaitable[float | None]]) -> list[Finding]:
-    """`ask` returns the service's own time, or None if the service does not report it."""
-    before = time.time()
+async def _check(subject: str, setting: str, ask: Callable[[], Awaitable[Answer]]) -> list[Finding]:
+    before, usual_advice = time.time(), f"Start it, or correct the setting `{setting}`."
     try:
-        their_time = await asyncio.wait_for(ask(), _TIMEOUT)
-    except (_NoAnswer, TimeoutError) as error:
-        why = str(error) or f"no answer within {_TIMEOUT} s"
-        return [Finding("problem", subject, why, f"Start it, or correct the setting `{setting}`.")]
+        their_time, more = await asyncio.wait_for(ask(), _TIMEOUT)
+    except Refused as error:
+        return [Finding("problem", subject, str(error), error.advice or usual_advice)]
+    except TimeoutError:
+        return [Finding("problem", subject, f"no answer within {_TIMEOUT} s", usual_advice)]
     after = time.time()
-    findings = [Finding("ok", subject, "answers")]
+    findings = [Finding("ok", subject, "answers"), *more]
     skew = 0 if their_time is None else max(before - their_time, their_time - after)
     if skew > _NOTICEABLE_SKEW:
         found, advice = f"{skew:,.0f} s off from that of {subject}", "Synchronise both hosts by NTP."
@@ -61,47 +60,50 @@ async def _check(subject: str, setting: str, ask: Callable[[], Awaitable[float |
     return findings
 
 
-async def _ask_redis(url: str) -> float:
-    if not find_spec("redis"):
-        raise _NoAnswer('it needs the extra of that name: pip install ".[redis]" in a checkout')
-    from redis import RedisError
+async def _ask_redis(url: str) -> Answer:
+    if not (find_spec("redis") and find_spec("hiredis")):
+        raise Refused('it needs the extra of that name: pip install ".[redis]" in a checkout')
+    from keepwire.tools.doctor.redis import ask_redis
 
-    from keepwire.broker.redis.location import connect
-
-    try:
-        async with connect(url) as client:
-            seconds, _ = await client.time()
-    except (RedisError, OSError, ValueError) as error:
-        raise _NoAnswer(first_line(error)) from None
-    return float(seconds)
+    return await ask_redis(url)
 
 
-def _ask_postgres(url: str) -> float:
+def _ask_postgres(url: str) -> Answer:
     """Connects directly, because `Store` would migrate the schema under a running server."""
+    query = "SELECT extract(epoch FROM now()), current_setting('transaction_read_only')::bool"
     try:
         engine = postgres_engine(url)
         try:
             with engine.connect() as db:
-                return float(db.exec_driver_sql("SELECT extract(epoch FROM now())").scalar_one())
+                seconds, read_only = db.exec_driver_sql(query).one()
+                link = cast(Any, db.connection.driver_connection).pgconn
+                address, encrypted = link.hostaddr.decode(), link.ssl_in_use
         finally:
             engine.dispose()
     except (StoreError, DBAPIError) as error:
-        raise _NoAnswer(first_line(error)) from None
+        raise Refused(first_line(error)) from None
+    if read_only:
+        raise Refused("it is read-only, as a standby is", "Name the primary, or list all the hosts.")
+    if encrypted or not address or ip_address(address).is_loopback:
+        return Answer(float(seconds))
+    found = f"the connection to {address} is not encrypted, and apps' secrets cross it"
+    advice = "Unless that network is yours alone, add ?sslmode=verify-full to `database`."
+    return Answer(float(seconds), [Finding("warning", "database TLS", found, advice)])
 
 
-async def _ask_backend(url: str) -> float | None:
+async def _ask_backend(url: str) -> Answer:
     base = URL(url)
     try:
         async with aiohttp.request("GET", base / "health", allow_redirects=False) as answer:
             status, date = answer.status, answer.headers.get("Date", "")
     except aiohttp.ClientError as error:
-        raise _NoAnswer(f"{base.origin()} cannot be reached ({type(error).__name__})") from None
+        raise Refused(f"{base.origin()} cannot be reached ({type(error).__name__})") from None
     if status != 200:
-        raise _NoAnswer(f"{base.origin()} answered {status} on /health")
+        raise Refused(f"{base.origin()} answered {status} on /health")
     try:
-        return parsedate_to_datetime(date).timestamp()
+        return Answer(parsedate_to_datetime(date).timestamp())
     except ValueError:
-        return None
+        return Answer(None)
 
 
 def _check_file(path: Path) -> Finding:

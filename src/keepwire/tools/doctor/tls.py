@@ -12,6 +12,7 @@ from cryptography import x509
 
 from keepwire.net.tls.certificates import Certificate, CertificateError
 from keepwire.settings.server import Settings
+from keepwire.system.trust import client_context
 from keepwire.tools.doctor.finding import Finding
 from keepwire.tools.doctor.server import Server
 
@@ -25,7 +26,7 @@ _TRUST = "Put the intermediates after it in the file, or name a private authorit
 def check_tls(settings: Settings, server: Server, ca_file: Path | None) -> Iterator[Finding]:
     if not settings.certificates:
         return
-    client = ssl.create_default_context(cafile=ca_file)
+    client = client_context(ca_file)
     client.check_hostname = False  # Names have a check of their own.
     leaves: dict[Certificate, x509.Certificate] = {}
     for files in settings.certificates:

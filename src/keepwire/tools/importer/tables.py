@@ -14,7 +14,8 @@ from sqlglot import exp
 from sqlglot.tokenizer_core import Token, TokenType
 
 from keepwire.tenants.errors import Invalid
-from keepwire.tenants.store import first_line, postgres_engine
+from keepwire.tenants.postgres import postgres_engine
+from keepwire.tenants.store import first_line
 from keepwire.tools.importer.options import Unreadable
 
 Row = dict[str, Any]

@@ -8,7 +8,7 @@ from keepwire.settings.tenancy import App
 from keepwire.tools.console.routes.apps import TENANT_SETTINGS
 from tests.console.support import PASSWORD, Console, ok, refusal
 
-OPEN = {("GET", "/up"), ("POST", "/api/v1/session"), ("POST", "/api/v1/session/link")}
+OPEN = {("GET", "/up")} | {("POST", f"/api/v1/session{way}") for way in ("", "/link", "/invitation")}
 # What a tenant may call without naming anything. Every other route must refuse a stranger.
 OWN_LISTS = {"apps", "accounts", "plans", "tokens", "usage", "usage.csv", "actions", "activity", "charts"}
 OWN = {("GET", f"/api/v1/{path}") for path in (*OWN_LISTS, "session", "endpoint")} | {

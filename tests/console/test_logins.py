@@ -3,9 +3,10 @@ from contextlib import closing
 
 import pytest
 
+from keepwire.settings.server import Settings
 from keepwire.tenants.errors import Conflict
 from keepwire.tools.console import credentials as limits
-from keepwire.tools.console.credentials import Credentials, link_url
+from keepwire.tools.console.credentials import Credentials, console_link
 from keepwire.tools.console.guard import MAX_BODY
 from tests.console.support import PASSWORD, Console, ok, refusal
 from tests.support.postgres import database_url, postgres  # noqa: F401
@@ -72,7 +73,7 @@ def test_a_new_login_pushes_out_the_oldest_but_a_token_is_refused(console, monke
     [("0.0.0.0:1", "127.0.0.1:1"), (":::1", "[::1]:1"), ("[::1]:1", "[::1]:1"), ("10.0.0.5:1", "10.0.0.5:1")],
 )
 def test_a_link_names_an_address_that_a_browser_can_open(address, host):
-    assert link_url(address, "s") == f"http://{host}/#/link/s"
+    assert console_link(Settings(), address, "s") == f"http://{host}/#/link/s"
 
 
 def test_the_store_holds_no_password_token_or_cookie(console, tmp_path):
@@ -186,7 +187,7 @@ def test_every_answer_has_the_content_security_policy(console):
 
 def test_a_body_without_a_bound_is_refused(console):
     assert console.client().post("session", content=b" " * (MAX_BODY + 1)).status_code == 413
-    assert console.client().post("session", content=iter([b"{}"])).status_code == 411
+    assert console.client().post("session", content=iter([b" " * 30_000])).status_code == 401
 
 
 def test_a_malformed_login_does_not_repeat_the_password(console):

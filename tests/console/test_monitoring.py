@@ -140,7 +140,7 @@ async def test_metrics_say_who_uses_the_core_and_the_memory(serve, connect):
 def test_a_worker_of_the_first_release_has_its_other_metrics(server):
     new = server.worker_stats()
     old = {key: new[key] for key in new.keys() - {"memory_budget", "budgets", "shares"}}
-    console = {"store_error": None, "store_failures": 0, "refusals": {}}
+    console = {"store_error": None, "store_failures": 0, "key_evictions": 0, "refusals": {}}
     text = metrics.render(Sample(0, {"new": new, "old": old}, {}, None), console).decode()
     assert 'keepwire_sockets{worker="old"}' in text
     assert set(re.findall(r'keepwire_(?:tenant|budget|memory)_.*worker="(\w+)"', text)) == {"new"}

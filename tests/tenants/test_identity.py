@@ -119,6 +119,9 @@ def test_names_that_were_deleted_before_the_migration_count_as_used(registry, op
             db.exec_driver_sql(f"DROP {undone}")
         db.exec_driver_sql("DROP INDEX ix_actions_trimmed_with")
         db.exec_driver_sql("ALTER TABLE actions DROP COLUMN trimmed_with")
+        for table in ("invitations", "operator_webhooks", "idempotency_keys"):
+            db.exec_driver_sql(f"DROP TABLE {table}")
+        db.exec_driver_sql("ALTER TABLE state DROP COLUMN store_id")
         db.exec_driver_sql("UPDATE alembic_version SET version_num = '0002'")
     migrated = open_registry(database=database)
     assert all(entry.incarnation for entry in create_both(migrated))

@@ -2,12 +2,15 @@
 
 import sys
 import time
+from collections import Counter
 from datetime import UTC, datetime
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from keepwire.cli import records
+from keepwire.cli.login import console_address
 from keepwire.cli.records import Changes, CsvOption, DayOption, Extras, YesOption, actor
 from keepwire.cli.store_command import Call, store_command
 
@@ -21,11 +24,9 @@ AnyName = Annotated[str | None, typer.Argument(metavar="[NAME]")]
 
 
 def _described(registry: "Registry", account: "Account") -> dict[str, Any]:
-    from keepwire.tenants.policy import AccountQuota
+    from keepwire.tenants.standing import state_of
 
-    quota, now = AccountQuota(account), time.time()
-    state = "active" if now < quota.expires_at else "grace" if now < quota.cut_off_at else "expired"
-    return records.described(registry, account) | {"state": "suspended" if account.suspended else state}
+    return records.described(registry, account) | {"state": state_of(account, time.time())}
 
 
 def _show(call: Call, account: "Account") -> None:
@@ -35,9 +36,19 @@ def _show(call: Call, account: "Account") -> None:
 @accounts.command("list")
 @store_command
 def list_accounts(call: Call) -> None:
-    """List accounts."""
-    found = [_described(call.registry, account) for account in call.registry.accounts()]
-    records.print_records(found, ("name", "plan", "expires", "state", "read_only"), call.as_json)
+    """List accounts, with the messages that each has used today."""
+    from keepwire.tenants.meter import MESSAGES, day_of
+    from keepwire.tenants.usage import totals
+
+    used = Counter[str]()
+    for (metric, identity, _), amount in totals(call.registry.store, day_of(time.time())):
+        used[identity] += amount * (metric == MESSAGES)
+    found = [
+        _described(call.registry, account) | {"messages_today": used[account.identity]}
+        for account in call.registry.accounts()
+    ]
+    columns = "name", "plan", "expires", "state", "read_only", "messages_today", "contact"
+    records.print_records(found, columns, call.as_json)
 
 
 @accounts.command()
@@ -63,9 +74,9 @@ def create(call: Call, name: str, settings: Extras = None) -> None:
 @accounts.command("set")
 @store_command
 def change(call: Call, name: str, settings: Changes) -> None:
-    """Change an account's plan, expires or grace."""
-    account = call.registry.update_account(name, records.parse_settings(settings), actor=actor())
-    _show(call, account)
+    """Change an account's plan, expires, grace, contact or metadata."""
+    changes, update = records.parse_settings(settings), call.registry.update_account
+    _show(call, records.telling(lambda care: update(name, changes, actor=actor(), care=care)))
 
 
 @accounts.command()
@@ -79,10 +90,8 @@ def renew(
     until: DayOption = None,
 ) -> None:
     """Extend an account. Its clients come back by themselves."""
-    account = call.registry.renew_account(
-        name, days=days, until=until.date() if until else None, actor=actor()
-    )
-    _show(call, account)
+    extend = partial(call.registry.renew_account, name, days=days, until=until.date() if until else None)
+    _show(call, records.telling(lambda care: extend(actor=actor(), care=care)))
 
 
 @accounts.command()
@@ -116,6 +125,21 @@ def password(
         chosen = sys.stdin.readline().rstrip("\r\n")
     call.registry.set_password(name, chosen, actor=actor())
     records.print_record({"name": name, "has_password": not remove}, call.as_json)
+
+
+@accounts.command()
+@store_command
+def invite(call: Call, name: str) -> None:
+    """Print a link with which the tenant chooses a password, or a new one. It works once, within 7 days."""
+    from keepwire.tools.console.credentials import console_url, invitation_link
+
+    settings = call.registry.settings
+    secret, expires = call.registry.invite(name, actor=actor())
+    url = invitation_link(console_url(settings, console_address(settings)), name, secret)
+    if call.as_json:
+        records.print_json({"url": url, "expires": datetime.fromtimestamp(int(expires), UTC).isoformat()})
+    else:
+        print(url)
 
 
 @accounts.command()

@@ -53,7 +53,9 @@ def create(call: Call, name: str, settings: Extras = None, account: AccountOptio
 @store_command
 def change(call: Call, app_id: Id, settings: Changes) -> None:
     """Change settings: keepwire apps set ID max_connections=500 publish_rate=100/min"""
-    _change(call, app_id, records.parse_settings(settings))
+    changes, update = records.parse_settings(settings), call.registry.update_app
+    app = records.telling(lambda care: update(app_id, changes, actor=actor(), care=care))
+    call.show(app, ["id", *changes])
 
 
 def _change(call: Call, app_id: str, changes: dict[str, Any]) -> None:
@@ -82,14 +84,16 @@ def rotate(
     app_id: Id,
     overlap: Annotated[str, typer.Option(help="How long the old secret stays valid: 0, 30min, 7d.")] = "1d",
 ) -> None:
-    """Give an app a new secret."""
+    """Give an app a new secret. Webhooks are signed with it at once."""
     from keepwire.settings.values import parse_seconds
+    from keepwire.tenants.mending import quantity
 
     try:
-        seconds = parse_seconds(overlap)
+        seconds = parse_seconds(quantity(overlap))
     except ValueError as error:
         fail(f"--overlap: {error}")
-    app = call.registry.rotate_secret(app_id, seconds, actor=actor())
+    renew = call.registry.rotate_secret
+    app = records.telling(lambda care: renew(app_id, seconds, actor=actor(), care=care))
     call.show(app, ["id", "secret", "previous_secret_until"])
 
 

@@ -17,11 +17,12 @@ def login(config: ConfigOption = None, data_dir: DataDirOption = None) -> None:
     with opened(config, data_dir) as registry:
         link, secret = Credentials(registry).issue("link", "keepwire login", None, LINK_SECONDS)
         registry.record_action("link.create", link.id, actor=actor())
-        print(console_link(registry.settings, _console_address(registry.settings), secret))
+        print(console_link(registry.settings, console_address(registry.settings), secret))
 
 
-def _console_address(settings: "Settings") -> str:
+def console_address(settings: "Settings") -> str:
     if address := listening_address(settings.data_dir, "console"):
         return address
-    print(f"keepwire: no server is running on {settings.data_dir}", file=sys.stderr)
+    if not settings.console_url:
+        print(f"keepwire: no server is running on {settings.data_dir}", file=sys.stderr)
     return f"{settings.console_host}:{settings.console_port}"

@@ -37,8 +37,8 @@ def create(call: Call, name: str, settings: Extras = None) -> None:
 @store_command
 def change(call: Call, name: str, settings: Changes) -> None:
     """Change a plan's limits, for every account that has it."""
-    plan = call.registry.update_plan(name, records.parse_settings(settings), actor=actor())
-    call.show(plan)
+    changes, update = records.parse_settings(settings), call.registry.update_plan
+    call.show(records.telling(lambda care: update(name, changes, actor=actor(), care=care)))
 
 
 @plans.command()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -17,8 +17,10 @@ from keepwire.cli.common import fail, load_settings
 
 if TYPE_CHECKING:
     from keepwire.settings.tenancy import Account, App, Plan
+    from keepwire.tenants.consequences import Care
     from keepwire.tenants.registry import Registry
 
+T = TypeVar("T")
 _SETTINGS_HELP = "Written as in the settings file. Nothing after the = puts a setting back to its default."
 Changes = Annotated[list[str], typer.Argument(metavar="SETTING=VALUE...", help=_SETTINGS_HELP)]
 Extras = Annotated[list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...", help="As for `set`.")]
@@ -56,6 +58,13 @@ def confirm(question: str, yes: bool) -> None:
         typer.confirm(printable(question), abort=True, err=True)
 
 
+def telling(change: Callable[["Care"], T]) -> T:
+    """Says what the change cuts off or deletes. It does not ask, since a script may have a terminal too."""
+    from keepwire.tenants.consequences import Care
+
+    return change(Care(tell=lambda text: print(f"keepwire: {printable(text)}", file=sys.stderr)))
+
+
 def parse_settings(pairs: Iterable[str] | None) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for pair in pairs or ():
@@ -63,7 +72,7 @@ def parse_settings(pairs: Iterable[str] | None) -> dict[str, Any]:
         if not equals:
             fail(f"expected SETTING=VALUE, such as max_connections=500, got {pair!r}")
         name, text = name.strip().replace("-", "_"), text.strip()
-        is_list = text.startswith(("[", "{")) and name not in ("name", "secret", "account", "plan")
+        is_list = text.startswith(("[", "{")) and name not in ("name", "secret", "account", "plan", "contact")
         values[name] = _parse_list(name, text) if is_list else text or None
     return values
 
@@ -88,7 +97,7 @@ def printable(value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if value is None or value == []:
+    if value is None or value in ([], {}):
         return "-"
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -53,6 +53,11 @@ class Settings(Section):
     console_port: Port = 6002
     console_tls: bool = False
     public_url: HttpUrl | None = None  # Where clients reach the server, for the console's snippets.
+    console_url: HttpUrl | None = None  # Where people reach the console, for links.
+    billing_url: HttpUrl | None = None
+    operator_webhook: HttpUrl | None = Field(None, repr=False)
+    operator_webhook_secret: Text | None = Field(None, repr=False)
+    expiry_warning: Delay = 7 * 86400
     admin_token: Text | None = Field(None, repr=False)
     data_dir: Path = Field(default_factory=default_data_dir)
     workers: Count = 1
@@ -199,6 +204,8 @@ class Settings(Section):
         tokens = [token for app in self.apps for token in (*app.intake_tokens, *app.read_tokens)]
         if len(set(tokens)) < len(tokens):
             raise ValueError("a token appears twice in intake_tokens and read_tokens; each use needs its own")
+        if self.operator_webhook and not self.operator_webhook_secret:
+            raise ValueError("operator_webhook needs operator_webhook_secret, with which it is signed")
         if self.workers > 1 and not self.redis:
             raise ValueError(f"workers = {self.workers} needs redis, through which workers share channels")
         if self.memory_budget and self.memory_budget < MIN_BUDGET:

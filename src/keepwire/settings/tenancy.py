@@ -1,10 +1,18 @@
 """Apps, accounts and plans, whether they come from the file or from the store."""
 
 from datetime import date
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AwareDatetime, Field, StringConstraints, field_validator, model_validator
+from pydantic import (
+    AwareDatetime,
+    Field,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
+from keepwire.settings.errors import explain
 from keepwire.settings.identity import Incarnation, identity_of
 from keepwire.settings.intake import DropRules, SizeOrZero, TokenNames, Tokens
 from keepwire.settings.values import (
@@ -35,6 +43,12 @@ WebhookKind = Literal[
 ]
 _HeaderName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]+$")]
 _HeaderValue = Annotated[str, StringConstraints(pattern=r"^[ -~]*$")]
+_Metadata = dict[Annotated[Text, Field(max_length=100)], Text]
+# What no two apps may share, and so no plan can give.
+_AN_APPS_OWN = (
+    *("id", "key", "secret", "account", "incarnation"),
+    *("previous_secret", "previous_secret_until", "intake_tokens", "read_tokens"),
+)
 
 
 class Webhook(Section):
@@ -148,6 +162,7 @@ class Plan(Section):
     max_streams: Amount | None = None
     max_new_streams: Amount | None = None
     # These cap each app's own setting.
+    max_event_size: Size | None = None
     max_history: Amount | None = None
     max_history_size: Size | None = None
     max_series: Amount | None = None
@@ -158,6 +173,19 @@ class Plan(Section):
     max_query_range: Seconds | None = None
     query_timeout: Seconds | None = None
 
+    app_defaults: dict[str, Any] = Field(default_factory=dict)  # What an account's new apps start with.
+
+    @field_validator("app_defaults")
+    @classmethod
+    def _suit_an_app(cls, defaults: dict[str, Any]) -> dict[str, Any]:
+        if own := [name for name in defaults if name in _AN_APPS_OWN]:
+            raise ValueError(f"cannot hold {own[0]}, which is each app's own")
+        try:
+            app = App.model_validate({"id": "1", "key": "k", "secret": "s"} | defaults)
+        except ValidationError as error:
+            raise ValueError(": ".join(filter(None, explain(error, App)[0]))) from None
+        return app.model_dump(mode="json", include=set(defaults), exclude_unset=True)
+
 
 class Account(Section):
     name: Text
@@ -165,6 +193,10 @@ class Account(Section):
     expires: date | None = None  # The last day that is paid for, in UTC.
     grace: Delay = 3 * 86400
     suspended: bool = False
+    contact: Text | None = None
+    metadata: _Metadata = Field(
+        default_factory=dict, max_length=50
+    )  # The operator's, such as a customer's id.
     incarnation: Incarnation = 0
 
     @property

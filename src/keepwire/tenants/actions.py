@@ -2,7 +2,8 @@
 
 import re
 import time
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
@@ -13,6 +14,8 @@ from keepwire.tenants.used_names import Holder
 KEPT = 10_000
 _LABELLED_AT_ONCE = 200
 _TOKEN = re.compile(r" \(token \w+\)$")
+RESET = " reset"  # After a setting that was put back to its default.
+_RESET_IN_0_1_0 = re.compile(r"=None(?=, |$)")
 
 
 class AdminAction(NamedTuple):
@@ -48,6 +51,19 @@ def _label_older_rows(db: Connection) -> None:
         db.execute(update(actions).where(actions.c.id == bindparam("row")), labels)
 
 
+def describe(values: Mapping[str, Any]) -> str:
+    """The settings' names, with their values where those cannot hold a secret."""
+
+    def shown(name: str, value: object) -> str:
+        if value is None:
+            return name + RESET
+        if isinstance(value, list | tuple | dict) or "secret" in name or "token" in name:
+            return name
+        return f"{name}={str(value).lower() if isinstance(value, bool) else value}"
+
+    return ", ".join(map(shown, values, values.values()))
+
+
 def latest(db: Connection, account: Holder | None, limit: int, before: int | None) -> list[AdminAction]:
     columns = (actions.c[name] for name in AdminAction._fields)
     query = select(*columns).order_by(actions.c.id.desc()).limit(max(0, min(limit, KEPT)))
@@ -56,5 +72,8 @@ def latest(db: Connection, account: Holder | None, limit: int, before: int | Non
     if before is not None:
         query = query.where(actions.c.id < before)
     return [
-        AdminAction(*row)._replace(account=row.account and name_in(row.account)) for row in db.execute(query)
+        AdminAction(*row)._replace(
+            account=row.account and name_in(row.account), detail=_RESET_IN_0_1_0.sub(RESET, row.detail)
+        )
+        for row in db.execute(query)
     ]

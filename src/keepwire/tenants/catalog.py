@@ -11,6 +11,7 @@ from keepwire.settings.errors import explain
 from keepwire.settings.identity import name_in
 from keepwire.tenants import used_names
 from keepwire.tenants.errors import Conflict, Invalid, NotFound, ReadOnly
+from keepwire.tenants.mending import mend
 from keepwire.tenants.roster import Entry, parse_entry
 
 _LARGEST_ENTRY = 64 * 1024
@@ -46,10 +47,11 @@ class Catalog(Generic[Entry]):
         raise self._not_found(name)
 
     def add(self, db: Connection, values: Mapping[str, Any]) -> Entry:
+        values = mend(self._model, values)
         entry, row = self._validate({}, values)
         name = row[self._name.name]
         if name in self.fixed or self.texts(db, **{self._name.name: name}):
-            raise Conflict(f'the {self.noun} "{name}" already exists')
+            raise Conflict(f'the {self.noun} "{name}" already exists', self._name.name)
         self._check_key(db, row)
         if self._has_identity:
             if name_in(name) != name:
@@ -66,7 +68,8 @@ class Catalog(Generic[Entry]):
         if self._has_identity and changes.get("incarnation", 0) is None:
             # A script that clears every setting must not be handed what an earlier holder of the name left.
             changes = {setting: value for setting, value in changes.items() if setting != "incarnation"}
-        entry, row = self._validate(json.loads(self._own_text(db, name)), changes)
+        stored = json.loads(self._own_text(db, name))
+        entry, row = self._validate(stored, mend(self._model, changes, stored))
         self._check_key(db, row)
         db.execute(update(self._table).where(self._name == name).values(row))
         return entry
@@ -91,7 +94,7 @@ class Catalog(Generic[Entry]):
 
     def _check_key(self, db: Connection, row: dict[str, Any]) -> None:
         if "key" in row and any(getattr(e, "id") != row["id"] for e in self.find(db, key=row["key"])):  # noqa: B009
-            raise Conflict(f'another app has the key "{row["key"]}"')
+            raise Conflict(f'another app has the key "{row["key"]}"', "key")
 
     def _validate(self, stored: dict[str, Any], changes: Mapping[str, Any]) -> tuple[Entry, dict[str, Any]]:
         """The changed entry and its row. Whatever a later release stored, and is not changed here, stays."""

@@ -54,7 +54,7 @@ class Directory:
                 policy, changed = before.pop(app.identity, None), None
                 if policy is None:
                     policy = AppPolicy(app, self._quota_of(app), stored)
-                elif policy.settings is not app or app.account in moved:
+                elif app.account in moved or not policy.is_of(app):
                     policy.update(app, self._quota_of(app), stored)
                     changed = policy
                 by_id[app.id] = by_key[app.key] = by_identity[policy.identity] = policy

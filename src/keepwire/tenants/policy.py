@@ -13,6 +13,8 @@ from keepwire.settings.tenancy import Account, App, Plan, WhenSlow
 
 _NO_PLAN = Plan(name="none")
 _DAY = 86400
+# A plan's setting that stands in for an app's of the same name, and caps one that the app has itself.
+CAPS = ("max_event_size",)
 
 
 class Action(Enum):
@@ -88,7 +90,8 @@ class AppPolicy:
     def update(self, app: App, quota: AccountQuota, stored: bool) -> None:
         self.quota.connections -= self.connections - self.elsewhere
         quota.connections += self.connections - self.elsewhere
-        self.settings, self.quota, self.stored = app, quota, stored
+        self.quota, self.stored = quota, stored
+        self.settings = app = _under_plan(app, quota.plan)
         plan, account = quota.plan, quota.identity
         # Whose share of the worker's time and memory the app uses.
         self.owner = f"account:{account}" if account else f"app:{self.identity}"
@@ -108,6 +111,11 @@ class AppPolicy:
             rates = ((owner, getattr(limits, f"{action}_rate")) for owner, limits in owners)
             self.rates[action] = tuple(Check(f"{action}:{owner}", rate) for owner, rate in rates if rate)
         self.has_rates = app.address_rate is not None or any(self.rates.values())
+
+    def is_of(self, app: App) -> bool:
+        """Whether an update with it, under the same plan, would change nothing."""
+        capped = _under_plan(app, self.quota.plan)
+        return self.settings is app if capped is app else self.settings == capped
 
     def refusal(self, action: Action, now: float) -> Refusal | None:
         """Why the app may not act at `now`, in Unix seconds. Rates are for a `Limiter`: see `rates`."""
@@ -160,6 +168,15 @@ class AppPolicy:
 
     def rule(self, channel: str) -> Rule:
         return (_first_match(self._matcher, channel) if self.rules else None) or self._other_channels
+
+
+def _under_plan(app: App, plan: Plan) -> App:
+    changes = {}
+    for name in CAPS:
+        if (cap := getattr(plan, name)) is not None:
+            own = getattr(app, name) if name in app.model_fields_set else None
+            changes[name] = cap if own is None else min(own, cap)
+    return app.model_copy(update=changes) if changes else app
 
 
 class _Matcher:

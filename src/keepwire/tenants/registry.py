@@ -21,9 +21,21 @@ from keepwire.settings.intake import TOKEN_SETTINGS, TokenKind, token_id
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.system import files
-from keepwire.tenants import actions, passwords, roster_writer, schema, usage, used_names
+from keepwire.tenants import (
+    actions,
+    consequences,
+    idempotency,
+    invitations,
+    passwords,
+    roster_writer,
+    schema,
+    usage,
+    used_names,
+)
 from keepwire.tenants.catalog import Catalog
+from keepwire.tenants.consequences import CARELESS, Care
 from keepwire.tenants.errors import Conflict, Invalid, NotFound, StoreDown
+from keepwire.tenants.policy import AccountQuota, AppPolicy
 from keepwire.tenants.roster import RosterFile, roster_path
 from keepwire.tenants.store import Store
 
@@ -62,6 +74,13 @@ class Registry:
         with self.store.read() as db:
             return self._apps.get(db, app_id)
 
+    def policy(self, app: App) -> AppPolicy:
+        """The app as its plan makes it."""
+        if app.account is None:
+            return AppPolicy(app, AccountQuota(), stored=True)
+        with self.store.read() as db:
+            return self._policy(db, app)
+
     def create_app(self, values: Values, *, actor: str, by_tenant: bool = False) -> App:
         """Generates the id, key and secret unless `values` has them."""
         with self._change() as db:
@@ -79,31 +98,39 @@ class Registry:
         with self._change() as db:
             return None if db.scalar(had_app) else self._add_app(db, {"name": "My app"}, "first start")
 
-    def update_app(self, app_id: str, changes: Values, *, actor: str, by_tenant: bool = False) -> App:
+    def update_app(
+        self, app_id: str, changes: Values, *, actor: str, by_tenant: bool = False, care: Care = CARELESS
+    ) -> App:
         with self._change() as db:
-            owners = [app.account for app in self._apps.find(db, id=app_id)]
-            tenant = owners[0] if by_tenant and owners else None
+            old = next(iter(self._apps.find(db, id=app_id)), None)  # One that is invalid can still be mended.
+            tenant = old.account if by_tenant and old else None
             before = self._footprint(db, tenant) if tenant else (0, 0)
             app = self._apps.change(db, app_id, changes)
             if tenant:
                 self._check_growth(db, tenant, before)
-            if app.account not in owners:
+            if old is None or app.account != old.account:
                 self._check_room(db, app.account)
-            self._log(db, actor, "app.update", app_id, app.account, _describe(changes))
+            if old:
+                care.check_version(old)
+                care.check(consequences.of_app(self._policy(db, old), self._policy(db, app)))
+            self._log(db, actor, "app.update", app_id, app.account, actions.describe(changes))
             return app
 
-    def rotate_secret(self, app_id: str, overlap: float = _DAY, *, actor: str) -> App:
+    def rotate_secret(self, app_id: str, overlap: float = _DAY, *, actor: str, care: Care = CARELESS) -> App:
         """The secret in use stays valid for `overlap` seconds. One from an earlier rotation ends now."""
         if not 0 <= overlap <= 365 * _DAY:
             raise Invalid(("overlap", "expected a time from 0 to 365 days"))
         until = datetime.now(UTC) + timedelta(seconds=overlap)
         with self._change() as db:
+            old = self._apps.get(db, app_id)
             changes = {
                 "secret": _random_text(32),
-                "previous_secret": self._apps.get(db, app_id).secret if overlap else None,
+                "previous_secret": old.secret if overlap else None,
                 "previous_secret_until": until if overlap else None,
             }
             app = self._apps.change(db, app_id, changes)
+            care.check_version(old)
+            care.check(consequences.of_rotation(old, overlap))
             self._log(db, actor, "app.rotate", app_id, app.account, f"overlap={overlap:.0f}s")
             return app
 
@@ -145,16 +172,29 @@ class Registry:
         while self._apps.find(db, id=(app_id := str(10**8 + secrets.randbelow(9 * 10**8)))):
             pass
         generated = {"id": app_id, "key": _random_text(20), "secret": _random_text(32)}
-        given = {name: value for name, value in values.items() if value is not None}
-        app = self._apps.add(db, generated | given)
+        given = _given(values)
+        defaults = self._terms(db, given.get("account")).plan.app_defaults
+        app = self._apps.add(db, generated | defaults | given)
         self._check_room(db, app.account)
         db.execute(update(schema.state).values(had_app=True))
-        self._log(db, actor, "app.create", app.id, app.account, _describe(given))
+        self._log(db, actor, "app.create", app.id, app.account, actions.describe(given))
         return app
 
     def _remove_app(self, db: Connection, app_id: str, owner: str | None, actor: str) -> None:
         self._apps.remove(db, app_id)
         actions.record(db, actor, "app.delete", app_id, owner, "")
+
+    def _policy(self, db: Connection, app: App) -> AppPolicy:
+        return AppPolicy(app, self._terms(db, app.account), stored=True)
+
+    def _terms(self, db: Connection, name: object) -> AccountQuota:
+        """Without limits, if there is no such account."""
+        for account in self._accounts.find(db, name=name) if isinstance(name, str) else ():
+            return AccountQuota(account, next(iter(self._plans.find(db, name=account.plan or "")), None))
+        return AccountQuota()
+
+    def _apps_of(self, db: Connection, account: str) -> Iterator[App]:
+        yield from self._apps.find(db, account=account)  # Read only if they are needed.
 
     def _check_room(self, db: Connection, name: str | None) -> None:
         """Runs once the app is in the account, in the transaction that a failure undoes."""
@@ -198,38 +238,56 @@ class Registry:
         with self.store.read() as db:
             return self._accounts.get(db, name)
 
-    def create_account(self, values: Values, *, actor: str) -> Account:
+    def create_account(self, values: Values, *, actor: str, password: str | None = None) -> Account:
+        digest = None if password is None else passwords.digest(password)
         with self._change() as db:
             account = self._accounts.add(db, values)
             self._check_plan(db, account)
             self._forget_password(db, account.identity)  # Left by an account of the settings file.
-            self._log(db, actor, "account.create", account.name, account.name, _describe(values))
+            self._log(
+                db, actor, "account.create", account.name, account.name, actions.describe(_given(values))
+            )
+            if digest:
+                self._store_password(db, account, digest, actor)
             return account
 
-    def update_account(self, name: str, changes: Values, *, actor: str) -> Account:
+    def update_account(self, name: str, changes: Values, *, actor: str, care: Care = CARELESS) -> Account:
         with self._change() as db:
+            old = self._terms(db, name)
             account = self._accounts.change(db, name, changes)
             if "plan" in changes:
                 self._check_plan(db, account)
-            self._log(db, actor, "account.update", name, name, _describe(changes))
+            if old.account:
+                care.check_version(old.account)
+                care.check(consequences.of_terms(old, self._terms(db, name), self._apps_of(db, name)))
+            self._log(db, actor, "account.update", name, name, actions.describe(changes))
             return account
 
     def renew_account(
-        self, name: str, *, days: int | None = None, until: date | None = None, actor: str
+        self,
+        name: str,
+        *,
+        days: int | None = None,
+        until: date | None = None,
+        actor: str,
+        care: Care = CARELESS,
     ) -> Account:
         """`days` count from the present expiry, or from today if that has passed."""
         if (days is None) == (until is None):
             raise Invalid(("", "a renewal needs either a number of days or a last day"))
         today = datetime.now(UTC).date()
         with self._change() as db:
+            old = self._accounts.get(db, name)
             if days is not None:
                 if not 0 < days <= 36500:
-                    raise Invalid(("days", f"expected 1 to 36500, got {days}"))
-                start = max(self._accounts.get(db, name).expires or today, today)
+                    raise Invalid(("days", "expected 1 to 36500"))
+                start = max(old.expires or today, today)
                 until = start + min(timedelta(days), date.max - start)
             elif until and until < today:
                 raise Invalid(("until", f"{until} has already passed"))
             account = self._accounts.change(db, name, {"expires": until})
+            care.check_version(old)
+            care.check(consequences.of_renewal(old, account))
             self._log(db, actor, "account.renew", name, name, f"expires={until}")
             return account
 
@@ -251,31 +309,62 @@ class Registry:
         """Works for an account from the settings file too. None takes the password away."""
         digest = None if password is None else passwords.digest(password)
         with self._change() as db:
+            self._store_password(db, self._accounts.get(db, name), digest, actor)
+
+    def invite(self, name: str, *, actor: str) -> tuple[str, float]:
+        """The secret of a link with which the tenant chooses a password, and when that expires."""
+        with self._change() as db:
             identity = self._accounts.get(db, name).identity
-            self._forget_password(db, identity)
-            if digest:
-                db.execute(insert(schema.passwords).values(account=identity, hash=digest))
-            self._log(db, actor, "account.password", name, name, "set" if digest else "removed")
+            self._log(db, actor, "account.invite", name, name, "")
+            return invitations.issue(db, identity, _stamp(self._digest(db, name)))
+
+    def is_invited(self, name: str, secret: str) -> bool:
+        with self.store.read() as db:
+            return self._is_invited(db, name, secret)
+
+    def accept_invitation(self, name: str, secret: str, password: str, *, actor: str) -> str | None:
+        """Returns the new password's stamp, or None if the link is not good."""
+        digest = passwords.digest(password)
+        with self._change() as db:
+            if not self._is_invited(db, name, secret):
+                return None
+            self._store_password(db, self._accounts.get(db, name), digest, actor)
+            return _stamp(digest)
 
     def check_password(self, name: str, password: str) -> bool:
-        return passwords.matches(self._digest(name), password)
+        with self.store.read() as db:
+            digest = self._digest(db, name)
+        return passwords.matches(digest, password)
 
     def password_stamp(self, name: str) -> str | None:
         """Identifies the current password. A login stores it, and is invalid once it no longer matches."""
-        digest = self._digest(name)
-        return digest and hashlib.sha256(digest.encode()).hexdigest()[:32]
-
-    def _digest(self, name: str) -> str | None:
         with self.store.read() as db:
-            for account in self._accounts.find(db, name=name):
-                digest: str | None = db.scalar(
-                    select(schema.passwords.c.hash).filter_by(account=account.identity)
-                )
-                return digest
+            return _stamp(self._digest(db, name))
+
+    def _is_invited(self, db: Connection, name: str, secret: str) -> bool:
+        stamp = _stamp(self._digest(db, name))
+        return any(
+            invitations.is_open(db, each.identity, stamp, secret)
+            for each in self._accounts.find(db, name=name)
+        )
+
+    def _digest(self, db: Connection, name: str) -> str | None:
+        for account in self._accounts.find(db, name=name):
+            digest: str | None = db.scalar(
+                select(schema.passwords.c.hash).filter_by(account=account.identity)
+            )
+            return digest
         return None
+
+    def _store_password(self, db: Connection, account: Account, digest: str | None, actor: str) -> None:
+        self._forget_password(db, account.identity)
+        if digest:
+            db.execute(insert(schema.passwords).values(account=account.identity, hash=digest))
+        self._log(db, actor, "account.password", account.name, account.name, "set" if digest else "removed")
 
     def _forget_password(self, db: Connection, identity: str) -> None:
         db.execute(delete(schema.passwords).filter_by(account=identity))
+        invitations.end(db, identity)
 
     def _identity(self, db: Connection, account: str) -> str:
         return _holder(db, self._accounts, account).identity or account
@@ -299,14 +388,23 @@ class Registry:
     def create_plan(self, values: Values, *, actor: str) -> Plan:
         with self._change() as db:
             plan = self._plans.add(db, values)
-            self._log(db, actor, "plan.create", plan.name, None, _describe(values))
+            self._log(db, actor, "plan.create", plan.name, None, actions.describe(_given(values)))
             return plan
 
-    def update_plan(self, name: str, changes: Values, *, actor: str) -> Plan:
+    def update_plan(self, name: str, changes: Values, *, actor: str, care: Care = CARELESS) -> Plan:
         with self._change() as db:
+            found = self._plans.find(db, name=name)
             plan = self._plans.change(db, name, changes)
-            self._log(db, actor, "plan.update", name, None, _describe(changes))
+            for old in found:
+                care.check_version(old)
+                care.check(self._plan_consequences(db, old, plan))
+            self._log(db, actor, "plan.update", name, None, actions.describe(changes))
             return plan
+
+    def _plan_consequences(self, db: Connection, old: Plan, new: Plan) -> Iterator[str]:
+        for account in self._accounts.find(db, plan=new.name):
+            terms = AccountQuota(account, old), AccountQuota(account, new)
+            yield from consequences.of_terms(*terms, self._apps_of(db, account.name))
 
     def delete_plan(self, name: str, *, actor: str) -> None:
         with self._change() as db:
@@ -366,6 +464,10 @@ class Registry:
 
     # The roster
 
+    def store_id(self) -> str:
+        with self.store.read() as db:
+            return db.scalar(select(schema.state.c.store_id)) or ""
+
     def revision(self) -> str:
         with self.store.read() as db:
             return str(db.scalar(select(schema.state.c.revision)))
@@ -405,6 +507,7 @@ class Registry:
         # The new roster is on the disk before the commit, and in place after it.
         with ExitStack() as after_commit, self.store.write() as db:
             db.execute(update(schema.state).values(revision=secrets.token_hex(8)))
+            idempotency.mark_applied(db)
             yield db
             if undo:
                 db.rollback()
@@ -442,11 +545,9 @@ def _random_text(length: int) -> str:
     return "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(length))
 
 
-def _describe(values: Values) -> str:
-    """For the log: the settings' names, with their values where those cannot hold a secret."""
-    return ", ".join(
-        name
-        if isinstance(value, list | tuple | dict) or "secret" in name or "token" in name
-        else f"{name}={value}"
-        for name, value in values.items()
-    )
+def _stamp(digest: str | None) -> str | None:
+    return digest and hashlib.sha256(digest.encode()).hexdigest()[:32]
+
+
+def _given(values: Values) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,6 +1,6 @@
 """The store's tables as they are today. migrations/ creates them."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text
 
 metadata = MetaData()
 
@@ -10,6 +10,7 @@ state = Table(
     metadata,
     Column("revision", Text, nullable=False),  # Random, so that a restored store never looks unchanged.
     Column("had_app", Boolean, nullable=False),
+    Column("store_id", Text),  # Tells this store's cookies from those of another on the same host.
 )
 
 # `settings` is a JSON object of what was set, so that a new setting needs no migration.
@@ -94,4 +95,46 @@ credentials = Table(
     Column("stamp", Text),
     Column("created", Double, nullable=False),
     Column("expires", Double),
+)
+
+# Apart from `credentials`, where 0.1.0 takes any link for the operator's. `account` is an identity.
+invitations = Table(
+    "invitations",
+    metadata,
+    Column("account", Text, primary_key=True),
+    Column("digest", Text, nullable=False),
+    Column("stamp", Text),
+    Column("expires", Double, nullable=False),
+)
+
+operator_webhooks = Table(
+    "operator_webhooks",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("created", Double, nullable=False),
+    Column("owner", Text, nullable=False),
+    Column("event", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("answer", Text),
+    Column("due", Double),  # Null unless it is pending.
+    Column("retry_until", Double, nullable=False),
+    Column("keep_until", Double, nullable=False),
+    Index("ix_operator_webhooks_due", "due"),
+    Index("ix_operator_webhooks_owner", "owner", "created"),
+)
+
+idempotency_keys = Table(
+    "idempotency_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("size", Integer, nullable=False),
+    Column("request", Text, nullable=False),
+    Column("attempt", Text, nullable=False),
+    Column("applied", Boolean, nullable=False),
+    Column("answer", LargeBinary),
+    Index("ix_idempotency_keys_owner", "owner", "created", "size"),
+    Index("ix_idempotency_keys_created", "created"),
 )

@@ -76,6 +76,17 @@ def telemetry_by_app(store: Store, day: str, except_runs: Collection[str]) -> li
         return [((metric, account, app), int(amount)) for metric, account, app, amount in db.execute(query)]
 
 
+def totals(store: Store, day: str, account: str | None = None) -> list[tuple[Line, int]]:
+    """Of what adds up, so without the peaks. `account` is an identity."""
+    line = usage.c.metric, usage.c.account, usage.c.app
+    query = select(*line, func.sum(usage.c.amount)).filter_by(day=day).group_by(*line)
+    query = query.where(
+        ~usage.c.metric.startswith("peak_"), *([usage.c.account == account] if account else [])
+    )
+    with store.read() as db:
+        return [((metric, owner, app), int(amount)) for metric, owner, app, amount in db.execute(query)]
+
+
 def forget_old(store: Store, today: str) -> None:
     """Counts the days that have usage, not the calendar's, so that a clock far ahead cannot erase them."""
     earlier = select(usage.c.day).distinct().where(usage.c.day < today).order_by(usage.c.day.desc())

@@ -51,6 +51,9 @@ class AttemptResult(NamedTuple):
     def delivered(self) -> bool:
         return self.http_status is not None and 200 <= self.http_status < 300
 
+    def __str__(self) -> str:
+        return self.error or f"HTTP {self.http_status}"
+
 
 class _AddressRefused(OSError):
     pass
@@ -76,25 +79,7 @@ class WebhookClient:
         }
         _owner.set(policy.owner)
         with self._keep_alive.request(policy.owner, delivery.url.split("/", 3)[2]) as kept:
-            return await self._send(
-                self._session(guarded=policy.stored, kept=kept), webhook.url, headers, body
-            )
-
-    @staticmethod
-    async def _send(
-        session: aiohttp.ClientSession, url: str, headers: dict[str, str], body: bytes
-    ) -> AttemptResult:
-        try:
-            async with asyncio.timeout(TIMEOUT):
-                answer = await session.post(url, data=body, headers=headers, allow_redirects=False)
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            refused = isinstance(error.__cause__, _AddressRefused)
-            return AttemptResult(error=str(error.__cause__) if refused else _describe(error), refused=refused)
-        # The status is the whole answer. A short body is read only so that the connection can be used again.
-        with suppress(aiohttp.ClientError, OSError, asyncio.IncompleteReadError):
-            async with answer, asyncio.timeout(_ANSWER_SECONDS):
-                await answer.content.readexactly(_ANSWER_BYTES)
-        return AttemptResult(answer.status)
+            return await send(self._session(guarded=policy.stored, kept=kept), webhook.url, headers, body)
 
     async def close(self) -> None:
         while self._sessions:
@@ -125,6 +110,22 @@ class WebhookClient:
         if not may_reach(str(address[0]), self._allowed):
             raise _AddressRefused("the address is not public, and not in the server's webhook_networks")
         return socket.socket(family, kind, protocol)
+
+
+async def send(
+    session: aiohttp.ClientSession, url: str, headers: dict[str, str], body: bytes
+) -> AttemptResult:
+    try:
+        async with asyncio.timeout(TIMEOUT):
+            answer = await session.post(url, data=body, headers=headers, allow_redirects=False)
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        refused = isinstance(error.__cause__, _AddressRefused)
+        return AttemptResult(error=str(error.__cause__) if refused else _describe(error), refused=refused)
+    # The status is the whole answer. A short body is read only so that the connection can be used again.
+    with suppress(aiohttp.ClientError, OSError, asyncio.IncompleteReadError):
+        async with answer, asyncio.timeout(_ANSWER_SECONDS):
+            await answer.content.readexactly(_ANSWER_BYTES)
+    return AttemptResult(answer.status)
 
 
 def _describe(error: Exception) -> str:

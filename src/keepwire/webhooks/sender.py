@@ -281,20 +281,16 @@ class Sender:
         backoff = min(2 ** min(delivery.attempts - 1, 10), MAX_BACKOFF) * random.uniform(0.8, 1)
         heappush(endpoint.waiting, replace(delivery, due=min(now + backoff, delivery.expires)))
         self._delivery_log.report(delivery, "retrying", outcome)
-        log.occasionally("webhook will be retried", app=delivery.app, hook=_host(delivery), why=_why(outcome))
+        log.occasionally("webhook will be retried", app=delivery.app, hook=_host(delivery), why=str(outcome))
 
     def _end(self, endpoint: Endpoint, delivery: Delivery, status: Status, outcome: AttemptResult) -> None:
         self._queues.grow(endpoint, -delivery.size)
         self._journal.set_delivery(endpoint.owner, delivery.id, None)
         self._delivery_log.close(delivery, status, outcome)
         if status != "delivered":
-            log.occasionally(f"webhook {status}", app=delivery.app, hook=_host(delivery), why=_why(outcome))
+            log.occasionally(f"webhook {status}", app=delivery.app, hook=_host(delivery), why=str(outcome))
 
 
 def _host(delivery: Delivery) -> str:
     """Some services put the secret in the path, so logs leave that out too."""
     return delivery.url.split("/", 3)[2]
-
-
-def _why(outcome: AttemptResult) -> str:
-    return outcome.error or f"HTTP {outcome.http_status}"

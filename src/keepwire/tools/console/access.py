@@ -17,7 +17,9 @@ from keepwire.tools.console.services import Console
 
 CSRF_HEADER = "X-CSRF-Token"
 
-Name = Annotated[str, AfterValidator(lambda segment: unquote(segment))]  # A segment of the path.
+# A segment of the path. Browsers resolve "." and "..", which 0.1.0 took as names. The dashboard pads them
+# with a zero-width space, which no stored name has.
+Name = Annotated[str, AfterValidator(lambda segment: unquote(segment).removesuffix("\u200b"))]
 
 
 # The two dependencies name the ways to sign in for the API's description.

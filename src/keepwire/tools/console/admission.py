@@ -8,7 +8,7 @@ from fastapi.security import APIKeyCookie, HTTPBearer
 from keepwire.tools.console.authenticator import Authenticator, Caller
 from keepwire.tools.console.errors import Refused
 
-COOKIE = "keepwire_login"
+COOKIE = "keepwire_login"  # As 0.1.0 names it. See `cookie_names`.
 
 bearer = HTTPBearer(scheme_name="token", auto_error=False)
 cookie = APIKeyCookie(name=COOKIE, scheme_name="login", auto_error=False)
@@ -16,6 +16,11 @@ cookie = APIKeyCookie(name=COOKIE, scheme_name="login", auto_error=False)
 
 def address_of(request: Request) -> str:
     return request.client.host if request.client else "unknown"
+
+
+async def cookie_names(authenticator: Authenticator) -> tuple[str, str]:
+    """Browsers share cookies between a host's ports, so each store has its own name, which comes first."""
+    return f"{COOKIE}_{await authenticator.store_id()}", COOKIE
 
 
 class Admission(AsyncExitStack):
@@ -26,6 +31,7 @@ class Admission(AsyncExitStack):
         self._request = request
         self._authenticator = authenticator
         self._caller: Caller | None = None
+        self.secret = ""  # The caller's token or login.
 
     async def caller(self) -> Caller:
         if self._caller is None:
@@ -37,18 +43,15 @@ class Admission(AsyncExitStack):
 
     async def _identify(self) -> Caller:
         request, identify = self._request, self._authenticator.identify
+        caller, why = None, "send Authorization: Bearer TOKEN, or sign in"
         if token := await bearer(request):
-            caller, why = (
-                await identify("token", token.credentials, address_of(request)),
-                "the token is not valid",
-            )
-        elif login := await cookie(request):
-            caller, why = (
-                await identify("login", login, address_of(request)),
-                "this login has ended; sign in again",
-            )
-        else:
-            caller, why = None, "send Authorization: Bearer TOKEN, or sign in"
+            self.secret, why = token.credentials, "the token is not valid"
+            caller = await identify("token", self.secret, address_of(request))
+        elif any(name.startswith(COOKIE) for name in request.cookies):
+            logins = (request.cookies.get(name) for name in await cookie_names(self._authenticator))
+            if login := next(filter(None, logins), None):
+                self.secret, why = login, "this login has ended; sign in again"
+                caller = await identify("login", login, address_of(request))
         if caller is None:
             raise Refused(401, "unauthenticated", why, {"WWW-Authenticate": "Bearer"})
         return caller

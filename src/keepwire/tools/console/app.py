@@ -1,9 +1,13 @@
 """The console's routes, put together."""
 
+from functools import cache
+from typing import Any
+
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from keepwire import __version__
+from keepwire.tools.console import repeats
 from keepwire.tools.console.errors import Failure, handle_errors
 from keepwire.tools.console.guard import Guard
 from keepwire.tools.console.pages import pages
@@ -14,6 +18,7 @@ from keepwire.tools.console.routes import (
     live,
     logins,
     monitoring,
+    operator_webhooks,
     records,
     telemetry,
 )
@@ -36,7 +41,26 @@ def create_app(services: Services) -> ASGIApp:
     app.state.services = services
     handle_errors(app, services.refusals)
     app.include_router(monitoring.router)
-    for module in (live, inspect, apps, accounts, records, logins, telemetry):
+    for module in (live, inspect, apps, accounts, operator_webhooks, records, logins, telemetry):
         app.include_router(module.router, prefix=API)
     app.include_router(pages())
+    _describe_idempotency(app)
     return Guard(app, services)
+
+
+def _describe_idempotency(app: FastAPI) -> None:
+    """The guard handles the header, so no route declares it."""
+    describe, schema = app.openapi, {"type": "string", "maxLength": repeats.MAX_KEY}
+    meaning = "A repeat with the same key gets the first answer, and changes nothing more."
+    header = {"name": repeats.HEADER, "in": "header", "description": meaning, "schema": schema}
+
+    @cache
+    def openapi() -> dict[str, Any]:
+        document = describe()
+        for operations in document["paths"].values():
+            for method, operation in operations.items():
+                if method != "get" and "security" in operation:
+                    operation.setdefault("parameters", []).append(header)
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]

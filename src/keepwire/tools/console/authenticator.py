@@ -5,6 +5,7 @@ import hmac
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 from ipaddress import IPv6Address, IPv6Network, ip_address
 from typing import NamedTuple
 
@@ -54,6 +55,7 @@ class Authenticator:
         self._admin_digest = registry.settings.admin_token and digest(registry.settings.admin_token)
         self._remembered: dict[tuple[Kind, str], _Remembered] = {}  # The least recently checked first.
         self._revocations = 0
+        self._store_id: str | None = None
         # Strangers have tables and queues of their own, so that they cannot push out those who are known.
         self._windows = SlidingWindows()
         self._attempts = SlidingWindows()
@@ -121,15 +123,36 @@ class Authenticator:
         log.occasionally("wrong password at the console", address=address)
         return None
 
+    # A link cannot be guessed, so only wrong ones count as attempts, and a good one is never throttled.
+
     async def log_in_by_link(self, secret: str, address: str) -> str:
-        self._count_attempt(address)
         async with self._first_checks.take(_network(address)):
             usable = await asyncio.to_thread(self._credentials.use_link, secret)
         if not usable:
-            raise Refused(
-                401, "wrong_link", "this link was used or has expired; `keepwire login` prints a new one"
-            )
+            raise self._wrong_link(address, "`keepwire login` prints a new one")
         return await asyncio.to_thread(self._open_login, None, None, address)
+
+    async def log_in_by_invitation(self, account: str, secret: str, password: str, address: str) -> str:
+        async with self._first_checks.take(_network(address)):
+            is_invited = await asyncio.to_thread(self._registry.is_invited, account, secret)
+        if is_invited:
+            accept = partial(self._registry.accept_invitation, actor=_actor(account))
+            async with self.hashing.take(_network(address)):
+                stamp = await asyncio.to_thread(accept, account, secret, password)
+            if stamp:
+                self.forget()
+                return await asyncio.to_thread(self._open_login, account, stamp, address)
+        raise self._wrong_link(address, "ask the operator for a new one")
+
+    async def store_id(self) -> str:
+        if self._store_id is None:
+            async with self._first_checks.take(""):
+                self._store_id = self._store_id or await asyncio.to_thread(self._registry.store_id)
+        return self._store_id
+
+    def _wrong_link(self, address: str, advice: str) -> Refused:
+        self._count_attempt(address)
+        return Refused(401, "wrong_link", f"this link was used or has expired; {advice}")
 
     def _look_up(self, kind: Kind, secret: str) -> Caller | None:
         found = self._credentials.find(kind, secret)

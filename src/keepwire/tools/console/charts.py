@@ -8,13 +8,14 @@ consoles that overlap in an upgrade, only the first to write it is counted.
 import asyncio
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from msgspec import json
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from keepwire.logs import log
 from keepwire.tenants.errors import StoreDown
@@ -31,7 +32,18 @@ _SCHEMA = """
 CREATE TABLE IF NOT EXISTS points (
     step INTEGER, time INTEGER, app TEXT, connections INTEGER, channels INTEGER, rates REAL, readings INTEGER,
     PRIMARY KEY (step, time, app)
+) WITHOUT ROWID;
+-- The most messages a second in a reading. Apart from `points`, to which 0.1.0 writes by position.
+CREATE TABLE IF NOT EXISTS peaks (
+    step INTEGER, time INTEGER, owner TEXT, rate REAL, PRIMARY KEY (step, time, owner)
 ) WITHOUT ROWID
+"""
+_RAISE_PEAK = """
+INSERT INTO peaks VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET rate = max(rate, excluded.rate)
+"""
+_READ_PEAK = """
+SELECT max(rate) FROM json_each(:times) AS times
+CROSS JOIN peaks ON step = :step AND peaks.time = times.value AND owner = :owner
 """
 _ROLL_UP = """
 INSERT INTO points SELECT :step, :time / :step * :step, app, connections, channels, rates, 1
@@ -63,6 +75,7 @@ class Chart(BaseModel):
     connections: list[float | None]
     channels: list[float | None]
     messages: list[float | None]
+    peak_messages: float | None = Field(description="The most a second in any one reading, of 5 seconds.")
 
 
 class Charts:
@@ -73,7 +86,8 @@ class Charts:
         # While one connection stays open, closing the others does not checkpoint and delete the log.
         self._keep_open: sqlite3.Connection | None = None
 
-    def record(self, now: float, apps: dict[str, Point]) -> None:
+    def record(self, now: float, apps: dict[str, Point], owners: Mapping[str, float] = {}) -> None:
+        """`owners` has messages a second, under "app:IDENTITY" and "account:IDENTITY"."""
         at = int(now) // PERIOD * PERIOD
         server = [sum(column) for column in zip(Point(0, 0, 0), *apps.values(), strict=True)]
         insert = "INSERT OR IGNORE INTO points VALUES (?, ?, ?, ?, ?, ?, 1)"
@@ -84,10 +98,19 @@ class Charts:
             for step, points in STEPS.values():
                 if step != PERIOD:
                     database.execute(_ROLL_UP, {"step": step, "period": PERIOD, "time": at})
-                database.execute("DELETE FROM points WHERE step = ? AND time < ?", (step, at - step * points))
+                    rates = ((_SERVER, server[2]), *owners.items())
+                    database.executemany(
+                        _RAISE_PEAK, ((step, at // step * step, *each) for each in rates if each[1])
+                    )
+                for table in ("points", "peaks"):
+                    database.execute(
+                        f"DELETE FROM {table} WHERE step = ? AND time < ?", (step, at - step * points)
+                    )
 
-    def read(self, now: float, span: Span, apps: Iterable[str] | None, since: int = 0) -> Chart:
-        """The sum of `apps`, or with None the whole server."""
+    def read(
+        self, now: float, span: Span, apps: Iterable[str] | None, since: int = 0, owner: str = _SERVER
+    ) -> Chart:
+        """The sum of `apps`, which are all that `owner` has; or with None the whole server."""
         step, points = STEPS[span]
         last = int(now) // step * step
         times = [at for at in range(last - step * (points - 1), last + 1, step) if at >= since]
@@ -99,12 +122,21 @@ class Charts:
                 "apps": json.encode(wanted).decode(),
             }
             found = {row[0]: row[1:] for row in database.execute(_READ, values)}
+            (peak,) = database.execute(_READ_PEAK, values | {"owner": owner}).fetchone()
         if times and last not in found:  # Its reading may be under way: too early to call it a gap.
             times.pop()
         connections, channels, messages = (
             [round(found[at][column], 2) if at in found else None for at in times] for column in range(3)
         )
-        return Chart(step=step, times=times, connections=connections, channels=channels, messages=messages)
+        peak = max((round(rate, 2) for rate in (peak, *messages) if rate is not None), default=None)
+        return Chart(
+            step=step,
+            times=times,
+            connections=connections,
+            channels=channels,
+            messages=messages,
+            peak_messages=peak,
+        )
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:
@@ -124,7 +156,8 @@ class Charts:
 class Recorder:
     """Reads the workers once a period, whether or not anyone is watching."""
 
-    def __init__(self, sampler: Sampler, charts: Charts) -> None:
+    def __init__(self, sampler: Sampler, charts: Charts, account_of: Callable[[str], str | None]) -> None:
+        self._account_of = account_of
         self._sampler = sampler
         self._charts = charts
         self._before: Sample | None = None
@@ -152,7 +185,12 @@ class Recorder:
             identity: Point(app["connections"], app["occupancy"]["channels"], rates.get(identity, 0))
             for identity, app in sample.apps.items()
         }
-        await asyncio.to_thread(self._charts.record, now, points)
+        owners = defaultdict[str, float](float)
+        for identity, rate in rates.items():
+            owners[f"app:{identity}"] = rate
+            if rate and (account := self._account_of(identity)):
+                owners[f"account:{account}"] += rate
+        await asyncio.to_thread(self._charts.record, now, points, owners)
 
 
 def message_rates(before: Sample, after: Sample) -> dict[str, float]:

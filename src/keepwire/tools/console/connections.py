@@ -9,6 +9,7 @@ import socket
 from collections import Counter, deque
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 MAX_CONNECTIONS = 1000
@@ -50,7 +51,9 @@ class Connection(HttpToolsProtocol):
         super().__init__(**arguments)
         self._pool = pool
         self._unanswered: deque[RequestResponseCycle] = deque()
-        self._head_size: int | None = 0  # None within a body.
+        self._head_size = (
+            0  # Within a body, since its last byte: a chunked one may end in headers of its own.
+        )
         self._is_half_sent = False
         self._unsent = 0  # Bytes that the client had yet to read when the wait began.
 
@@ -77,15 +80,41 @@ class Connection(HttpToolsProtocol):
             if self.transport.is_closing():
                 return
             piece = data[start : start + _PIECE]
-            if self._head_size is not None:
-                self._head_size += len(piece)
-            super().data_received(piece)
-            if (self._head_size or 0) > MAX_HEAD or len(self.headers or ()) > MAX_HEADERS:
+            self._head_size += len(piece)
+            self._parse(piece)
+            if self._head_size > MAX_HEAD or len(self.headers or ()) > MAX_HEADERS:
                 if not self._unanswered:
                     self.transport.write(_HEAD_TOO_LARGE)
                 self.drop("head_too_large")
             elif len(self._unanswered) > MAX_PIPELINED:
                 self.drop("pipelining")
+
+    def _parse(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserError:
+                return self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as upgrade:
+                data = data[upgrade.args[0] :]
+                if self._offers_upgrade():  # The parser has passed over its body, so it starts again.
+                    data = self._head_without_upgrade() + data
+                    self.parser = httptools.HttpRequestParser(self)
+        return None
+
+    def _offers_upgrade(self) -> bool:
+        """As Java's client does with every request, for HTTP/2. A server may ignore that (RFC 9110, 7.8)."""
+        return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
+
+    def _head_without_upgrade(self) -> bytes:
+        start = b"%b %b HTTP/%b" % (
+            self.parser.get_method(),
+            self.url,
+            self.parser.get_http_version().encode(),
+        )
+        lines = (b"%b: %b" % header for header in self.headers if header[0] != b"upgrade")
+        return b"\r\n".join([start, *lines, b"", b""])
 
     def send_400_response(self, msg: str) -> None:
         self._pool.refusals["bad_http"] += 1
@@ -98,13 +127,19 @@ class Connection(HttpToolsProtocol):
             self._begin_wait()
 
     def on_headers_complete(self) -> None:
+        if self._offers_upgrade():
+            return
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
-        # A chunked body is refused, and may end in headers of its own, so it counts as part of the head.
-        if all(name != b"transfer-encoding" for name, _ in self.headers):
-            self._head_size = None
+        self._head_size = 0
+
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        self._head_size = 0
 
     def on_message_complete(self) -> None:
+        if self._offers_upgrade():
+            return
         super().on_message_complete()
         self._head_size, self._is_half_sent = 0, False
         self._update_wait()

@@ -5,12 +5,14 @@ import secrets
 import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
+from urllib.parse import quote
 
 from sqlalchemy import ColumnElement, delete, insert, or_, select, update
 
 from keepwire.certificates.names import named_address
 from keepwire.settings.server import Settings
 from keepwire.tenants.errors import Conflict, NotFound
+from keepwire.tenants.idempotency import mark_applied
 from keepwire.tenants.registry import Registry
 from keepwire.tenants.schema import credentials as table
 
@@ -43,16 +45,21 @@ def digest(secret: str) -> str:
 
 
 def console_link(settings: Settings, address: str, secret: str) -> str:
-    if settings.console_tls:
-        return link_url(named_address(settings, address), secret, "https")
-    return link_url(address, secret)
-
-
-def link_url(address: str, secret: str, scheme: str = "http") -> str:
     """The secret is in the fragment, which reaches no proxy's log and no link preview."""
-    host, _, port = address.rpartition(":")
+    return f"{console_url(settings, address)}/#/link/{secret}"
+
+
+def invitation_link(base: str, account: str, secret: str) -> str:
+    return f"{base.rstrip('/')}/#/invitation/{quote(account, safe='')}/{secret}"
+
+
+def console_url(settings: Settings, address: str) -> str:
+    """Where people reach the console that listens on `address`."""
+    if settings.console_url:
+        return settings.console_url.rstrip("/")
+    host, _, port = (named_address(settings, address) if settings.console_tls else address).rpartition(":")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host.strip("[]"), host.strip("[]"))
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}/#/link/{secret}"
+    return f"{'https' if settings.console_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 class Credentials:
@@ -86,6 +93,8 @@ class Credentials:
             return None
 
     def use_link(self, secret: str) -> bool:
+        if self.find("link", secret) is None:  # So that a stranger cannot make the store write.
+            return False
         usable = update(table).filter_by(digest=digest(secret), kind="link").where(self._unexpired())
         with self._store.write() as db:
             return db.execute(usable.values(expires=0)).rowcount == 1
@@ -123,6 +132,7 @@ class Credentials:
         ordinary, own = table.c.id != _FIRST_LINK, table.c.account == account
         peers = select(table.c.id).where(ordinary, own, table.c.kind == kind).order_by(table.c.created.desc())
         with self._store.write() as db:
+            mark_applied(db)
             db.execute(
                 delete(table).where(ordinary, or_(table.c.expires < now, own & (table.c.stamp != stamp)))
             )

@@ -9,13 +9,15 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from keepwire.tenants.errors import Conflict, Invalid, NotFound, ReadOnly, StoreDown
+from keepwire.tenants.errors import Conflict, Harmful, Invalid, NotFound, ReadOnly, Stale, StoreDown
 from keepwire.tools.console.workers import Unanswered
 
 _KNOWN: dict[type[Exception], tuple[int, str]] = {
     NotFound: (404, "not_found"),
     ReadOnly: (409, "read_only"),
     Conflict: (409, "conflict"),
+    Harmful: (409, "needs_consent"),
+    Stale: (412, "stale"),
     Invalid: (422, "invalid"),
     StoreDown: (503, "store_down"),
     Unanswered: (503, "worker_down"),
@@ -84,4 +86,6 @@ def _problem(error: Mapping[str, object]) -> tuple[str, str]:
     assert isinstance(location, tuple)
     if location == ("body",) or error["type"] == "json_invalid":
         return "", "expected a JSON object as the body, with Content-Type: application/json"
-    return ".".join(map(str, location[1:])), str(error["msg"]).replace("Input should be", "expected")
+    return ".".join(map(str, location[1:])), str(error["msg"]).removeprefix("Value error, ").replace(
+        "Input should be", "expected"
+    )

@@ -108,9 +108,10 @@ async def _serve(child: Child, services: Services, server: uvicorn.Server) -> No
     await run_in_threadpool(int)  # The first call imports anyio's back end: see _IMPORTED_EARLY.
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.serve(listeners))
-        recording = tasks.create_task(services.recorder.run())
+        jobs = [tasks.create_task(job.run()) for job in (services.recorder, services.watch)]
         await child.serve()
-        recording.cancel()
+        for job in jobs:
+            job.cancel()
         server.should_exit = True
         stopping.set()
     await asyncio.to_thread(syncing.join, 2)

@@ -1,6 +1,8 @@
 """A sample in Prometheus's text format. What could not be read has no series; it is never zero."""
 
 import re
+import sys
+import time
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -8,23 +10,27 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from keepwire.tenants.standing import state_of
 from keepwire.tools.console.sampler import Sample
+from keepwire.tools.console.watch import Watch
 from keepwire.tools.console.workers import Json
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def render(sample: Sample, console: Json, order: Json | None = None) -> bytes:
-    return generate_latest(_Families(sample, console, order))
+def render(sample: Sample, console: Json, order: Json | None = None, watch: Watch | None = None) -> bytes:
+    return generate_latest(_Families(sample, console, order, watch))
 
 
 class _Families(Collector):
-    def __init__(self, sample: Sample, console: Json, order: Json | None) -> None:
+    def __init__(self, sample: Sample, console: Json, order: Json | None, watch: Watch | None) -> None:
         self._families: dict[str, Metric] = {}
         self._add_keeper(sample.keeper)
         self._add_console(console)
         if order:
             self._add_order(order)
+        if watch:
+            self._add_accounts(watch)
         if memory := sample.memory:
             self._gauge("memory_limit_bytes", "The tightest limit", memory.total, source=memory.source)
             self._gauge("memory_headroom_bytes", "Room under that limit", memory.free, source=memory.source)
@@ -49,8 +55,34 @@ class _Families(Collector):
     def _add_console(self, status: Json) -> None:
         self._gauge("store_up", "Whether the tenant store can be used", status["store_error"] is None)
         self._count("store_failures", "Failed attempts to use the tenant store", status["store_failures"])
+        self._count(
+            "console_key_evictions", "Idempotency keys forgotten for lack of room", status["key_evictions"]
+        )
         for cause, value in status["refusals"].items():
             self._count("console_refusals", "The console's failed requests, by cause", value, cause=cause)
+
+    def _add_accounts(self, watch: Watch) -> None:
+        now = time.time()
+        for standing in watch.latest.values():
+            terms, account = standing.terms, standing.terms.account
+            whose = {"account": account.name if account else ""}
+            if account:
+                self._gauge(
+                    "account_state", "The state that it is in", 1, **whose, state=state_of(account, now)
+                )
+            if account and account.expires:
+                self._gauge("account_expiry_timestamp_seconds", "When it expires", terms.expires_at, **whose)
+                self._gauge("account_cut_off_timestamp_seconds", "When grace ends", terms.cut_off_at, **whose)
+            for quota in standing.quotas:
+                labels = whose | {"app_id": quota.app or "", "quota": quota.name}
+                self._gauge("quota_used", "What is used of a quota", quota.used, **labels)
+                self._gauge("quota_limit", "A quota's limit", min(quota.limit, sys.maxsize), **labels)
+        if (undelivered := watch.undelivered) is not None:
+            for status in ("pending", "failed"):
+                self._gauge("operator_webhooks", "Those not delivered", undelivered[status], status=status)
+            self._count(
+                "operator_webhooks_left_out", "Those over an account's daily limit", watch.queue.left_out
+            )
 
     def _add_order(self, order: Json) -> None:
         self._gauge("acme_attempts", "Orders begun since the last certificate", order["attempts"])

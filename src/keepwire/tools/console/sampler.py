@@ -102,7 +102,7 @@ class Sampler:
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
-        self._latest: Sample | None = None
+        self.latest: Sample | None = None
         self._next: asyncio.Task[Sample] | None = None
         self._reading = asyncio.Lock()
         self._rested_at = self._machine_read_at = 0.0
@@ -115,7 +115,7 @@ class Sampler:
 
     async def recent(self) -> Sample:
         """For pages: up to 1 s old, or with many apps as old as the charts' last reading."""
-        latest = self._latest
+        latest = self.latest
         if latest and time.monotonic() - latest.taken < min(1 + len(latest.apps) / 100, 6):
             return latest
         return await self.fresh()
@@ -130,11 +130,11 @@ class Sampler:
             distinct = {} if "Redis" in workers else await self._workers.distinct(list(used))
             if "error" in distinct:
                 workers["Redis"] = distinct
-            if self._latest and taken - self._machine_read_at < _MACHINE_SECONDS:
-                keeper, memory = self._latest.keeper, self._latest.memory
+            if self.latest and taken - self._machine_read_at < _MACHINE_SECONDS:
+                keeper, memory = self.latest.keeper, self.latest.memory
             else:
                 keeper, memory = await self._workers.keeper_status(), read_memory()
                 self._machine_read_at = time.monotonic()
-            self._latest = sample = Sample(taken, workers, keeper, memory, distinct.get("apps", {}))
+            self.latest = sample = Sample(taken, workers, keeper, memory, distinct.get("apps", {}))
             self._rested_at = sample.taken + min(len(sample.apps) * _REST_PER_APP, _LONGEST_REST)
             return sample

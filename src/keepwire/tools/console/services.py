@@ -6,12 +6,14 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from keepwire.settings.server import Settings
+from keepwire.tenants.idempotency import Keys
 from keepwire.tenants.registry import Registry
 from keepwire.tenants.sync import Sync
 from keepwire.tools.console.authenticator import Authenticator
 from keepwire.tools.console.charts import Charts, Recorder
 from keepwire.tools.console.credentials import Credentials
 from keepwire.tools.console.sampler import Sampler
+from keepwire.tools.console.watch import Watch
 from keepwire.tools.console.workers import ClusterWorkers, Workers
 
 
@@ -27,8 +29,10 @@ class Services:
         if settings.redis:  # /metrics alone covers only this machine, since Prometheus scrapes every one.
             self.workers = ClusterWorkers(settings)
             self.sampler = Sampler(self.workers)
+        self.idempotency_keys = Keys(self.registry.store)
+        self.watch = Watch(settings, self.registry.store, self.sampler)
         self.charts = Charts(settings.data_dir)
-        self.recorder = Recorder(self.sampler, self.charts)
+        self.recorder = Recorder(self.sampler, self.charts, self.watch.standings.account_of)
         self.refusals: Counter[str] = Counter()
 
 

@@ -2,9 +2,17 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, SkipValidation, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, create_model
 
 from keepwire.settings.tenancy import Account, App, Plan
+from keepwire.tenants.mending import quantity
+
+
+def _as_days(value: object) -> object:
+    return quantity(value).removesuffix("d").strip() if isinstance(value, str) else value
+
+
+Days = Annotated[int, BeforeValidator(_as_days)]
 
 
 class Body(BaseModel):
@@ -35,3 +43,7 @@ if TYPE_CHECKING:
     PlanChanges = Changes
 else:
     AppChanges, AccountChanges, PlanChanges = map(_changes_to, (App, Account, Plan))
+
+
+class NewAccount(AccountChanges):
+    password: str | None = Field(None, description="If it is refused, no account is made.")

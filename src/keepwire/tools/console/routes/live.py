@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from keepwire.certificates.names import named_address
+from keepwire.tenants.errors import NotFound
 from keepwire.tools.console.access import Operator, OwnApp, Scope, SignedIn
 from keepwire.tools.console.charts import Chart, Span
 from keepwire.tools.console.routes.monitoring import as_json, health
@@ -66,12 +67,13 @@ async def show_activity(account: Scope, console: Console) -> Response:
 
 @router.get("/charts")
 async def show_charts(account: Scope, console: Console, span: Span = "30m", since: Since = 0) -> Chart:
-    return await _chart(console, span, await _app_identities(account, console), since)
+    owner = await asyncio.to_thread(_owner, account, console)
+    return await _chart(console, span, await _app_identities(account, console), since, owner)
 
 
 @router.get("/apps/{app_id}/charts")
 async def show_app_charts(app: OwnApp, console: Console, span: Span = "30m", since: Since = 0) -> Chart:
-    return await _chart(console, span, [app.identity], since)
+    return await _chart(console, span, [app.identity], since, f"app:{app.identity}")
 
 
 @router.get("/apps/{app_id}/stats")
@@ -90,5 +92,12 @@ async def _app_identities(account: str | None, console: Console) -> set[str] | N
     return {app.identity for app in await asyncio.to_thread(console.registry.apps, account)}
 
 
-async def _chart(console: Console, span: Span, apps: Iterable[str] | None, since: int) -> Chart:
-    return await asyncio.to_thread(console.charts.read, time.time(), span, apps, since)
+def _owner(account: str | None, console: Console) -> str:
+    try:
+        return "" if account is None else f"account:{console.registry.account(account).identity}"
+    except NotFound:
+        return "account:"
+
+
+async def _chart(console: Console, span: Span, apps: Iterable[str] | None, since: int, owner: str) -> Chart:
+    return await asyncio.to_thread(console.charts.read, time.time(), span, apps, since, owner)

@@ -1,18 +1,19 @@
 """Signing in and out, and tokens."""
 
+import asyncio
 import math
 import time
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, StringConstraints
 
 from keepwire import __version__
 from keepwire.tenants.errors import NotFound
 from keepwire.tools.console.access import Name, SignedIn
-from keepwire.tools.console.admission import COOKIE, address_of
+from keepwire.tools.console.admission import address_of, cookie_names
 from keepwire.tools.console.credentials import LOGIN_SECONDS
-from keepwire.tools.console.routes.bodies import Body
+from keepwire.tools.console.routes.bodies import Body, Days
 from keepwire.tools.console.services import Console
 
 router = APIRouter(tags=["logins and tokens"])
@@ -27,6 +28,10 @@ class SignInLink(Body):
     secret: str
 
 
+class Acceptance(Password):
+    secret: str
+
+
 class Session(BaseModel):
     """`account` is null for the operator. A login must send `csrf` as X-CSRF-Token with every change."""
 
@@ -36,9 +41,11 @@ class Session(BaseModel):
 
 
 class TokenRequest(Body):
-    name: Annotated[str, Field(min_length=1, max_length=100, pattern=r"^\P{C}+$")]
+    name: Annotated[
+        str, StringConstraints(strip_whitespace=True, min_length=1, max_length=100, pattern=r"^\P{C}+$")
+    ]
     account: str | None = None
-    days: Annotated[int, Field(gt=0, le=36500)] | None = None
+    days: Annotated[Days, Field(gt=0, le=36500)] | None = None
 
 
 class Token(BaseModel):
@@ -48,6 +55,7 @@ class Token(BaseModel):
     account: str | None
     created: float
     expires: float | None
+    current: bool = Field(False, description="Whether this request was made with it.")
 
 
 class NewToken(Token):
@@ -56,19 +64,23 @@ class NewToken(Token):
 
 @router.post("/session", status_code=204)
 async def sign_in(body: Password, request: Request, response: Response, console: Console) -> None:
-    _set_cookie(
-        request,
-        response,
-        await console.authenticator.log_in(body.account, body.password, address_of(request)),
-    )
+    login = await console.authenticator.log_in(body.account, body.password, address_of(request))
+    await _set_cookies(request, response, login, console)
 
 
 @router.post("/session/link", status_code=204)
 async def sign_in_by_link(body: SignInLink, request: Request, response: Response, console: Console) -> None:
     """Signs the operator in with the secret of a link from `keepwire login`. It works once."""
-    _set_cookie(
-        request, response, await console.authenticator.log_in_by_link(body.secret, address_of(request))
-    )
+    login = await console.authenticator.log_in_by_link(body.secret, address_of(request))
+    await _set_cookies(request, response, login, console)
+
+
+@router.post("/session/invitation", status_code=204)
+async def accept_invitation(body: Acceptance, request: Request, response: Response, console: Console) -> None:
+    """Sets the account's password with the secret of its invitation, and signs it in. It works once."""
+    log_in = console.authenticator.log_in_by_invitation
+    login = await log_in(body.account, body.secret, body.password, address_of(request))
+    await _set_cookies(request, response, login, console)
 
 
 @router.get("/session")
@@ -77,17 +89,20 @@ async def show_session(caller: SignedIn) -> Session:
 
 
 @router.delete("/session", status_code=204)
-def sign_out(caller: SignedIn, response: Response, console: Console) -> None:
+async def sign_out(caller: SignedIn, request: Request, response: Response, console: Console) -> None:
     if caller.csrf and caller.credential:
-        console.credentials.revoke(caller.credential, caller.account)
+        await asyncio.to_thread(console.credentials.revoke, caller.credential, caller.account)
         console.authenticator.forget()
-    response.delete_cookie(COOKIE)
+        for name in await cookie_names(console.authenticator):
+            if request.cookies.get(name) == request.state.admission.secret:
+                response.delete_cookie(name)
 
 
 @router.get("/tokens")
 def list_tokens(caller: SignedIn, console: Console) -> list[Token]:
     """Tokens and logins, which are revoked alike."""
-    return [Token(**found._asdict()) for found in console.credentials.visible_to(caller.account)]
+    visible = console.credentials.visible_to(caller.account)
+    return [Token(**found._asdict(), current=found.id == caller.credential) for found in visible]
 
 
 @router.post("/tokens", status_code=201)
@@ -118,6 +133,7 @@ def revoke_token(token_id: Name, caller: SignedIn, console: Console) -> None:
     )
 
 
-def _set_cookie(request: Request, response: Response, secret: str) -> None:
+async def _set_cookies(request: Request, response: Response, secret: str, console: Console) -> None:
     secure = request.scope["scheme"] == "https"
-    response.set_cookie(COOKIE, secret, LOGIN_SECONDS, secure=secure, httponly=True, samesite="strict")
+    for name in await cookie_names(console.authenticator):
+        response.set_cookie(name, secret, LOGIN_SECONDS, secure=secure, httponly=True, samesite="strict")

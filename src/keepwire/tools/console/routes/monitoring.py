@@ -36,7 +36,7 @@ async def stats(_: Operator, console: Console) -> Response:
 async def prometheus_metrics(_: Operator, console: Console) -> Response:
     sample = await console.machine_sampler.fresh()
     order = certificates.order_status(console.settings)
-    text = await asyncio.to_thread(metrics.render, sample, _console_status(console), order)
+    text = await asyncio.to_thread(metrics.render, sample, _console_status(console), order, console.watch)
     text += await intake_metrics(console.settings)
     return Response(text, media_type=metrics.CONTENT_TYPE)
 
@@ -60,4 +60,9 @@ def as_json(value: object, status: int = 200) -> Response:
 
 def _console_status(console: Console) -> Json:
     sync = console.sync
-    return {"store_error": sync.problem, "store_failures": sync.failures, "refusals": dict(console.refusals)}
+    return {
+        "store_error": sync.problem,
+        "store_failures": sync.failures,
+        "refusals": dict(console.refusals),
+        "key_evictions": console.idempotency_keys.evictions,
+    }

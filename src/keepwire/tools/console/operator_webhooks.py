@@ -1,0 +1,55 @@
+"""Sends the operator's webhooks from their queue in the store, one at a time."""
+
+import asyncio
+import hmac
+import json
+import time
+
+import aiohttp
+
+from keepwire import __version__
+from keepwire.logs import log
+from keepwire.settings.server import Settings
+from keepwire.tenants.errors import StoreError
+from keepwire.tenants.operator_events import Delivery, Queue
+from keepwire.webhooks.client import AttemptResult, send
+
+_PAUSE = 0.5  # When nothing is due, and after a failure.
+
+
+async def keep_sending(settings: Settings, queue: Queue) -> None:
+    while True:
+        delivered = False
+        try:
+            delivered = await send_next(settings, queue)
+        except StoreError:  # The job that keeps the roster says so in the log.
+            pass
+        except Exception:  # noqa: BLE001 - the delivery becomes due again.
+            log.exception("cannot send the operator's webhook")
+        if not delivered:
+            await asyncio.sleep(_PAUSE)
+
+
+async def send_next(settings: Settings, queue: Queue) -> bool:
+    delivery = await asyncio.to_thread(queue.take, time.time())
+    if delivery is None:
+        return False
+    result = await _post(settings, delivery)
+    if not result.delivered:
+        log.occasionally("the operator's webhook failed", event=delivery.event["name"], why=str(result))
+    await asyncio.to_thread(queue.settle, delivery, result.delivered, str(result), time.time())
+    return result.delivered
+
+
+async def _post(settings: Settings, delivery: Delivery) -> AttemptResult:
+    assert settings.operator_webhook and settings.operator_webhook_secret
+    times = {"time_ms": time.time_ns() // 1_000_000, "created_ms": int(delivery.created * 1000)}
+    body = json.dumps({"id": delivery.id, **times, **delivery.event}).encode()
+    headers = {
+        "Content-Type": "application/json",
+        "User-Agent": f"keepwire/{__version__}",
+        "X-Keepwire-Delivery": delivery.id,
+        "X-Keepwire-Signature": hmac.digest(settings.operator_webhook_secret.encode(), body, "sha256").hex(),
+    }
+    async with aiohttp.ClientSession(auto_decompress=False) as session:
+        return await send(session, settings.operator_webhook, headers, body)

@@ -32,6 +32,7 @@ class Child:
         self.name: str = given["name"]
         self.index: int = given["index"]
         self.handover: list[int] | None = given.get("handover")
+        self.held: list[tuple[int, list[int]]] | None = given.get("held")  # See `ProcessTable.start`.
         self.listeners = {
             name: [socket.socket(fileno=fd) for fd in fds] for name, fds in given["listeners"].items()
         }
@@ -71,6 +72,12 @@ class Child:
     def tell(self, kind: str, **fields: Any) -> None:
         with suppress(OSError):
             self._control.send(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+
+    async def wait_for_order(self, report: str) -> None:
+        """Before `serve`: tells the keeper how far it has got, and waits to be told to go on."""
+        self.tell(report)
+        if not await asyncio.get_running_loop().sock_recv(self._control, 65536):
+            raise UpgradeError("the keeper is gone")
 
     def _beat(self) -> None:
         self.tell("beat")

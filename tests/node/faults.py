@@ -14,7 +14,11 @@ class Faults:
         self.env = {"PYTHONPATH": str(Path(__file__).with_name("injected")), "TEST_FAULTS": str(folder)}
 
     def plan(self, step, action, pid=None):
-        """The next new worker, at `step`, will "raise", "exit", "wait", or signal `pid` or itself."""
+        """The next new worker, at `step`, will "raise", "exit", "wait", or signal `pid` or itself.
+
+        "KILL and wait" takes a list, in which "parent" is its keeper.
+        A step that starts with "holder" is the holder's.
+        """
         for marker in ("reached", "released"):
             (self._folder / marker).unlink(missing_ok=True)
         (self._folder / step).write_text(json.dumps({"action": action, "pid": pid}))

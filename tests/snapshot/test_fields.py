@@ -32,7 +32,7 @@ DERIVED = {
     "Node": {
         WIRING: "settings name roster ports _balance heap",
         FRESH: "_ticks _tick_due _timer",
-        IDLE: "_expelling",
+        IDLE: "_expelling _dismissing",
     },
     "Shares": {WIRING: "_total", FRESH: "_lags _marks"},
     "Admin": {WIRING: "_name _ports"},
@@ -84,7 +84,7 @@ DERIVED = {
     },
     "HttpLink": {WIRING: "home", IDLE: "handling", "parsed again from `inbox`": "unfinished"},
     "Session": {IDLE: "handling"},
-    "Gateway": {WIRING: "settings proxies", "a stop aborts an upgrade": "phase"},
+    "Gateway": {WIRING: "settings proxies", "a stop aborts an upgrade": "phase", FRESH: "behind"},
     "PublicRouter": {WIRING: "add_on _prefix"},
     "Overload": {WIRING: "max_lag", FRESH: "_late _late_at _since"},
     "Hub": {IDLE: "deferring joins_under_way _parked _holds"},
@@ -129,9 +129,13 @@ DERIVED = {
     "Membership": {
         WIRING: "_dialer",
         FRESH: "_running _chores _tried _others",
-        "no upgrade can begin meanwhile": "restoring",
+        "no upgrade can begin meanwhile": "restoring held",
     },
-    "RedisHandover": {WIRING: "_dialer", "each worker keeps its own copy of those messages": "_after_marker"},
+    "RedisHandover": {
+        WIRING: "_dialer _siblings_topic",
+        "only for the holder": "_held_at",
+        "each worker keeps its own copy of those messages": "_after_marker",
+    },
     # Webhooks.
     "Webhooks": {WIRING: "_settings", IDLE: "_paused request_budget lookup_budget"},
     "Sender": {

@@ -8,7 +8,10 @@ import pytest
 # Roughly by wall time. Add a file that takes more than half a minute.
 LONGEST = [
     "packaging/test_install.py",
+    "holder/test_kills.py",
     "node/test_upgrade_new_fails.py",
+    "holder/test_restart.py",
+    "holder/test_cluster.py",
     "tls/test_upgrade.py",
     "node/test_full_disk.py",
     "drills/test_keepwire_passes.py",

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from keepwire.system.handover import Giver, Taker, claim, open_ends
+from keepwire.system.giver import Giver
+from keepwire.system.handover import Taker, claim, open_ends
 from keepwire.system.packets import PACKET_BYTES, Kind, close_all
 from keepwire.upgrade import UpgradeError
 from tests.support.waiting import PATIENCE

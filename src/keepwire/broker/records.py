@@ -39,6 +39,7 @@ class ClusterRecord(Struct, frozen=True, tag="cluster"):
     attached: list[str]
     due: dict[str, float]
     leaves: dict[str, dict[str, int]] = {}  # See redis/leaves.py.
+    held_at: int = 0  # On Redis's clock, if it goes to the holder.
 
 
 Record = CacheEntry | KeysRecord | RateRecord | MemoryRecord | ClusterRecord

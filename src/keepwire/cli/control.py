@@ -1,14 +1,16 @@
 """`keepwire upgrade`, `status` and `stop`: the commands of the keeper's control socket."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from keepwire.cli.common import ConfigOption, DataDirOption, JsonOption, ask_keeper, fail
+from keepwire.holder import DEFAULT_HOLD_TIME, MAX_HOLD_TIME, describe_holder
 
 _UPGRADE_TIMEOUT = 3600  # The keeper has its own timeouts, and always answers.
 
@@ -47,6 +49,7 @@ def status(config: ConfigOption = None, data_dir: DataDirOption = None, as_json:
         for child in answer["children"]:
             note = "" if child["ready"] else ", not ready"
             print(f"  {child['name']:<9} pid {child['pid']}, {child['restarts']} restarts{note}")
+        print(f"Holder: {describe_holder(answer.get('holder'))}")
         if order := answer.get("acme"):
             print(f"Certificate: {_describe_order(order)}")
         if last := answer["last_upgrade"]:
@@ -56,17 +59,56 @@ def status(config: ConfigOption = None, data_dir: DataDirOption = None, as_json:
         raise typer.Exit(1)
 
 
-def stop(config: ConfigOption = None, data_dir: DataDirOption = None) -> None:
+def stop(
+    config: ConfigOption = None,
+    data_dir: DataDirOption = None,
+    hold: Annotated[
+        bool, typer.Option("--hold", help="Leave the connections with the holder, for the next start.")
+    ] = False,
+) -> None:
     """Drain the running server, and wait until it has stopped."""
     from keepwire.keeper.startup import is_served
 
     folder = _folder(config, data_dir)
-    deadline = time.monotonic() + ask_keeper(folder, "stop")["stop_grace"] + 5
+    if hold and "hold_time" not in ((holder := ask_keeper(folder, "status").get("holder")) or {}):
+        fail(f"--hold needs `keepwire hold` on this data folder. The holder: {describe_holder(holder)}")
+    deadline = time.monotonic() + ask_keeper(folder, "stop-and-hold" if hold else "stop")["stop_grace"] + 5
     while is_served(folder):
         if time.monotonic() > deadline:
             fail("the server has not stopped within its stop_grace")
         time.sleep(0.05)
-    print("Stopped.")
+    print(f"Stopped. {_confirm_held(folder)}" if hold else "Stopped.")
+
+
+def hold(
+    config: ConfigOption = None,
+    data_dir: DataDirOption = None,
+    hold_time: Annotated[
+        float,
+        typer.Option(
+            min=1, max=MAX_HOLD_TIME, metavar="SECONDS", help="How long connections wait for the next start."
+        ),
+    ] = DEFAULT_HOLD_TIME,
+) -> None:
+    """Run beside the server, and hold its connections while it is stopped and started again."""
+    if sys.platform != "linux":
+        fail("the holder needs Linux")
+    folder = _folder(config, data_dir).absolute()
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "keepwire.holder", str(folder), str(hold_time)])
+
+
+def _confirm_held(folder: Path) -> str:
+    from keepwire.holder.client import Holder
+    from keepwire.keeper.holding import held_workers
+    from keepwire.system.errors import UpgradeError
+
+    holder = Holder(folder)
+    try:
+        if not held_workers(holder):
+            raise UpgradeError("see the server's log")
+        return f"The holder keeps the connections for {holder.status()['hold_time']:g} s."
+    except UpgradeError as error:
+        fail(f"the server has stopped, but the holder does not have its connections: {error}")
 
 
 def _folder(config: Path | None, data_dir: Path | None) -> Path:

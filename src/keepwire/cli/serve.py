@@ -83,6 +83,7 @@ def serve(
     """Run the server."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # It means "upgrade", once there is a keeper.
     from keepwire.keeper.startup import acquire_resources, address_of
+    from keepwire.logs import log
     from keepwire.system.sockets import raise_descriptor_limit
 
     flags: dict[str, Any] = {"host": host, "port": port, "console_port": console_port, "data_dir": data_dir}
@@ -96,13 +97,15 @@ def serve(
         print(json.dumps(plan))
         return
     raise_descriptor_limit()
+    log.configure("keeper", settings.log_format, background=False)
     try:
         state = acquire_resources(plan)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
         is_low_port = error.errno == errno.EACCES and re.match(r"cannot listen on [^/]+:\d+: ", message)
         fail(message + _LOW_PORTS if is_low_port else message)
-    first_app = _prepare_store(settings)
+    state.store_is_due = _store_can_wait(settings, plan)
+    first_app = None if state.store_is_due else _prepare_store(settings)
     addresses = {name: [address_of(fd) for fd in state.listeners[name]] for name in plan["listeners"]}
     listing = "; ".join(f"{name} on {', '.join(each)}" for name, each in addresses.items() if each)
     print(f"keepwire {__version__}: {listing}")
@@ -206,6 +209,19 @@ def _plan(settings: "Settings", config: Path | None, flags: dict[str, Any]) -> "
         plan["listeners"]["intake"] = [(intake.host, intake.port)]
         plan["fixed"] |= {"intake.host": intake.host, "intake.port": intake.port}
     return plan
+
+
+def _store_can_wait(settings: "Settings", plan: "LaunchPlan") -> bool:
+    """Held connections come first. Workers need only the roster, which the last server has left."""
+    from keepwire.holder.client import Holder
+    from keepwire.keeper.holding import held_workers, store_of
+    from keepwire.system.errors import UpgradeError
+
+    try:
+        stores = {each["label"]["store"] for each in held_workers(Holder(settings.data_dir))}
+    except UpgradeError:
+        return False
+    return stores == {store_of(plan)} and (settings.data_dir / "run" / "roster.json").exists()
 
 
 def _prepare_store(settings: "Settings") -> "App | None":

@@ -93,7 +93,7 @@ class Hooks(Protocol):
 
 
 class BrokerHandover(Protocol):
-    """A broker's part in an upgrade."""
+    """A broker's part in an upgrade, and in a stop and a start with the holder."""
 
     # In the old worker.
 
@@ -118,6 +118,23 @@ class BrokerHandover(Protocol):
         """After each batch, with the apps and channels that it opened. May raise, to refuse the upgrade."""
 
     def take_over(self) -> None: ...
+
+    # With the holder. The first three take the place of `freeze`.
+
+    async def prepare_to_hold(self) -> None: ...
+
+    async def freeze_to_hold(self, seconds: float) -> None:
+        """Called once every worker of the server is paused and idle."""
+
+    def held(self) -> None:
+        """After the holder's commit. Blocks, since the loop must not run again."""
+
+    def prepare_to_return(self) -> None: ...
+
+    def restore_held(self, record: Any) -> None: ...
+
+    async def rejoin(self) -> None:
+        """After the commit, and before the reactor starts. Tells clients what they have missed."""
 
 
 class Broker(Protocol):

@@ -60,6 +60,11 @@ class Delivery:
         else:
             self.move_to(app, channel, position)
 
+    def possible_gap(self, app: AppState, channel: Channel) -> None:
+        """For a channel without history, whose events could not reach this node while it was held."""
+        self._scheduler.counters["hold_gaps"] += 1
+        _announce(app, channel, outbound.gap(channel.name, None))
+
     def add_member(self, app: AppState, channel: Channel, user_id: str, info: bytes) -> None:
         if app.set_member(channel, user_id, info):
             _announce(app, channel, outbound.member_added(channel.name, user_id, info))

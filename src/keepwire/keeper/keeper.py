@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from keepwire import __version__
+from keepwire.keeper.holding import Holding
 from keepwire.keeper.processes import Process, ProcessTable
 from keepwire.keeper.startup import address_of, publish_settings
 from keepwire.keeper.state import SIGNALS, KeeperState
@@ -38,6 +39,9 @@ class Keeper:
         self._upgraded = False
         self._settings_published = False
         self._exit_status: int | None = None
+        self._holding = Holding(state, self._processes)
+        self._may_hold = True
+        self._started = False  # Whether every child has been started once.
         self._watchdog = systemd.watchdog_interval()
 
     async def run(self) -> int:
@@ -49,14 +53,11 @@ class Keeper:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         self._processes.reap()
         self._publish_settings()
-        for name in (
-            *(f"worker-{index}" for index in range(self._settings["workers"])),
-            *state.plan["programs"],
-        ):
-            if name not in self._children:
-                self._children[name] = self._processes.start(name, state.plan)
         listener = socket.socket(fileno=state.listeners["control"][0])
         control = asyncio.create_task(serve_control(listener, self._answer))
+        if not state.upgrades:
+            await self._return_from_holder()
+        self._start_missing()
 
         while self._exit_status is None and not self._upgraded:
             before = time.monotonic()
@@ -77,9 +78,34 @@ class Keeper:
         await self._stop()
         return self._exit_status
 
+    async def _return_from_holder(self) -> None:
+        """Clients are waiting, so the workers have the machine to themselves until they serve."""
+        processes = self._processes
+        taking = asyncio.create_task(self._holding.take_back(self._children))
+        taking.add_done_callback(lambda _: processes.changed())
+        try:
+            await processes.until(lambda: taking.done() or self._exit_status is not None)
+            if not self._holding.committed and taking.cancel():
+                await asyncio.wait([taking])
+                return
+            await taking
+            if self._state.store_is_due and self._exit_status is None:
+                async with asyncio.timeout(self._settings["start_timeout"]):
+                    await processes.run("readying the store", [*self._state.plan["launch"], "--print-plan"])
+        except (UpgradeError, TimeoutError) as error:
+            log.error("cannot start", cause=str(error) or "the tenant store did not answer in time")
+            self._exit_status = 1
+
+    def _start_missing(self) -> None:
+        plan = self._state.plan
+        for name in (*(f"worker-{index}" for index in range(self._settings["workers"])), *plan["programs"]):
+            if name not in self._children and self._exit_status is None:
+                self._children[name] = self._processes.start(name, plan)
+        self._started = True
+
     @property
     def _ready(self) -> bool:
-        return self._exit_status is None and all(process.ready for process in self._children.values())
+        return self._started and self._exit_status is None and all(p.ready for p in self._children.values())
 
     def _needs_attention(self) -> bool:
         return (
@@ -110,6 +136,7 @@ class Keeper:
             systemd.notify("WATCHDOG=1")
         if self._ready and not self._was_ready:
             self._was_ready = True
+            self._processes.changed()
             systemd.notify("READY=1", f"STATUS=serving keepwire {__version__}")
         for name, process in self._children.items():
             if not process.exit_reason:
@@ -138,6 +165,7 @@ class Keeper:
             if not self._was_ready and not self._state.upgrades:
                 log.error("cannot start", child=name, cause=cause, **words)
                 self._exit_status = 1
+                self._processes.changed()
                 return
             log.error("restarting a child", child=name, pid=process.pid, cause=cause, **words)
             self._state.restarts[name] = self._state.restarts.get(name, 0) + 1
@@ -156,10 +184,12 @@ class Keeper:
         match request.get("command"):
             case "status":
                 return self._status()
-            case "stop":
-                self._ask_to_stop()
+            case "stop" | "stop-and-hold" as command:
+                self._ask_to_stop(hold=command != "stop")
                 return {"stop_grace": self._settings["stop_grace"]}
             case "upgrade":
+                # The workers may be serving already, and `/ready` says so, while the console still starts.
+                await self._processes.until(lambda: self._may_upgrade or self._exit_status is not None)
                 return await self._begin_upgrade()
         return {"error": "unknown command; expected status, upgrade or stop"}
 
@@ -182,7 +212,12 @@ class Keeper:
             "restarts": sum(state.restarts.values()),
             "upgrades": state.upgrades,
             "last_upgrade": state.last_upgrade,
+            "holder": self._holding.describe(),
         }
+
+    @property
+    def _may_upgrade(self) -> bool:
+        return self._was_ready or self._state.upgrades > 0
 
     def _on_hangup(self) -> None:
         self._begin_upgrade()
@@ -191,7 +226,7 @@ class Keeper:
         systemd.reloading()
         if self._upgrade:
             refusal = "another upgrade is under way"  # That one will send systemd its READY=1.
-        elif self._exit_status is not None or not (self._was_ready or self._state.upgrades):
+        elif self._exit_status is not None or not self._may_upgrade:
             refusal = "the server is starting or stopping"
         else:
             self._upgrade = Upgrade(self._state, self._processes, self._children)
@@ -224,11 +259,11 @@ class Keeper:
         if self._exit_status is not None:  # A second Ctrl-C means now.
             for process in self._processes.running.values():
                 process.signal(signal.SIGKILL)
-        self._ask_to_stop()
+        self._ask_to_stop(hold=False)
 
-    def _ask_to_stop(self) -> None:
+    def _ask_to_stop(self, hold: bool = True) -> None:
         if self._exit_status is None:
-            self._exit_status = 0
+            self._exit_status, self._may_hold = 0, hold
             self._processes.changed()
 
     async def _stop(self) -> None:
@@ -238,10 +273,12 @@ class Keeper:
         systemd.notify("STOPPING=1")
         if self._upgrade_task and self._upgrade_task.cancel():
             await asyncio.wait([self._upgrade_task], timeout=0.1)
+        held = self._may_hold and await self._holding.give(list(self._children.values()))
         # The console goes last, to store the workers' final usage.
         first = [process for process in processes.running.values() if process.name != "console"]
         if not await processes.end(first, signal.SIGTERM, deadline - time.monotonic() - grace / 20):
             log.warning("killed a child that did not stop within stop_grace")
         await processes.end(list(processes.running.values()), signal.SIGTERM, deadline - time.monotonic())
         for path in self._state.socket_files:
-            Path(path).unlink(missing_ok=True)
+            if not held or Path(path).parent == self._state.run_dir.absolute():
+                Path(path).unlink(missing_ok=True)

@@ -103,8 +103,17 @@ class ProcessTable:
         self.running[process.pid] = process
         return process
 
-    def start(self, name: str, plan: LaunchPlan, handover: Sequence[int] = ()) -> Process:
-        """Raises UpgradeError if the program cannot be started at all."""
+    def start(
+        self,
+        name: str,
+        plan: LaunchPlan,
+        handover: Sequence[int] = (),
+        held: Sequence[tuple[int, Sequence[int]]] | None = None,
+    ) -> Process:
+        """Raises UpgradeError if the program cannot be started at all.
+
+        `held` has the index of each earlier worker whose state it takes, and its end of that handover.
+        """
         program, _, index = name.partition("-")
         listeners = {program: self._listeners.get(program, [])}
         if program == "worker":
@@ -118,13 +127,15 @@ class ProcessTable:
             "index": int(index or 0),
             "listeners": listeners,
             "handover": list(handover),
+            "held": held,
             **child_fds,
         }
         crash_fd = anonymous_file()
+        groups = (child_fds.values(), handover, *listeners.values(), *(end for _, end in held or ()))
         try:
             pid = spawn(
                 [plan["python"], "-P", "-m", f"keepwire.{program}"],
-                [*child_fds.values(), *handover, *(fd for fds in listeners.values() for fd in fds)],
+                [fd for fds in groups for fd in fds],
                 {**os.environ, "_KEEPWIRE_CHILD": json.dumps(given)},
                 {2: crash_fd},
             )

@@ -40,6 +40,7 @@ class KeeperState:
     started_at: float = 0.0
     upgrades: int = 0
     last_upgrade: dict[str, Any] | None = None
+    store_is_due: bool = False  # Held connections were waiting, so the tenant store has yet to be readied.
 
     @classmethod
     def read(cls, fd: int) -> Self:

@@ -9,8 +9,8 @@ class Bucket(NamedTuple):
     per_second: float
     burst: int
 
-    def take(self, full_at: float, now: float) -> float | None:
-        """The state after taking one token, or None if there is none."""
-        after = max(full_at, now) + 1 / self.per_second
+    def take(self, full_at: float, now: float, saved: float = 0.0) -> float | None:
+        """The state after taking one token, or None if there is none. It may overflow by `saved` seconds."""
+        after = max(full_at, now - saved) + 1 / self.per_second
         # The slack absorbs rounding, which could otherwise refuse the last token of a burst.
         return after if (after - now) * self.per_second <= self.burst + 1e-3 else None

@@ -71,11 +71,12 @@ class StreamCapture:
 class StreamRestore:
     """The new worker's side. It neither reads nor writes any socket."""
 
-    def __init__(self, table: StreamTable) -> None:
-        self._table = table
+    def __init__(self, table: StreamTable, first_id: int = 0) -> None:
+        """`first_id` is added to each stream's, where the table gets the streams of several workers."""
+        self._table, self._first_id = table, first_id
         self._descriptors: dict[int, int] = {}
         self._frames: dict[int, bytes] = {}
-        self._streams: dict[int, Stream] = {}
+        self.by_id: dict[int, Stream] = {}  # By the id in its record.
         self._busy: set[int] = set()
         self.kinds: dict[int, type[Stream]] = {}  # Of those that are not plain.
 
@@ -89,10 +90,10 @@ class StreamRestore:
 
     def restore(self, record: StreamRecord) -> Stream:
         """Replaces any earlier form of the stream. The caller then gives it its handler."""
-        earlier = self._streams.get(record.id)
+        earlier = self.by_id.get(record.id)
         fd = earlier.detach() if earlier else self._descriptors.pop(record.id)
         kind = self.kinds.get(record.id, Stream)
-        stream = self._streams[record.id] = kind(self._table, record.id, fd, record.address)
+        stream = self.by_id[record.id] = kind(self._table, self._first_id + record.id, fd, record.address)
         Handler(stream)
         if record.owner:
             stream.set_owner(self._table.scheduler.share_of(record.owner), regardless=True)
@@ -115,14 +116,14 @@ class StreamRestore:
 
     def note_if_busy(self, stream: Stream) -> None:
         if stream.busy:
-            self._busy.add(stream.id)
+            self._busy.add(stream.id - self._first_id)
 
     def close(self, stream_id: int) -> None:
         """Closes our copy of a socket that the old worker has closed."""
-        os.close(self._streams.pop(stream_id).detach())
+        os.close(self.by_id.pop(stream_id).detach())
         self.kinds.pop(stream_id, None)
 
     def resume(self) -> None:
-        for stream_id in self._busy & self._streams.keys():
-            stream = self._streams[stream_id]
+        for stream_id in self._busy & self.by_id.keys():
+            stream = self.by_id[stream_id]
             stream.share.soon(stream.handler.resume)

@@ -1,8 +1,13 @@
 """One timer wheel for all streams. Each has at most one deadline, kept in its `due` slot."""
 
+import math
 from typing import Generic, Protocol, TypeVar
 
 _SLOTS_A_SECOND = 10
+
+
+def slots_in(seconds: float) -> int:
+    return math.ceil(seconds * _SLOTS_A_SECOND)
 
 
 class Timed(Protocol):

@@ -104,8 +104,8 @@ def cache_miss(channel: str) -> bytes:
     return _with_text("pusher:cache_miss", channel, {})
 
 
-def gap(channel: str, position: Position) -> bytes:
-    return event("pusher_internal:gap", channel, "{}", *position)
+def gap(channel: str, position: Position | None) -> bytes:
+    return event("pusher_internal:gap", channel, "{}", *position or ())
 
 
 def signed_in(user_data: str) -> bytes:

@@ -22,10 +22,10 @@ class Allowance(Struct, gc=False):
     resumes_full_at: float = 0.0
     violations: tuple[float, ...] = ()
 
-    def may_send(self, client: Client, now: float) -> bool:
+    def may_send(self, client: Client, now: float, saved: float = 0.0) -> bool:
         app = client.app.policy.settings
         bucket = Bucket(app.frame_rate.limit / app.frame_rate.seconds, app.frame_burst)
-        if full_at := bucket.take(self.frames_full_at, now):
+        if full_at := bucket.take(self.frames_full_at, now, saved):
             self.frames_full_at = full_at
         else:
             message = f"this frame is over the limit of {app.frame_rate}, and was dropped"

@@ -125,7 +125,7 @@ class Command:
             raise Refused(refusal)
         if self._gateway.shedding.level(app.share) >= Shed.CLIENT_EVENTS:
             raise _refused("overloaded", "the server is overloaded and sheds client events")
-        if client.user:
+        if client.user and not self._gateway.behind:
             check = Check(
                 f"user:{len(app.id)}:{app.id}:{client.user.id}", settings.user_rate, app.policy.owner
             )

@@ -44,10 +44,16 @@ class Gateway:
         self.shedding: Shedding[Share] = Shedding(settings.overload_lag)
         self._requests = requests
         self.phase = Phase.SERVING
+        self.behind = 0.0  # While it reads what was sent during a pause, that pause's length.
 
     @property
     def ready(self) -> bool:
         return self.phase is Phase.SERVING and self.hub.broker.available
+
+    def catch_up(self, pause: float, seconds: float) -> None:
+        """What was sent at an allowed rate during a pause arrives all at once, and must not be refused."""
+        self.behind = pause
+        self.hub.scheduler.loop.call_later(seconds, setattr, self, "behind", 0.0)
 
     def check_load(self, app: AppState, work: Shed) -> None:
         if self.shedding.level(app.share) >= work:
@@ -66,7 +72,7 @@ class Gateway:
         if rate := app.policy.settings.address_rate:
             key = f"address:{app.id}:{self.proxies.client_address(request)}"
             checks = (*checks, Check(key, rate, app.policy.owner))
-        if checks:
+        if checks and not self.behind:
             verdict: Verdict = await result_of(partial(self.hub.broker.limiter.take, checks, app_id=app.id))
             if not verdict.allowed:
                 raise _rate_error(verdict)

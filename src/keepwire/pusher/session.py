@@ -153,7 +153,7 @@ class Session(Client):
     def _may_send(self, event: str, now: float) -> bool:
         if event in ("pusher:subscribe", "pusher:unsubscribe"):
             return self.allowance.may_subscribe(self, now, leaving=event == "pusher:unsubscribe")
-        return self.allowance.may_send(self, now)
+        return self.allowance.may_send(self, now, self.gateway.behind)
 
     def _keep_waiting(self, payload: bytes, *, first: bool = False) -> None:
         waiting = self.waiting = self.waiting or Waiting()

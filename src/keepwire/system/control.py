@@ -9,13 +9,11 @@ import json
 import logging
 import os
 import socket
-import struct
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from keepwire.system.sockets import StrPath, connect_unix
+from keepwire.system.sockets import StrPath, connect_unix, peer_uid
 
 Handler = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 
@@ -49,7 +47,7 @@ async def serve_control(listener: socket.socket, handle: Handler) -> None:
                 await asyncio.sleep(0.5)
                 continue
             client.setblocking(False)
-            if _peer_uid(client) not in (0, os.geteuid()):
+            if peer_uid(client) not in (0, os.geteuid()):
                 _refuse(client, "only the server's own user and root may control it")
             elif len(clients) >= MAX_CLIENTS:
                 _refuse(client, f"the control socket already has {MAX_CLIENTS} clients")
@@ -66,14 +64,6 @@ async def serve_control(listener: socket.socket, handle: Handler) -> None:
         finally:
             for task in clients:
                 task.cancel()
-
-
-def _peer_uid(client: socket.socket) -> int:
-    if sys.platform == "linux":
-        credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)  # struct ucred
-    else:
-        credentials = client.getsockopt(0, socket.LOCAL_PEERCRED, 128)  # SOL_LOCAL, struct xucred
-    return int(struct.unpack_from("II", credentials)[1])
 
 
 def _refuse(client: socket.socket, reason: str) -> None:

@@ -19,14 +19,14 @@ def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(0o700, exist_ok=True)
-        _give_to_folders_owner(folder)
+        give_to_folders_owner(folder)
 
 
 def make_file(path: Path) -> None:
     if not path.exists():
         make_folder(path.parent)
         path.touch(0o600)
-        _give_to_folders_owner(path)
+        give_to_folders_owner(path)
 
 
 def replace(path: Path, content: bytes, *, durable: bool = False, private: bool = True) -> None:
@@ -46,13 +46,13 @@ def replace(path: Path, content: bytes, *, durable: bool = False, private: bool 
                 file.flush()
                 os.fsync(descriptor)
         if private:
-            _give_to_folders_owner(draft)
+            give_to_folders_owner(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _give_to_folders_owner(path: Path) -> None:
+def give_to_folders_owner(path: Path) -> None:
     """A command run with sudo must not leave files that the server's own user cannot read."""
     if os.geteuid() == 0 and (folder := path.parent.stat()).st_uid != 0:
         os.chown(path, folder.st_uid, folder.st_gid, follow_symlinks=False)

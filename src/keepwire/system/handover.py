@@ -15,7 +15,6 @@ append-only file: NEW appends "commit", anybody else appends "abort", and the fi
 processes and the keeper read the same result, however often and however late they ask.
 """
 
-import asyncio
 import contextlib
 import fcntl
 import json
@@ -26,7 +25,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keepwire.system.errors import UpgradeError
-from keepwire.system.packets import PACKET_BYTES, TOO_MANY_FDS_RETRY, Kind, Message, PacketSocket, close_all
+from keepwire.system.packets import PACKET_BYTES, Kind, Message, PacketSocket, close_all
 
 _ABORT, _COMMIT = b"a", b"c"
 
@@ -92,38 +91,14 @@ def _report(sock: PacketSocket, kind: Kind, text: str = "") -> None:
         sock.flush()
 
 
-class Giver:
-    """The old process's side. It owns the descriptors of `end`."""
+class GivingSide:
+    """The old process's side, apart from how it waits. It owns the descriptors of `end`."""
 
     def __init__(self, end: End) -> None:
         os.set_inheritable(end.token, False)
         self._socket = PacketSocket(end.link, "the new process")
         self._token = end.token
         self._still_owner: bool | None = None
-
-    async def greet(self, formats: Sequence[int]) -> Greeting:
-        """Wait for the new process to introduce itself, and agree on the highest common format."""
-        hello = json.loads(_expect(self._socket, await self._exchange(), Kind.HELLO).body)
-        common = set(formats).intersection(hello["formats"])
-        if not common:
-            reason = (
-                f"no common state format: the old process writes {sorted(formats)}, "
-                f"the new one reads {sorted(hello['formats'])}"
-            )
-            _report(self._socket, Kind.FAILED, reason)
-            raise UpgradeError(reason)
-        _report(self._socket, Kind.WELCOME, json.dumps({"format": max(common)}))
-        return Greeting(max(common), hello["info"])
-
-    async def copy(self, state: bytes, fds: Sequence[int] = ()) -> None:
-        """Send a batch while still serving, and return when the new process has applied it.
-
-        The caller may close `fds` as soon as this coroutine first suspends.
-        """
-        self._socket.queue(Kind.COPY, state, fds)
-        if not self._socket.flush():
-            self._socket.hold_queued_fds()
-        _expect(self._socket, await self._exchange(), Kind.APPLIED)
 
     def finish(self, state: bytes, fds: Sequence[int] = (), timeout: float = 2.0) -> None:
         """Send the last batch, blocking. Returns if the new process owns everything, else raises."""
@@ -149,24 +124,33 @@ class Giver:
             self._socket.close()
             os.close(self._token)
 
-    async def _exchange(self) -> Message:
-        loop, sock, fd = asyncio.get_running_loop(), self._socket, self._socket.fileno()
-        while True:
-            flushed = sock.flush()
-            if message := sock.receive():
-                return message
-            if sock.too_many_fds:
-                await asyncio.sleep(TOO_MANY_FDS_RETRY)
-                continue
-            woken = asyncio.Event()
-            loop.add_reader(fd, woken.set)
-            if not flushed:
-                loop.add_writer(fd, woken.set)
-            try:
-                await woken.wait()
-            finally:
-                loop.remove_reader(fd)
-                loop.remove_writer(fd)
+    def _welcome(self, message: Message, formats: Sequence[int]) -> Greeting:
+        """Agree on the highest common format."""
+        hello = json.loads(_expect(self._socket, message, Kind.HELLO).body)
+        common = set(formats).intersection(hello["formats"])
+        if not common:
+            reason = (
+                f"no common state format: the old process writes {sorted(formats)}, "
+                f"the new one reads {sorted(hello['formats'])}"
+            )
+            _report(self._socket, Kind.FAILED, reason)
+            raise UpgradeError(reason)
+        _report(self._socket, Kind.WELCOME, json.dumps({"format": max(common)}))
+        return Greeting(max(common), hello["info"])
+
+    def _check_applied(self, message: Message) -> None:
+        _expect(self._socket, message, Kind.APPLIED)
+
+
+class BlockingGiver(GivingSide):
+    """For a process that has no event loop. `timeout` is in seconds."""
+
+    def greet(self, formats: Sequence[int], timeout: float) -> Greeting:
+        return self._welcome(self._socket.exchange(timeout), formats)
+
+    def copy(self, state: bytes, fds: Sequence[int], timeout: float) -> None:
+        self._socket.queue(Kind.COPY, state, fds)
+        self._check_applied(self._socket.exchange(timeout))
 
 
 class Taker:

@@ -7,6 +7,7 @@ import os
 import resource
 import socket
 import stat
+import struct
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -106,10 +107,12 @@ def remove_if_stale(path: StrPath) -> None:
     Path(path).unlink(missing_ok=True)
 
 
-def connect_unix(path: StrPath, timeout: float) -> socket.socket:
+def connect_unix(
+    path: StrPath, timeout: float, kind: socket.SocketKind = socket.SOCK_STREAM
+) -> socket.socket:
     """A connected socket, with `timeout` set on it."""
     deadline = time.monotonic() + timeout
-    with _short_address(path) as address, _closed_on_failure(socket.socket(socket.AF_UNIX)) as sock:
+    with _short_address(path) as address, _closed_on_failure(socket.socket(socket.AF_UNIX, kind)) as sock:
         sock.settimeout(timeout)
         while True:
             try:
@@ -123,6 +126,14 @@ def connect_unix(path: StrPath, timeout: float) -> socket.socket:
                 if error.errno:
                     error.filename = os.fspath(path)
                 raise
+
+
+def peer_uid(client: socket.socket) -> int:
+    if sys.platform == "linux":
+        credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)  # struct ucred
+    else:
+        credentials = client.getsockopt(0, socket.LOCAL_PEERCRED, 128)  # SOL_LOCAL, struct xucred
+    return int(struct.unpack_from("II", credentials)[1])
 
 
 def raise_descriptor_limit() -> int:

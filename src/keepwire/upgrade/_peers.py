@@ -20,7 +20,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from keepwire.system.handover import End, Giver, Taker, open_ends
+from keepwire.system.giver import Giver
+from keepwire.system.handover import End, Taker, open_ends
 from keepwire.system.launch import describe_exit, name_descriptors, spawn, take_descriptors
 from keepwire.system.packets import close_all
 

@@ -66,6 +66,15 @@ class Webhooks:
                 self._sender.requeue(delivery, now)
         self.resume()
 
+    def adopt_journal(self, index: int) -> None:
+        """Takes on the deliveries of a worker that the server no longer has."""
+        path = self._settings.data_dir / f"webhooks-{index}.db"
+        for delivery in Journal(path, Budget(0), lambda: None, lambda _: None).load()[1]:
+            self._journal.set_delivery(self._directory.owner_of(delivery.app), delivery.id, delivery)
+            self._sender.requeue(delivery, monotonic())
+        for file in path.parent.glob(f"{path.name}*"):
+            file.unlink()
+
     def presence(self, policy: AppPolicy, channel: str, user_id: str | None, present: bool) -> None:
         """A user's first or last socket in a channel; or, without a user, the channel's."""
         kinds = _CHANNEL_KINDS if user_id is None else _MEMBER_KINDS

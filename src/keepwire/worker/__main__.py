@@ -13,19 +13,22 @@ from keepwire.logs import log
 from keepwire.system.control import serve_control
 from keepwire.system.handover import End
 from keepwire.system.sockets import grow_descriptor_table
-from keepwire.worker.handover import Giving, take_over
+from keepwire.worker.handover import Giving
 from keepwire.worker.heap import Heap
 from keepwire.worker.node import Node
 from keepwire.worker.selftest import self_test
+from keepwire.worker.takeover import take_back, take_over
 
 
 async def _work(child: Child) -> None:
-    if child.handover:
+    if child.handover or child.held:
         await self_test(child.settings)
     node = Node(child.settings, child.index, child.listeners["public"], child.listeners.get("tls", ()))
     heap = Heap(node.scheduler)
     if child.handover:
         await take_over(node, End(*child.handover))
+    elif child.held is not None:
+        await take_back(node, child)
     else:
         await node.open()
     gc.freeze()

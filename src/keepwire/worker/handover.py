@@ -1,19 +1,20 @@
-"""The two workers of an upgrade. The keeper sets the pace."""
+"""A worker gives all that it has to its successor, or to the holder. The keeper sets the pace."""
 
 import asyncio
 import os
 import time
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any, NoReturn
 
 from keepwire.child import Child
 from keepwire.logs import log
 from keepwire.system.errors import UpgradeError
-from keepwire.system.handover import End, Giver, Taker
+from keepwire.system.giver import Giver
+from keepwire.system.handover import End
 from keepwire.worker.capture import Capture
 from keepwire.worker.node import Node
 from keepwire.worker.records import FORMATS
-from keepwire.worker.restore import Restore
 
 _FREEZE_SECONDS = 2.0
 
@@ -23,19 +24,22 @@ class _Refused(UpgradeError):
 
 
 class Giving:
-    """Obeys the keeper's orders to prepare, commit or abort."""
+    """Obeys the keeper's orders: prepare or hold, then pause (for a hold), and commit or abort."""
 
     def __init__(self, node: Node, child: Child) -> None:
         self._node = node
         self._child = child
         self._attempt: asyncio.Task[None] | None = None
-        self._commit = asyncio.Event()
+        self._pause, self._commit = asyncio.Event(), asyncio.Event()
 
     def on_order(self, order: dict[str, Any], fds: list[int]) -> None:
         match order["kind"]:
-            case "prepare":
-                self._commit = asyncio.Event()
-                self._attempt = asyncio.create_task(self._give(Giver(End(*fds)), self._attempt))
+            case "prepare" | "hold" as kind:
+                self._pause, self._commit = asyncio.Event(), asyncio.Event()
+                steps = self._upgrade if kind == "prepare" else self._hold
+                self._attempt = asyncio.create_task(self._give(steps, Giver(End(*fds)), self._attempt))
+            case "pause":
+                self._pause.set()
             case "commit":
                 self._commit.set()
             case "abort" if self._attempt:
@@ -46,33 +50,19 @@ class Giving:
             self._attempt.cancel()
             await asyncio.wait([self._attempt])
 
-    async def _give(self, giver: Giver, earlier: "asyncio.Task[None] | None") -> None:
+    async def _give(
+        self, steps: Callable[[Giver], Awaitable[None]], giver: Giver, earlier: "asyncio.Task[None] | None"
+    ) -> None:
         node = self._node
         try:
             if earlier:
                 await asyncio.wait([earlier])
             node.broker.handover.begin()
-            successor = (await giver.greet(FORMATS)).info
-            self._check_successor(successor)
-            capture = Capture(node)
-            await self._copy(giver, capture)
-            self._child.tell("prepared")
-            await self._commit.wait()
-            await node.webhooks.settle(1.0)
-            await node.webhooks.pause()
-            async with asyncio.timeout(_FREEZE_SECONDS * 2):
-                if tls := node.ports.tls:
-                    await tls.pause()
-                await self._stop_joins(giver, capture)
-                paused_at = await self._freeze()
-            self._check_successor(successor)
-            # One step, with no await: whatever were sealed after the capture would repeat a nonce.
-            giver.finish(*capture.final(paused_at), timeout=_FREEZE_SECONDS)
-            self._retire(paused_at)
+            await steps(giver)
         except Exception as error:  # noqa: BLE001 - whatever went wrong, we must go on serving
             if not isinstance(error, UpgradeError | TimeoutError):
                 log.exception("cannot hand over")
-            cause = str(error) or "timed out while the workers got ready to commit"
+            cause = str(error) or "timed out while getting ready to commit"
             self._child.tell("failed", error=cause, refused=isinstance(error, _Refused))
         finally:
             self._leave_unless_owner(giver)
@@ -80,6 +70,52 @@ class Giving:
             node.broker.handover.cancel()
             node.webhooks.resume()
             self._thaw()
+
+    async def _upgrade(self, giver: Giver) -> NoReturn:
+        node = self._node
+        successor = (await giver.greet(FORMATS)).info
+        self._check_successor(successor)
+        capture = Capture(node)
+        await self._copy(giver, capture)
+        self._child.tell("prepared")
+        await self._commit.wait()
+        await node.webhooks.settle(1.0)
+        await node.webhooks.pause()
+        async with asyncio.timeout(_FREEZE_SECONDS * 2):
+            paused_at = await self._stop_reading(giver, capture)
+            await node.broker.handover.freeze()
+            await self._fall_idle()
+        self._check_successor(successor)
+        # One step, with no await: whatever were sealed after the capture would repeat a nonce.
+        giver.finish(*capture.final(paused_at), timeout=_FREEZE_SECONDS)
+        self._retire(paused_at, linger=0.1)  # Closing every descriptor takes CPU that the new worker needs.
+
+    async def _hold(self, giver: Giver) -> NoReturn:
+        """Perhaps nobody will come for the state, so what belongs on the disk goes there too."""
+        node, handover, capture = self._node, self._node.broker.handover, Capture(self._node)
+        async with asyncio.timeout(_FREEZE_SECONDS) as limit:  # For each batch, to leave time for a drain.
+            hold_time = (await giver.greet(FORMATS)).info["hold_time"]
+            for state, fds in capture.slices():
+                await giver.copy(state, fds)
+                limit.reschedule(node.scheduler.loop.time() + _FREEZE_SECONDS)
+        await node.webhooks.settle(1.0)
+        self._child.tell("prepared")
+        await self._pause.wait()
+        async with asyncio.timeout(_FREEZE_SECONDS):
+            await handover.prepare_to_hold()
+            paused_at = await self._stop_reading(giver, capture)
+            await self._fall_idle()
+        self._child.tell("paused")
+        await self._commit.wait()
+        async with asyncio.timeout(_FREEZE_SECONDS):
+            await handover.freeze_to_hold(hold_time)
+            await self._fall_idle()
+            await node.webhooks.pause()
+            await self._fall_idle()
+        giver.finish(*capture.final(paused_at), timeout=_FREEZE_SECONDS)
+        handover.held()
+        node.meter.flush()
+        self._retire(paused_at)
 
     def _check_successor(self, info: dict[str, Any]) -> None:
         tls = self._node.ports.tls
@@ -107,23 +143,23 @@ class Giving:
         for state, fds in capture.slices():
             await giver.copy(state, fds)
 
-    async def _stop_joins(self, giver: Giver, capture: Capture) -> None:
-        """Sends the changes. In a cluster, the new worker must know every channel before the freeze."""
+    async def _stop_reading(self, giver: Giver, capture: Capture) -> float:
+        """Sends the changes first. In a cluster, the new worker must know every channel before the freeze."""
         node = self._node
+        if tls := node.ports.tls:
+            await tls.pause()
         await self._copy(giver, capture)
         node.hub.deferring = True
         if node.settings.redis:
             while node.hub.joins_under_way:
                 await asyncio.sleep(0.001)
             await self._copy(giver, capture)
-
-    async def _freeze(self) -> float:
-        node, paused_at = self._node, monotonic()
         node.pause()
-        await node.broker.handover.freeze()
-        while not node.idle:
+        return node.scheduler.paused_at
+
+    async def _fall_idle(self) -> None:
+        while not self._node.idle:
             await asyncio.sleep(0.001)
-        return paused_at
 
     def _thaw(self) -> None:
         node = self._node
@@ -135,35 +171,10 @@ class Giving:
             node.hub.deferring = False
             node.reactor.resume_input()
 
-    def _retire(self, paused_at: float) -> NoReturn:
+    def _retire(self, paused_at: float, linger: float = 0.0) -> NoReturn:
         """Never returns to the loop: the sockets are no longer ours to touch."""
         pause_ms = round((monotonic() - paused_at) * 1000, 1)
         self._child.tell("retired", connections=len(self._node.reactor.streams), pause_ms=pause_ms)
-        time.sleep(0.1)  # Closing every descriptor takes CPU that the new worker needs to catch up.
+        time.sleep(linger)
         log.flush()
         os._exit(0)
-
-
-async def take_over(node: Node, end: End) -> None:
-    """Returns once the node owns every connection, and serves."""
-    taker, restore = Taker(end, node.settings.start_timeout), Restore(node)
-    try:
-        taker.greet(FORMATS, {"capacity": node.ports.listeners[0].capacity, "tls": bool(node.ports.tls)})
-        await node.broker.handover.prepare()
-        batches, final = taker.batches(), False
-        while not final:
-            state, fds, final = await asyncio.to_thread(next, batches)  # Meanwhile Redis must be read.
-            await restore.apply(state, fds, final)
-        restore.finish()
-        taker.commit()
-    except Exception as error:
-        for stream in tuple(node.reactor.streams.by_fd.values()):
-            stream.detach()  # Which drops its keys, so that nothing can be written while we exit.
-        taker.fail(f"the new worker cannot load the state: {error}")
-        raise
-    finally:
-        taker.close()
-    node.broker.handover.take_over()
-    node.webhooks.start(resumed=True)
-    node.start(paused_for=monotonic() - restore.paused_at)
-    restore.resume()

@@ -78,6 +78,7 @@ class Node:
                 listener.defer = self._should_leave_accepting
         self._ticks = 0
         self._expelling: set[AppState] = set()
+        self._dismissing: asyncio.Task[None] | None = None
         self._tick_due = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -107,7 +108,7 @@ class Node:
     @property
     def idle(self) -> bool:
         """Nothing is half done, so everything that matters is plain data."""
-        return self.scheduler.idle and self.hub.idle
+        return self.scheduler.idle and self.hub.idle and (not self._dismissing or self._dismissing.done())
 
     def figures(self, app: AppState) -> dict[str, Any]:
         extra = {
@@ -122,14 +123,7 @@ class Node:
         self.gateway.phase = Phase.UNREADY
         await asyncio.sleep(settings.drain_delay)
         self.gateway.phase = Phase.CLOSING
-        links = [
-            (client.link, app.share) for app in self.hub.apps.values() for client in app.clients.values()
-        ]
-        random.shuffle(links)
-        began = monotonic()
-        for place, (link, share) in enumerate(links):
-            await asyncio.sleep(max(0.0, began + settings.drain_window * place / len(links) - monotonic()))
-            share.soon(partial(dismiss, link, 4200, "the server is stopping; connect again"))
+        await self._dismiss_clients("the server is stopping; connect again")
         patience = min(deadline, monotonic() + 1)
         while monotonic() < patience and not (self.idle and self.reactor.streams.at_rest):
             await asyncio.sleep(0.01)
@@ -137,6 +131,20 @@ class Node:
         await self.broker.close()
         await self.webhooks.close(max(0.1, min(2.0, deadline - monotonic())))
         self.meter.flush()
+
+    def start_dismissing(self, reason: str) -> None:
+        """Sends away the clients that it has now, and goes on serving."""
+        self._dismissing = asyncio.create_task(self._dismiss_clients(reason))
+
+    async def _dismiss_clients(self, reason: str) -> None:
+        links = [
+            (client.link, app.share) for app in self.hub.apps.values() for client in app.clients.values()
+        ]
+        random.shuffle(links)
+        began, window = monotonic(), self.settings.drain_window
+        for place, (link, share) in enumerate(links):
+            await asyncio.sleep(max(0.0, began + window * place / len(links) - monotonic()))
+            share.soon(partial(dismiss, link, 4200, reason))
 
     def _choose_broker(self, apps: Apps, delivery: Delivery, index: int) -> Broker:
         parts = self.settings, self.scheduler, self.directory, apps, delivery, self.webhooks

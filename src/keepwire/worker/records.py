@@ -6,7 +6,7 @@ refuses rather than loses state. Anything else needs a new number in FORMATS. Ti
 monotonic clock.
 """
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from keepwire.broker.records import Record as BrokerRecord
 from keepwire.hub.monitor import Counters
@@ -100,3 +100,6 @@ class Batch(Struct):
     closed: list[int] = []
     webhooks: dict[str, WebhookRecord | None] = {}  # None removes a record.
     watched: dict[str, dict[str, bool]] = {}  # By app and user: whether watchers were last told "online".
+
+
+decode_batch = msgpack.Decoder(Batch).decode

@@ -3,8 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from msgspec import msgpack
-
 from keepwire.hub.channel import Cursor
 from keepwire.hub.state import AppState
 from keepwire.limits.overload import Overload, Shed
@@ -26,16 +24,22 @@ from keepwire.tenants.meter import Sheet
 from keepwire.tenants.policy import AccountQuota, AppPolicy
 from keepwire.webhooks.records import Record as WebhookRecord
 from keepwire.worker.node import Node
-from keepwire.worker.records import AppRecord, Batch, ChannelRecord, NodeRecord, Record, SessionRecord
+from keepwire.worker.records import (
+    AppRecord,
+    Batch,
+    ChannelRecord,
+    NodeRecord,
+    Record,
+    SessionRecord,
+    decode_batch,
+)
 from keepwire.worker.sessions import restore_session
-
-_DECODER = msgpack.Decoder(Batch)
 
 
 class Restore:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, first_id: int = 0) -> None:
         self._node = node
-        self._streams = StreamRestore(node.reactor.streams)
+        self._streams = StreamRestore(node.reactor.streams, first_id)
         self._sessions: dict[int, Session] = {}
         self._channels: dict[tuple[str, str], ChannelRecord] = {}
         self._stale_channels: set[tuple[str, str]] = set()  # Opened or described since the last batch.
@@ -46,8 +50,13 @@ class Restore:
         self.paused_at = 0.0
 
     async def apply(self, state: bytes, fds: Sequence[int], final: bool) -> None:
-        batch, self._keys = _DECODER.decode(state), None  # Only the last batch's keys are of any use.
         self._node.roster.refresh()
+        opened = self._apply_batch(decode_batch(state), fds)
+        await self._node.broker.handover.catch_up(opened, final=final)
+
+    def _apply_batch(self, batch: Batch, fds: Sequence[int]) -> set[tuple[str, str]]:
+        """Returns the apps and channels that it opened."""
+        self._keys = None  # Only the last batch's keys are of any use.
         self._streams.add_descriptors(batch.descriptors, fds)
         for closed in batch.closed:
             self._remove_session(closed)
@@ -60,7 +69,7 @@ class Restore:
         for app_id, online in batch.watched.items():
             self._watched[app_id] |= online
         self._webhooks |= batch.webhooks
-        await self._node.broker.handover.catch_up(opened, final=final)
+        return opened
 
     def finish(self) -> None:
         """The last step that may fail."""
@@ -68,11 +77,14 @@ class Restore:
             users = self._app(app_id).users
             for unwatched in online.keys() - users.watchers.keys():
                 del online[unwatched]
-            users.online = online
-        self._node.webhooks.restore(record for record in self._webhooks.values() if record is not None)
+            users.online |= online
+        self._finish_webhooks()
         if tls := self._node.ports.tls:
-            tls.restore_keys(self._keys)
-            self._keys = None
+            tls.restore_keys(self._keys, self._streams.by_id)
+        self._keys = None
+
+    def _finish_webhooks(self) -> None:
+        self._node.webhooks.restore(record for record in self._webhooks.values() if record is not None)
 
     def resume(self) -> None:
         """After the commit: carries on whatever the old worker was in the middle of."""

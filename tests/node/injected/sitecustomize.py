@@ -2,8 +2,11 @@
 
 import json
 import os
+import select
 import signal
+import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 FOLDER = Path(os.environ["TEST_FAULTS"])
@@ -25,8 +28,43 @@ def reach(step):
     if plan["action"] == "wait":
         while not (FOLDER / "released").exists():
             time.sleep(0.01)
+    elif plan["action"] == "KILL and wait":
+        for pid in [os.getppid() if each == "parent" else each for each in plan["pid"]]:
+            kill_and_wait(pid)
     else:
         os.kill(plan["pid"] or os.getpid(), signal.Signals[plan["action"]])
+
+
+def kill_and_wait(pid):
+    with suppress(ProcessLookupError):
+        handle = os.pidfd_open(pid)
+        os.kill(pid, signal.SIGKILL)
+        select.select([handle], [], [])
+
+
+def watch_the_holder():
+    """The listeners' parcel has just one batch."""
+    from keepwire.system.handover import Taker
+
+    greet, batches, commit = Taker.greet, Taker.batches, Taker.commit
+
+    def watched_greet(*args):
+        reach("holder hello")
+        return greet(*args)
+
+    def watched_batches(taker):
+        for number, batch in enumerate(batches(taker)):
+            taker.copies = number
+            steps = ("listeners", "final") if batch.final else ("first copy", "later copy")
+            reach(f"holder {steps[taker.copies > 0]}")
+            yield batch
+
+    def watched_commit(taker):
+        reach("holder commit" if taker.copies else "nothing")
+        commit(taker)
+        reach("holder committed" if taker.copies else "nothing")
+
+    Taker.greet, Taker.batches, Taker.commit = watched_greet, watched_batches, watched_commit
 
 
 def spin_for_ever(*_):
@@ -61,7 +99,7 @@ def watch_the_retiring():
     from keepwire.worker.handover import Giving
 
     retire = Giving._retire
-    Giving._retire = lambda *args: (reach("retire"), retire(*args))
+    Giving._retire = lambda *args, **options: (reach("retire"), retire(*args, **options))
 
 
 def log_nonces(path):
@@ -93,6 +131,8 @@ def log_nonces(path):
         )
 
 
+if "keepwire.holder" in sys.orig_argv:
+    watch_the_holder()
 if json.loads(os.environ.get("_KEEPWIRE_CHILD", "{}")).get("name", "").startswith("worker"):
     signal.signal(signal.SIGUSR2, spin_for_ever)
     reach("start")

@@ -7,7 +7,8 @@ import socket
 import threading
 import time
 
-from keepwire.system.handover import Giver, Taker, open_ends
+from keepwire.system.giver import Giver
+from keepwire.system.handover import Taker, open_ends
 from keepwire.system.packets import close_all
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import echo
 
-from keepwire.system import handover
+from keepwire.system import giver, handover
 from keepwire.upgrade import AsyncUpgrader, _supervision
 
 folder = Path(sys.argv[1])
@@ -56,7 +56,7 @@ instrument(AsyncUpgrader, "ready", before="inherited")
 instrument(echo.Echo, "restore", before="snapshot received", after="restored")
 instrument(echo.Echo, "prepare", before="prepare")
 instrument(echo.Echo, "save", after="save")
-instrument(handover.Giver, "finish", after="finish")
+instrument(giver.Giver, "finish", after="finish")
 instrument(_supervision.Supervision, "trying", after="spawn")
 handover._report = report
 

@@ -15,7 +15,7 @@ type Upgrade = { time: number; connections?: number; pause_ms?: number; error?: 
 type Report = {
   memory: { free: number; total: number; source: string } | null;
   workers: (Worker | { name: string; error: string })[];
-  keeper: { error?: string; restarts?: number; last_upgrade?: Upgrade | null };
+  keeper: { error?: string; restarts?: number; last_upgrade?: Upgrade | null; holder?: Holder | null };
   certificate_warnings: string[];
   console: { store_error: string | null };
 };
@@ -99,6 +99,7 @@ function Vitals({ memory, workers, keeper, console, certificate_warnings }: Repo
           note={keeper.error ?? "after a crash or a hang"}
           tone={!!keeper.restarts && "warn"}
         />
+        <Vital label="Holder" {...(keeper.error ? { value: UNKNOWN } : describeHolder(keeper.holder))} />
         <Vital
           label="Last upgrade"
           {...(keeper.error ? { value: UNKNOWN } : describe(keeper.last_upgrade))}
@@ -113,4 +114,15 @@ function describe(upgrade?: Upgrade | null): { value: string; note: string; tone
   if (upgrade.error) return { value: "Failed", note: upgrade.error, tone: "warn" };
   const kept = `${count(upgrade.connections)} kept, ${count(upgrade.pause_ms)} ms pause`;
   return { value: sentence(ago(upgrade.time)), note: kept };
+}
+
+interface Holder {
+  hold_time?: number;
+  error?: string;
+}
+
+function describeHolder(holder?: Holder | null) {
+  if (!holder) return { value: "None", note: "a restart closes every connection" };
+  if (holder.error) return { value: "Failing", note: holder.error, tone: "warn" as const };
+  return { value: "Running", note: `a restart keeps connections for ${holder.hold_time} s` };
 }

@@ -54,7 +54,7 @@ class MemoryBroker:
         self.cache = Cache(memory.cache)
         self.counts = CountThrottle()
         self.handover = MemoryHandover(
-            self.store, self.keys, self.limiter, self.cache, self.counts, directory
+            self.store, self.keys, self.limiter, self.cache, self.counts, directory, apps, delivery
         )
 
     @property

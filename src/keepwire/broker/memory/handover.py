@@ -9,6 +9,8 @@ from keepwire.broker.memory.cache import Cache
 from keepwire.broker.memory.counts import CountThrottle
 from keepwire.broker.memory.history.history import History
 from keepwire.broker.records import CacheEntry, KeysRecord, MemoryRecord, RateRecord, Record
+from keepwire.hub.delivery import Delivery
+from keepwire.hub.state import Apps
 from keepwire.limits.window import SlidingWindows
 from keepwire.system.errors import UpgradeError
 from keepwire.tenants.directory import Directory
@@ -25,7 +27,10 @@ class MemoryHandover:
         cache: Cache,
         counts: CountThrottle,
         directory: Directory,
+        apps: Apps,
+        delivery: Delivery,
     ) -> None:
+        self._apps, self._delivery = apps, delivery
         self._history, self._keys, self._limiter = history, keys, limiter
         self._cache, self._counts, self._directory = cache, counts, directory
 
@@ -75,22 +80,50 @@ class MemoryHandover:
                 self._limiter.restore(
                     key, seconds, stamps, self._owner_of_rate(key) if owner is None else owner
                 )
-            case MemoryRecord(quiet_counts, counters, history_usable, doubts):
-                self._history.inherit(doubts)
-                if not history_usable:
+            case MemoryRecord():
+                self._history.inherit(record.history_doubts)
+                if not record.history_usable:
                     self._history.give_up()
                 elif not self._history.usable:
                     raise UpgradeError("it cannot read the history file; see the server's log")
-                self._counts.quiet = dict(quiet_counts)
-                self._cache.evicted = counters["cache_evictions"]
-                self._keys.evicted = counters["idempotency_evictions"]
-                self._limiter.evicted = counters["limiter_evictions"]
+                self._restore_counts(record)
 
     async def catch_up(self, opened: Iterable[tuple[str, str]], *, final: bool) -> None:
         self._history.catch_up()
 
     def take_over(self) -> None:
         self._history.take_over()
+
+    async def prepare_to_hold(self) -> None:
+        """It has no siblings to agree with."""
+
+    async def freeze_to_hold(self, seconds: float) -> None:
+        await self.freeze()
+
+    def held(self) -> None:
+        self._history.mark_closed()
+
+    def prepare_to_return(self) -> None:
+        """Nobody has the history file, so it is opened as at any start, and speaks for itself."""
+        self._history.suspend(True)
+        self._history.open()
+
+    def restore_held(self, record: Record) -> None:
+        self._restore_counts(record) if isinstance(record, MemoryRecord) else self.restore(record)
+
+    async def rejoin(self) -> None:
+        """The file may have been replaced or removed meanwhile."""
+        self._history.suspend(False)
+        for app in self._apps.values():
+            for channel in app.channels.values():
+                if channel.position and (window := self._history.recoverable(app.policy, channel.name)):
+                    self._delivery.follow(app, channel, window.position)
+
+    def _restore_counts(self, record: MemoryRecord) -> None:
+        self._counts.quiet = dict(record.quiet_counts)
+        self._cache.evicted = record.counters["cache_evictions"]
+        self._keys.evicted = record.counters["idempotency_evictions"]
+        self._limiter.evicted = record.counters["limiter_evictions"]
 
     def _owner_of_rate(self, key: str) -> str:
         """Reads the app out of `user:LENGTH:APP:USER` or `address:APP:ADDRESS`."""

@@ -37,6 +37,7 @@ _COUNTERS = (
     "redis_outages",
     "buried_nodes",
     "history_gaps",
+    "hold_gaps",
     "unknown_cluster_messages",
     "unremembered_leaves",
     "dropped_cluster_events",
@@ -118,7 +119,7 @@ class RedisBroker:
         self._tell(app, channel.name, messages.Plain(name, sender, payload.decode()), done)
 
     def terminate(self, app: AppState, user_id: str, done: Done[None]) -> None:
-        self._tell(app, "", messages.Terminate(user_id), done)
+        self._read(_then(done, lambda _: None), app, "terminate", user_id)
 
     def join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
         self._redis.attach(app.id)

@@ -28,6 +28,7 @@ class Membership:
             None  # The era of the data that we last agreed with, and its start.
         )
         self.restoring = False  # Redis has lost data, and the other nodes may not have put theirs back yet.
+        self.held: dict[str, int] = {}  # The names whose clients it has from the holder, and since when.
         self._others: set[str] = set()  # The other nodes, when we last heard.
         self._running: asyncio.Task[None] | None = None
         self._chores: set[asyncio.Task[None]] = set()
@@ -88,7 +89,9 @@ class Membership:
         self.adopt(wire := await self._dialer.dial())
         server = (await wire.ask("INFO", "server")).partition(b"run_id:")[2][:16]
         redis.name = f"{redis.node}/{secrets.token_hex(4)}"
-        era, born, earlier_names = await wire.ask(*redis.nodes_command("enter", LEASE_MS, server))
+        held_at = min(self.held.values(), default=0)
+        entering = redis.nodes_command("enter", LEASE_MS, server, held_at, *self.held)
+        era, born, earlier_names, others_served = await wire.ask(*entering)
         redis.era = era.decode()
         self.restoring = self.data not in (None, (redis.era, born))
         await self._resync.subscribe()
@@ -105,9 +108,11 @@ class Membership:
                 redis.run(redis.drop_on_failure, app_id, "forgotten", entry)
         else:
             await self._resync.refresh()
-            if not earlier_names:  # Otherwise reaping those has just sent the counts.
-                await self._resync.recount(restoring=False)
+            if self.held or not earlier_names:  # Otherwise reaping those has just sent the counts.
+                await self._resync.recount(restoring=bool(self.held))
         await self._resync.fill_history()
+        if self.held and (others_served or self.restoring):
+            await self._resync.make_up_for_hold(held_at)
         await self._wait_for_others()
         await redis.lanes.settle()
         renewing.cancel()
@@ -116,7 +121,7 @@ class Membership:
             self._start(self._finish_restoring(born))
         else:
             self.data = redis.era, born
-        redis.synced = True
+        redis.synced, self.held = True, {}
         log.info("joined the cluster", node=redis.name)
         self._tried.set()
 
@@ -174,7 +179,7 @@ class Membership:
         await redis.wire.ask(*redis.nodes_command("reaped", name))
 
     async def _remove_entries(self, app_id: str, name: str, *, quietly: bool = False) -> None:
-        while await self._redis.ask(app_id, "reap", name, int(quietly)):
+        while await self._redis.ask(app_id, "reap", name, int(quietly), int(name in self.held)):
             pass
 
     def _start(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":

@@ -98,6 +98,15 @@ class Resync:
         while self._members.loading:
             await self._redis.lanes.settle()
 
+    async def make_up_for_hold(self, since: int) -> None:
+        """Nothing records events without history, so each such channel is told that it may lack some."""
+        for app in tuple(self._apps.values()):
+            for user_id in await self._redis.ask(app.id, "terminated", since):
+                self._delivery.terminate(app, user_id.decode())
+            async for channel in self._channels_of(app):
+                if channel.position is None:
+                    self._delivery.possible_gap(app, channel)
+
     async def _fill(self, app: AppState, channel: Channel) -> None:
         while channel in self._replica.filling and channel.position:
             bounds = history_bounds(channel.rule(app.policy))

@@ -1,7 +1,7 @@
 """All that a worker needs of TLS, behind one import."""
 
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from keepwire.net.records import TlsKeysRecord
 from keepwire.net.stream import Stream, StreamTable
@@ -30,5 +30,5 @@ class Tls(Handshakes):
         record = capture_keys(self._table.by_fd.values())
         return [record] if record.ids or record.keyless else []
 
-    def restore_keys(self, record: TlsKeysRecord | None) -> None:
-        restore_keys(record, self._table.by_fd.values())
+    def restore_keys(self, record: TlsKeysRecord | None, by_id: Mapping[int, Stream]) -> None:
+        restore_keys(record, by_id)

@@ -4,7 +4,7 @@ So all keys travel in the final round and none earlier. The old worker seals not
 wins the token and goes on from its own counters. The new worker has no keys until just before it commits.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from keepwire.net.records import TlsKeysRecord
 from keepwire.net.stream import Stream
@@ -24,8 +24,8 @@ def capture_keys(streams: Iterable[Stream]) -> TlsKeysRecord:
     )
 
 
-def restore_keys(record: TlsKeysRecord | None, restored: Iterable[Stream]) -> None:
-    streams = {each.id: each for each in restored if type(each) is TlsStream}
+def restore_keys(record: TlsKeysRecord | None, by_id: Mapping[int, Stream]) -> None:
+    streams = {stream_id: each for stream_id, each in by_id.items() if type(each) is TlsStream}
     if record is None and not streams:
         return
     if record is None or streams.keys() != {*record.ids, *record.keyless}:

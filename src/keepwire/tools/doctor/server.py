@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from keepwire.holder import describe_holder
 from keepwire.net.sending import choose
 from keepwire.settings.server import Settings
 from keepwire.system.control import ask
@@ -72,6 +73,10 @@ class Server:
             yield Finding("problem", "restarts", ", ".join(restarted), advice)
         else:
             yield Finding("ok", "restarts", "none since it started")
+        if "error" in (holder := status.get("holder") or {}):
+            yield Finding("problem", "holder", holder["error"], "Restart `keepwire hold`.")
+        else:
+            yield Finding("ok", "holder", describe_holder(holder or None))
         if (last := status["last_upgrade"]) and not last["ok"]:
             advice = "The old code and settings still run. Mend the cause, and run `keepwire upgrade` again."
             yield Finding("warning", "upgrade", f"the last one failed: {last['error']}", advice)

@@ -116,6 +116,14 @@ class History:
         """While the next worker reads the file, it only gains events."""
         self._suspended = self._cleaner.suspended = suspended
 
+    def mark_closed(self) -> None:
+        """Blocks. For a worker that is idle, and exits next."""
+        try:
+            if self._disk:
+                file.end(self._disk.db)
+        except sqlite3.Error as error:
+            self._count_failure(error)
+
     def doubts(self) -> Doubts:
         """What the next worker cannot learn from the file."""
         return {app.id: (app.rules, app.rule_changes, sorted(app.broken)) for app in self._cleaner.in_doubt}

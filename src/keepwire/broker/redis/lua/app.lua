@@ -79,9 +79,24 @@ function operations.online()
   return online_from(7)
 end
 
+-- A node that is with its holder hears nothing, and asks for `terminated` when it is back.
+function operations.terminate(user)
+  local key = app .. 'terminated'
+  if #user <= 512 and type(redis.pcall('ZADD', key, now, user)) == 'number' then -- A full Redis must still tell.
+    call('ZREMRANGEBYRANK', key, 0, -10001)
+    call('PEXPIRE', key, 600000)
+  end
+  tell('', {'terminate/1', user})
+end
+
+function operations.terminated(since)
+  return call('ZRANGEBYSCORE', app .. 'terminated', since, '+inf')
+end
+
 -- Removes some of a dead node's entries. Returns how many are left.
-function operations.reap(dead, quietly)
+function operations.reap(dead, quietly, moved)
   quiet = quietly == '1'
+  counting = counting and moved ~= '1' -- The caller has registered the same sockets under its new name.
   local key = app .. 'node:' .. dead
   call('HDEL', key, '')
   call('HDEL', app .. 'figures', dead)

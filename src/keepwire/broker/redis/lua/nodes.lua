@@ -1,7 +1,8 @@
 -- Which nodes live. KEYS[1] is the prefix of these keys; ARGV is an operation, the caller, and arguments.
 -- `leases` has when each node's lease ends, and `dead` those being reaped. `apps:NAME` lists where a node
 -- may have entries. `seats` counts connections by app and by account, as the sum of each `seats:NAME`.
--- `accounts:NAME` has the account to which that node counts each app's.
+-- `accounts:NAME` has the account to which that node counts each app's. `held` has until when each node that is
+-- with its holder may come back, and `departed` when any other last ended.
 local nodes, operation, node = KEYS[1], ARGV[1], ARGV[2]
 local call = redis.call
 local clock = call('TIME')
@@ -19,8 +20,13 @@ local function add_connections(holder, owner, change)
   return (call('HGET', nodes .. 'seats', owner) or 0) - held(holder, owner)
 end
 
+local function machine(name)
+  return string.match(name, '^[^/]*')
+end
+
 local function mark_dead(other)
   call('ZREM', nodes .. 'leases', other)
+  if call('ZREM', nodes .. 'held', other) == 0 then call('SET', nodes .. 'departed', now, 'PX', 600000) end
   call('ZADD', nodes .. 'dead', now + REAP_MS, other)
   local owners = call('HKEYS', nodes .. 'seats:' .. other)
   for _, owner in ipairs(owners) do add_connections(other, owner, -held(other, owner)) end
@@ -30,18 +36,22 @@ end
 
 if operation == 'enter' then
   -- Returns the era, what identifies this Redis's data, and the caller's earlier names, which it must reap.
+  -- Last, whether another server may have served since ARGV[5], when the names after that were held.
   -- A master that is promoted again has the same run id and perhaps less data, so the changes are counted.
   -- This write comes first, since Redis refuses only a script's first when it is full.
   local moved = call('HGET', nodes .. 'era', 'server') ~= ARGV[4]
   call('HSET', nodes .. 'era', 'server', ARGV[4])
   local era = ARGV[4] .. '-' .. call('HINCRBY', nodes .. 'era', 'changes', moved and 1 or 0)
-  local earlier, prefix = {}, string.match(node, '^.*/')
+  local earlier, prefix, held_names, ours = {}, string.match(node, '^.*/'), {}, {[machine(node)] = true}
+  local served = tonumber(call('GET', nodes .. 'departed') or -1) >= tonumber(ARGV[5])
+  for at = 6, #ARGV do held_names[ARGV[at]], ours[machine(ARGV[at])] = true, true end
   for _, other in ipairs(call('ZRANGE', nodes .. 'leases', 0, -1)) do
-    if string.sub(other, 1, #prefix) == prefix then table.insert(earlier, mark_dead(other)) end
+    if held_names[other] or string.sub(other, 1, #prefix) == prefix then table.insert(earlier, mark_dead(other)) end
+    served = served or not ours[machine(other)]
   end
   call('ZADD', nodes .. 'leases', now + ARGV[3], node)
   call('SET', nodes .. 'born', clock[1] .. clock[2], 'NX')
-  return {era, call('GET', nodes .. 'born'), earlier}
+  return {era, call('GET', nodes .. 'born'), earlier, served and 1 or 0}
 elseif operation == 'reaped' then
   return call('EXISTS', nodes .. 'apps:' .. ARGV[3]) == 0 and call('ZREM', nodes .. 'dead', ARGV[3])
 end
@@ -62,6 +72,8 @@ if operation == 'renew' then
   for _, key in ipairs({nodes .. 'leases', nodes .. 'dead'}) do -- Those from a clock that was ahead.
     for _, other in ipairs(call('ZRANGEBYSCORE', key, now + 2 * ARGV[3], '+inf')) do call('ZADD', key, now + ARGV[3], other) end
   end
+  local waiting = call('ZRANGE', nodes .. 'held', 0, -1, 'WITHSCORES')
+  for at = 1, #waiting, 2 do call('ZADD', nodes .. 'leases', 'XX', math.min(now + ARGV[3], tonumber(waiting[at + 1])), waiting[at]) end
   local dead = {{}, {}}
   for at, key in ipairs(ARGV[4] == '1' and {'leases', 'dead'} or {}) do
     for _, other in ipairs(call('ZRANGEBYSCORE', nodes .. key, '-inf', now)) do table.insert(dead[at], mark_dead(other)) end
@@ -74,6 +86,11 @@ elseif operation == 'connections' then
   if was then add_connections(node, 'account:' .. was, -before) end
   if account ~= '' and count > 0 then call('HSET', accounts, app, account) else call('HDEL', accounts, app) end
   return {add_connections(node, 'app:' .. app, count - before), account ~= '' and add_connections(node, 'account:' .. account, count) or 0}
+elseif operation == 'hold' then
+  call('ZADD', nodes .. 'held', now + ARGV[3] + SETTLE_MS, node)
+  call('PEXPIRE', nodes .. 'held', 600000) -- A node of an earlier release may reap it.
+  return now
 elseif operation == 'leave' then
+  call('ZREM', nodes .. 'held', node)
   return mark_dead(node)
 end

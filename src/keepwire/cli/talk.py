@@ -39,11 +39,11 @@ class _Target(NamedTuple):
     certificate_name: str | None = None  # What to ask for and check, if not the URL's host.
 
     def session(self) -> "ClientSession":
-        import ssl
-
         from aiohttp import ClientSession, ClientTimeout, TCPConnector, UnixConnector
 
-        trust = ssl.create_default_context(cafile=self.ca_file) if self.ca_file else True
+        from keepwire.system.trust import client_context
+
+        trust = client_context(self.ca_file) if self.ca_file else True
         connector = UnixConnector(self.unix_socket) if self.unix_socket else TCPConnector(ssl=trust)
         return ClientSession(connector=connector, timeout=ClientTimeout(total=10))
 

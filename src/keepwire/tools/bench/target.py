@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
+from keepwire.system.trust import client_context
+
 _IP_BIND_ADDRESS_NO_PORT = 24
 
 
@@ -74,7 +76,7 @@ class Target:
 
 @cache
 def tls_context(ca_file: Path | None) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=ca_file)
+    return client_context(ca_file)
 
 
 def cause_of(error: OSError) -> str:

@@ -1,9 +1,8 @@
 """`keepwire import`"""
 
-import json
 import os
-import re
 import tempfile
+import textwrap
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,7 +15,7 @@ from keepwire.cli.common import ConfigOption, DataDirOption, JsonOption, fail, l
 if TYPE_CHECKING:
     from keepwire.tools.importer.options import Note
 
-_SOURCES = "Settings files, .env files, SQL dumps, SQLite files or database URLs of one set-up."
+_SOURCES = "Settings, .env or Compose files, CSV, SQL dumps, SQLite files or database URLs of one set-up."
 
 
 def import_setup(
@@ -29,6 +28,7 @@ def import_setup(
     ] = False,
     account: Annotated[str | None, typer.Option(help="The account that will own the apps.")] = None,
     table: Annotated[str | None, typer.Option(help="The SQL table, if not apps or applications.")] = None,
+    service: Annotated[str | None, typer.Option(help="The service of a Compose file.")] = None,
     write_config: Annotated[
         Path | None, typer.Option(help="Save the server's settings in this new file.")
     ] = None,
@@ -39,18 +39,18 @@ def import_setup(
     """Bring over apps from Soketi, Sockudo, Reverb or Laravel, with the same ids, keys and secrets."""
     from keepwire.tenants.errors import StoreError
     from keepwire.tenants.registry import Registry
-    from keepwire.tools.importer import outcome, setups, sources
+    from keepwire.tools.importer import outcome, report, server, setups, sources
     from keepwire.tools.importer.options import Unreadable
 
     settings = load_settings(config, data_dir=data_dir)
     try:
-        findings = setups.translate(sources.read(given, table, os.environ))
-        outcome.drop_invalid_server_settings(findings)
+        findings = setups.translate(sources.read(given, table, service, os.environ))
+        urgent = [note for note in findings.notes if note.action]
         if not findings.apps and not findings.unreadable:
-            hint = findings.apps_elsewhere and findings.apps_elsewhere.reason
-            fail(f"found no apps: {hint or 'expected the settings or app table of one of those servers'}")
+            lines = ["found no apps" if findings.apps_elsewhere else f"found no apps: {findings.no_apps}"]
+            fail("\n".join(map(records.printable, lines + list(map(": ".join, report.paragraphs(urgent))))))
         if write_config and not dry_run:
-            _save(write_config, _as_toml(findings.server))
+            _save(write_config, server.as_toml(findings.server, findings.set_aside))
         with tempfile.TemporaryDirectory() as scratch:
             if dry_run and not (settings.data_dir / "tenants.db").exists():
                 settings = settings.model_copy(update={"data_dir": Path(scratch)})
@@ -60,30 +60,29 @@ def import_setup(
     except (Unreadable, StoreError) as error:
         fail(records.printable(error))
 
-    server = findings.server
-    if "redis" in server:
-        server = server | {"redis": re.sub(r"(://[^:@/]*):.*@", r"\1:PASSWORD@", server["redis"])}
+    shown = findings.server
+    if "redis" in shown:
+        shown = shown | {"redis": report.without_passwords(shown["redis"])}
     if as_json:
         apps, notes = ([row._asdict() for row in rows] for rows in (outcomes, findings.notes))
-        records.print_json({"dry_run": dry_run, "apps": apps, "server": server, "not_carried_over": notes})
+        records.print_json({"dry_run": dry_run, "apps": apps, "server": shown, "not_carried_over": notes})
     else:
-        records.print_table(("app", "result", "detail"), outcomes)
-        if server:
-            saved = (
-                f"saved in {write_config}"
-                if write_config and not dry_run
-                else "which --write-config FILE saves"
-            )
-            print(f"\nThe server's settings, {saved}:\n\n{_as_toml(server)}", end="")
-        _print_notes(findings.notes)
+        if urgent:
+            _print_notes("See to these before you switch traffic:", urgent)
+            print()
+        records.print_table(
+            ("app", "result", "detail"), sorted(outcomes, key=lambda row: row.result != "refused")
+        )
+        if shown:
+            is_saved = write_config and not dry_run
+            saved = f"saved in {write_config}" if is_saved else "which --write-config FILE saves"
+            print(f"\nThe server's settings, {saved}:\n\n{server.as_toml(shown, {})}", end="")
+        if rest := findings.notes[len(urgent) :]:
+            _print_notes("\nNot carried over, or not exactly (--json names each):", rest)
         if dry_run:
             print("\nThis was a dry run; nothing was changed.")
     if any(row.result == "refused" for row in outcomes):
         raise typer.Exit(1)
-
-
-def _as_toml(server: dict[str, Any]) -> str:
-    return "".join(f"{name} = {json.dumps(value)}\n" for name, value in server.items())
 
 
 def _save(path: Path, text: str) -> None:
@@ -96,12 +95,13 @@ def _save(path: Path, text: str) -> None:
         fail(f"{path}: {error.strerror}")
 
 
-def _print_notes(notes: list["Note"]) -> None:
-    grouped: dict[tuple[str | None, str], list[str]] = {}
-    for note in notes:
-        grouped.setdefault((note.app, note.reason), []).append(note.setting)
-    if grouped:
-        print("\nNot carried over, or not exactly:")
-    for (app, reason), names in grouped.items():
-        print(f"\n  {records.printable(f'app {app}' if app else 'server')}: {records.printable(reason)}")
-        print(*(f"    {records.printable(name)}" for name in names), sep="\n")
+def _print_notes(title: str, notes: list["Note"]) -> None:
+    from keepwire.tools.importer.report import paragraphs
+
+    print(title)
+    for subject, reason in paragraphs(notes):
+        print()
+        for text, indent in ((subject, "  "), (reason, "    ")):
+            print(
+                textwrap.indent(textwrap.fill(records.printable(text), 106, break_on_hyphens=False), indent)
+            )

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from keepwire.settings.fields import section_in
 
-_SECRET_WORDS = ("secret", "token", "redis", "database", "headers", "url", "password")
+_SECRET_WORDS = ("secret", "token", "redis", "database", "headers", "url", "password", "operator_webhook")
 
 
 class SettingsError(Exception):

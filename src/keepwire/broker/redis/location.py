@@ -3,12 +3,13 @@
 import re
 import ssl
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from redis.asyncio import Redis, Sentinel
-
 from keepwire.system.trust import TOO_STRICT, client_context
+
+if TYPE_CHECKING:  # A URL can be checked without the extra.
+    from redis.asyncio import Redis, Sentinel
 
 TIMEOUT = 2.0
 _SCHEMES = {
@@ -103,12 +104,16 @@ class Location:
             context.load_cert_chain(certificate, self.options.get("ssl_keyfile"))
         return context
 
-    def sentinel(self) -> Sentinel:
+    def sentinel(self) -> "Sentinel":
+        from redis.asyncio import Sentinel
+
         login = {name: self.options.get(f"sentinel_{name}") for name in ("username", "password")}
         quick = {"socket_timeout": 0.5, "socket_connect_timeout": 0.5, "retry": None}
         return Sentinel(self.hosts, sentinel_kwargs=self._transport() | login | quick)
 
-    def client(self) -> Redis:
+    def client(self) -> "Redis":
+        from redis.asyncio import Redis
+
         options: dict[str, Any] = self._transport() | {
             "db": self.db,
             "username": self.username,
@@ -130,7 +135,7 @@ class Location:
         return {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT, **(tls if self.tls else {})}
 
 
-def connect(url: str) -> Redis:
+def connect(url: str) -> "Redis":
     """An ordinary client, for code that is not on the hot path."""
     return Location.parse(url).client()
 

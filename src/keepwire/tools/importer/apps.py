@@ -1,14 +1,23 @@
 """Translates one app of Soketi or Sockudo, whose fields are nearly the same, in any of their spellings."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from keepwire.settings.tenancy import App, WebhookKind
-from keepwire.tools.importer.options import NO_EQUIVALENT, Findings, Note, Options, Unreadable, from_json
-from keepwire.tools.importer.sources import REFERENCE
+from keepwire.tools.importer.options import (
+    NO_EQUIVALENT,
+    Findings,
+    Note,
+    Options,
+    Unreadable,
+    from_json,
+    plain,
+)
 
+LIST = "app_manager.array.apps"
+WAS_UNLIMITED = "client events were unlimited; a socket may now send 20 messages a second (frame_rate)"
 # Each row: our setting, the factor that converts their unit to ours, and their names.
 _SIZES = (
     ("max_presence_members", 1, "max_presence_members_per_channel"),
@@ -23,7 +32,7 @@ _RATES = {
     "frame_rate": ("max_client_events_per_second", "max_client_events_per_sec"),
 }
 _BURST = App.model_fields["frame_burst"].default
-_PUBLISHED_SECRETS = ("app-secret", "demo-secret")
+_MOST_IN_BATCH = 1000
 
 
 @dataclass
@@ -40,13 +49,28 @@ class Context:
 def credentials(options: Options, prefix: str = "") -> dict[str, Any]:
     values = {}
     for name in ("id", "key", "secret"):
-        spellings = f"{prefix}{name}", f"{prefix}app_{name}"
+        spellings = (prefix + name.upper(),) if prefix else (name, f"app_{name}")
         values[name] = value = options.text(*spellings)
         if value is None:
-            raise Unreadable(f"{prefix}{name.upper() if prefix else name} is missing")
-        if reference := REFERENCE.search(value):
-            raise Unreadable(f"{options.spelling(*spellings)} refers to {reference[1]}, which is not set")
+            raise Unreadable(f"{spellings[0]} is missing")
     return values
+
+
+def looks_like_apps(value: Any) -> bool:
+    records = value if isinstance(value, list) else []
+    return any(isinstance(each, dict) and {"secret", "appsecret"} & set(map(plain, each)) for each in records)
+
+
+def listed(options: Options, findings: Findings) -> list[Any]:
+    """The apps of a settings file, even if they are not quite where the server looks."""
+    if records := options.items(LIST):
+        return records
+    for name in options.names():
+        if looks_like_apps(options.peek(name)):
+            reason = "imported, though the old server did not read apps here; check that clients use them"
+            findings.urge(None, name, reason)
+            return options.items(name)
+    return []
 
 
 def frame_limit(count: float, seconds: float) -> dict[str, Any]:
@@ -69,7 +93,7 @@ def translate(record: Any, context: Context, findings: Findings) -> None:
         findings.unreadable.append((name, str(error)))
     else:
         findings.apps.append(app.values)
-        findings.notes += [Note(name, setting, reason) for setting, reason in app.notes]
+        findings.notes += app.notes
 
 
 def _flatten(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,7 +113,7 @@ class _Translation:
     def __init__(self, record: Mapping[str, Any], context: Context) -> None:
         self._options = options = Options(_flatten(record))
         self._context = context
-        self.notes: list[tuple[str, str]] = []
+        self.notes: list[Note] = []
         self.values = credentials(options)
         self._features()
         self._sizes()
@@ -98,13 +122,16 @@ class _Translation:
         self.values["webhooks"] = [hook for n, old in hooks if (hook := self._webhook(f"webhooks[{n}]", old))]
         if any("subscription_count" in hook["events"] for hook in self.values["webhooks"]):
             self.values["subscription_count"] = True
-        if self.values["secret"] in _PUBLISHED_SECRETS:
-            self.notes.append(("secret", "carried over, but anyone can look up this default; rotate it"))
         options.take("created_at", "updated_at", "policy")
         for name in options.unread():
-            recovery = name.startswith(("history", "connection_recovery"))
-            reason = "give channels history with the app's `channels` setting" if recovery else NO_EQUIVALENT
-            self.notes.append((name, reason))
+            if name.startswith(("history", "connection_recovery")):
+                self._note([name], "give channels history with the app's `channels` setting")
+            elif name == "channel_namespaces":
+                self._urge(
+                    [name], "keepwire has no namespaces: only private- and presence- restrict a channel"
+                )
+            else:
+                self._note([name], NO_EQUIVALENT)
 
     def _features(self) -> None:
         options, context, values = self._options, self._context, self.values
@@ -124,7 +151,7 @@ class _Translation:
             origins = [origin.strip() for origin in origins.split(",") if origin.strip()]
         else:
             origins = options.items("allowed_origins")
-        values["allowed_origins"] = [] if "*" in origins else origins
+        values["allowed_origins"] = [] if {"*", "any"} & {str(each).lower() for each in origins} else origins
 
     def _sizes(self) -> None:
         connections = self._options.number("max_connections") or 0
@@ -135,9 +162,16 @@ class _Translation:
                 self.values[ours] = int(size * unit)
             elif size is not None:
                 self._note([theirs], f"{ours} must be positive, so its default applies")
+            elif self._context.sockudo:
+                self._note([theirs], "not set, which was unlimited; keepwire's default applies")
+        if self.values.get("max_batch", 0) > _MOST_IN_BATCH:
+            self.values["max_batch"] = _MOST_IN_BATCH
+            self._urge(
+                ["max_event_batch_size"], f"lowered to {_MOST_IN_BATCH}, the most that keepwire allows"
+            )
         for theirs, fixed in _FIXED.items():
-            if self._size(theirs) not in (None, fixed):
-                self._note([theirs], f"this limit is always {fixed}")
+            if (size := self._size(theirs)) is not None and size != fixed:
+                (self._urge if size > fixed else self._note)([theirs], f"this limit is always {fixed}")
 
     def _size(self, name: str) -> float | None:
         size = self._options.number(name)
@@ -148,7 +182,7 @@ class _Translation:
             rate = self._options.number(*theirs)
             self.values[ours] = f"{int(rate)}/s" if rate and rate >= 1 else None
             if rate == 0 and not self._context.sockudo:
-                self._note(theirs, "a rate of 0 refused everything, which keepwire has no setting for")
+                self._urge(theirs, "a rate of 0 refused everything, which keepwire has no setting for")
             elif ours == "frame_rate" and rate and rate >= 1:
                 self.values |= frame_limit(int(rate), 1)
         limit = Options(self._options.take_under("message_rate_limit."))
@@ -157,9 +191,7 @@ class _Translation:
                 limit.number("max_attempts") or 60, limit.number("decay_seconds") or 60
             )
         if self.values["client_events"] and not self.values["frame_rate"]:
-            self._note(
-                _RATES["frame_rate"], "it was unlimited; a socket may now send 20 a second (frame_rate)"
-            )
+            self._urge(_RATES["frame_rate"], WAS_UNLIMITED)
 
     def _webhook(self, name: str, record: Any) -> dict[str, Any] | None:
         if not isinstance(record, dict):
@@ -167,19 +199,22 @@ class _Translation:
         options = Options(record)
         kinds = [str(kind).replace("cache_missed", "cache_miss") for kind in options.items("event_types")]
         events = [kind for kind in kinds if kind in get_args(WebhookKind)]
-        self.notes += [
-            (f"{name}: {kind}", "keepwire has no such event") for kind in kinds if kind not in events
-        ]
+        for kind in kinds:
+            if kind not in events:
+                self._urge([f"{name}: {kind}"], "keepwire has no such event")
         if not (url := options.text("url")) or not events:
             reason = "it has no events" if url else "only URLs can be called, not Lambda functions"
-            self.notes.append((name, f"left out: {reason}"))
+            self._urge([name], f"left out: {reason}")
             return None
         prefix = options.text("filter.channel_name_starts_with", "filter.channel_prefix") or ""
         suffix = options.text("filter.channel_name_ends_with", "filter.channel_suffix") or ""
-        headers = {header: str(value) for header, value in options.take_under("headers.").items()}
+        headers = {header: options.text(f"headers.{header}") for header in options.take_under("headers.")}
         for rest in options.unread():
             wider = "only a prefix and a suffix are carried over, so the webhook hears of more channels"
-            self.notes.append((f"{name}.{rest}", wider if rest.startswith("filter.") else NO_EQUIVALENT))
+            if rest.startswith("filter."):
+                self._urge([f"{name}.{rest}"], wider)
+            else:
+                self._note([f"{name}.{rest}"], NO_EQUIVALENT)
         batch = self._context.batch_webhooks
         return {
             "url": url,
@@ -189,5 +224,8 @@ class _Translation:
             "batch": batch,
         }
 
-    def _note(self, names: list[str] | tuple[str, ...], reason: str) -> None:
-        self.notes.append((self._options.spelling(*names), reason))
+    def _note(self, names: Sequence[str], reason: str) -> None:
+        self.notes.append(Note(self.values["id"], self._options.spelling(*names), reason))
+
+    def _urge(self, names: Sequence[str], reason: str) -> None:
+        self.notes.append(Note(self.values["id"], self._options.spelling(*names), reason, action=True))

@@ -2,11 +2,14 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 NO_EQUIVALENT = "no direct equivalent, or not needed"
+REFERENCE = re.compile(r"\$\{(\w+)(?::?-([^}]*))?\}")
+_NO_VALUE = ("", "null", "(null)", "(empty)")  # As Laravel reads them.
 _BOOLEANS = dict.fromkeys(("true", "t", "1", "yes", "on"), True) | dict.fromkeys(
     ("false", "f", "0", "no", "off"), False
 )
@@ -22,6 +25,7 @@ class Note(NamedTuple):
     app: str | None
     setting: str
     reason: str
+    action: bool = False  # Left alone, it may break clients or let strangers in.
 
 
 @dataclass
@@ -29,17 +33,30 @@ class Findings:
     apps: list[dict[str, Any]] = field(default_factory=list)
     unreadable: list[tuple[str, str]] = field(default_factory=list)  # An app's id, and why.
     server: dict[str, Any] = field(default_factory=dict)
+    set_aside: dict[str, Any] = field(default_factory=dict)  # Server settings that would not pass a check.
     notes: list[Note] = field(default_factory=list)
-    apps_elsewhere: Note | None = None  # The settings say that the apps are in a database.
+    apps_elsewhere: tuple[str, str] | None = None  # The setting that puts them in a database, and what to do.
+    no_apps: str = "expected the settings or app table of one of those servers"  # Why, if none is found.
+
+    def note(self, app: str | None, setting: str, reason: str) -> None:
+        self.notes.append(Note(app, setting, reason))
+
+    def urge(self, app: str | None, setting: str, reason: str) -> None:
+        self.notes.append(Note(app, setting, reason, action=True))
 
 
 def plain(name: str) -> str:
-    """One spelling for snake_case, camelCase, PascalCase and VARIABLES."""
-    return name.replace("_", "").lower()
+    """One spelling for snake_case, camelCase, PascalCase and a column's title."""
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+def _key(name: str) -> str:
+    """The variable PORT is not the file's `port`."""
+    return name if name.isupper() else plain(name)
 
 
 class Options:
-    """Values by dotted path. As on those servers, an empty value is no value."""
+    """Values by dotted path, and variables by name. As on those servers, an empty value is no value."""
 
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:
         self._values: dict[str, tuple[str, Any]] = {}
@@ -48,47 +65,68 @@ class Options:
 
     def update(self, values: Mapping[str, Any], prefix: str = "") -> None:
         for name, value in values.items():
-            if isinstance(value, dict):
+            if isinstance(value, dict) and value:
                 self.update(value, f"{prefix}{name}.")
             elif value not in (None, ""):
                 self._values[plain(f"{prefix}{name}")] = f"{prefix}{name}", value
+
+    def add_variables(self, variables: Mapping[str, str]) -> None:
+        for name, value in variables.items():
+            if value.lower() not in _NO_VALUE:
+                self._values[name.upper()] = name, value
 
     def names(self) -> list[str]:
         return [name for name, _ in self._values.values()]
 
     def unread(self) -> Iterator[str]:
-        return (name for key, (name, value) in self._values.items() if key not in self._read and value != [])
+        left = (entry for key, entry in self._values.items() if key not in self._read)
+        return (name for name, value in left if value not in ([], {}))
+
+    def was_wanted(self, variable: str) -> bool:
+        """Whether it was read, or would have been if it had a value."""
+        return variable in self._read or variable.startswith(
+            tuple(key for key in self._read if key[-1] == "_")
+        )
+
+    def peek(self, name: str) -> Any:
+        return self._values.get(_key(name), (name, None))[1]
 
     def spelling(self, *names: str) -> str:
         """The first of these that is set, as the user wrote it."""
-        return next((self._values[plain(name)][0] for name in names if plain(name) in self._values), names[0])
+        return next((self._values[key][0] for key in map(_key, names) if key in self._values), names[0])
 
     def take(self, *names: str) -> Any:
         """The first of these that is set, or None."""
-        keys = [plain(name) for name in names]
-        self._read.update(keys)
-        return next((self._values[key][1] for key in keys if key in self._values), None)
+        self._read.update(map(_key, names))
+        return next((value for value in map(self.peek, names) if value is not None), None)
 
     def take_under(self, prefix: str) -> dict[str, Any]:
         """What lies under a prefix that ends in "." or "_", by the rest of its name."""
         found = {}
+        self._read.add(_key(prefix))
         for key, (name, value) in self._values.items():
-            if key.startswith(plain(prefix)) and name.count(prefix[-1]) >= prefix.count(prefix[-1]):
+            if key.startswith(_key(prefix)):
                 found[name.split(prefix[-1], prefix.count(prefix[-1]))[-1]] = value
                 self._read.add(key)
         return found
 
     def text(self, *names: str) -> str | None:
         value = self.take(*names)
-        if isinstance(value, list | bool):
+        if isinstance(value, list | dict | bool):
             raise Unreadable(f"{self.spelling(*names)}: expected text")
-        return None if value is None else str(value)
+        if value is None:
+            return None
+        if reference := REFERENCE.search(text := str(value)):
+            raise Unreadable(f"{self.spelling(*names)} refers to {reference[1]}, which is not set")
+        if re.search("[\ud800-\udfff]", text):
+            raise Unreadable(f"{self.spelling(*names)} is not UTF-8; save the file as UTF-8")
+        return text
 
     def flag(self, *names: str, default: bool = False) -> bool:
         value = self.take(*names)
         if value is None:
             return default
-        if (flag := _BOOLEANS.get(str(value).strip().lower())) is None:
+        if (flag := _BOOLEANS.get(str(value).strip(" ()").lower().removesuffix(".0"))) is None:
             raise Unreadable(f"{self.spelling(*names)}: expected true or false, got {value!r:.40}")
         return flag
 

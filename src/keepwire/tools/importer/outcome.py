@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple
 from pydantic import ValidationError
 
 from keepwire.settings.errors import explain
-from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import App
 from keepwire.tenants.errors import Conflict, Invalid, ReadOnly
+from keepwire.tenants.mending import mend
 from keepwire.tenants.registry import Registry
-from keepwire.tools.importer.options import Findings, Note
+from keepwire.tools.importer.options import Findings
 
 
 class Outcome(NamedTuple):
@@ -42,6 +42,7 @@ def _store_one(
     if present is None:
         app = registry.create_app(values, actor=actor)
         return Outcome(app.id, "created", "" if app.enabled else "disabled, as it was")
+    values = mend(App, values, present.model_dump(mode="json"))  # As it would be stored.
     try:
         wanted = App.model_validate({name: value for name, value in values.items() if value is not None})
     except ValidationError as error:
@@ -56,14 +57,3 @@ def _store_one(
         return Outcome(present.id, "kept", f"differs in {', '.join(changes)}; --overwrite replaces that")
     registry.update_app(present.id, changes, actor=actor)
     return Outcome(present.id, "updated", ", ".join(changes))
-
-
-def drop_invalid_server_settings(findings: Findings) -> None:
-    for name, value in list(findings.server.items()):
-        try:
-            Settings.model_validate({"console_port": 0, name: value})
-        except ValidationError as error:
-            del findings.server[name]
-            findings.notes.append(Note(None, name, explain(error, Settings)[0][1]))
-    if findings.server.get("port") == Settings.model_fields["console_port"].default:
-        findings.server["console_port"] = findings.server["port"] + 10

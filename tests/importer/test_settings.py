@@ -1,37 +1,20 @@
 import json
 import re
 import tomllib
-from pathlib import Path
 
 import pytest
 
 from keepwire.settings.sources import load
+from tests.importer.reports import SAMPLES, has, left_out, results
 
 pytestmark = pytest.mark.slow
 
-SAMPLES = Path(__file__).parent / "samples"
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(name, content):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / name
-
-    return write
-
-
-def results(report):
-    return {app["id"]: app["result"] for app in report["apps"]}
-
-
-def left_out(report):
-    return {(note["app"], note["setting"]) for note in report["not_carried_over"]}
-
-
-def has(keepwire, app_id, **expected):
-    app = keepwire.json("apps", "show", app_id)
-    assert {name: app[name] for name in expected} == expected
+UNLIMITED_IN_SOCKUDO = (
+    "max_presence_members_per_channel",
+    "max_presence_member_size_in_kb",
+    "max_event_payload_in_kb",
+    "max_event_batch_size",
+)
 
 
 def test_soketis_json(keepwire, tmp_path):
@@ -82,14 +65,6 @@ def test_soketis_variables_beat_its_file_whatever_their_order(keepwire, write):
     assert (None, "SOKETI_QUEUE_DRIVER") in left_out(report)
 
 
-@pytest.mark.parametrize(
-    "content", ["SOKETI_DEFAULT_APP_ID=mine", "DEFAULT_APP_ID=mine", '{"appManager.array.apps.0.id": "mine"}']
-)
-def test_soketis_default_app_comes_over_with_a_warning_about_its_secret(keepwire, write, content):
-    assert left_out(keepwire.json("import", write("settings", content))) == {("mine", "secret")}
-    has(keepwire, "mine", key="app-key", secret="app-secret")
-
-
 @pytest.mark.parametrize("as_json", [False, True])
 def test_sockudos_file(keepwire, write, as_json):
     path = SAMPLES / "sockudo.toml"
@@ -104,7 +79,7 @@ def test_sockudos_file(keepwire, write, as_json):
         ("shop", "connection_recovery.enabled"),
         ("shop", "webhooks[0].filter.channel_pattern"),
         (None, "push.fcm_enabled"),
-    }
+    } | {(app, size) for app in ("shop", "old") for size in UNLIMITED_IN_SOCKUDO}
 
 
 def test_sockudos_variables_replace_its_files_apps_and_bring_their_defaults(keepwire, write):
@@ -232,3 +207,9 @@ def test_a_bad_app_is_refused_by_name_and_the_others_come_over(keepwire, write):
 def test_a_source_that_cannot_be_read_is_explained(keepwire, write, name, content, message):
     assert re.search(message, keepwire.fails("import", write(name, content)))
     assert not keepwire.data_dir.exists()
+
+
+def test_a_value_that_the_store_tidies_is_unchanged_at_a_repeat(keepwire, write):
+    row = {"id": "1", "key": "k", "secret": "s", "allowed_origins": "https://Shop.example:443/"}
+    path = write("apps.json", json.dumps([row]))
+    assert [results(keepwire.json("import", path))["1"] for _ in range(2)] == ["created", "unchanged"]

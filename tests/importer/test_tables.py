@@ -112,7 +112,7 @@ def test_sockudos_table_where_a_policy_replaces_the_columns(keepwire, database_u
         rows = [("new", "k1", json.dumps(policy)), ("old", "k2", None)]
         insert = """INSERT INTO applications VALUES (%s, %s, 's', true, 5, 50, '["a.example"]', %s, now())"""
         db.cursor().executemany(insert, rows)
-    assert keepwire.json("import", database_url)["not_carried_over"] == []
+    assert not any(note["action"] for note in keepwire.json("import", database_url)["not_carried_over"])
     new, old = (keepwire.json("apps", "show", name) for name in ("new", "old"))
     assert (new["max_connections"], new["watchlists"], new["allowed_origins"]) == (9, True, [])
     assert (old["max_connections"], old["frame_rate"], old["allowed_origins"]) == (5, "50/s", ["a.example"])

@@ -315,7 +315,9 @@ async def test_reports_are_bounded_and_newest_first(start, receiver):
         "error": None,
         "attempts": 1,
         "time": pytest.approx(time.time(), abs=PATIENCE),
+        "retryable": False,
     }
+    assert rig.counters["evicted_reports"] == 5
 
 
 @pytest.fixture

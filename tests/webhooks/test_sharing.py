@@ -220,6 +220,8 @@ async def test_the_log_forgets_a_deleted_app(crowded, silent, monkeypatch):
     assert "webhook-tally:n0" in dict(rig.service.capture())
     rig.directory.replace_stored((), (), ())
     rig.service.sweep()
+    rig.service.resume()
+    await rig.service.pause()  # The journal has now removed its copy too.
     assert "n0" not in repr(dict(rig.service.capture()))
     assert rig.service.budget.held.keys() == {rig.policy.owner}
     assert rig.counters["dropped"] == len(rig.deliveries) == 1

@@ -11,6 +11,7 @@ from keepwire.webhooks.records import Delivery, Unsaved
 COMMIT_BYTES = 256 * 1024
 _PART_BYTES = 64 * 1024
 _ENTRY_BYTES = 200
+GIVEN_UP = "given up:"  # Before a delivery's id, for the copy that is kept for a retry by hand.
 
 
 class Part:
@@ -100,7 +101,8 @@ class Changes:
     def restore(self, record: Unsaved, owner_of: Callable[[str], str], now: float) -> None:
         for key, announced in record.announced.items():
             self.set_announced(owner_of(parse_key(key)[0]), key, bool(announced), now)
-        for delivery_id, delivery in record.deliveries.items():
+        given_up = {GIVEN_UP + delivery_id: delivery for delivery_id, delivery in record.given_up.items()}
+        for delivery_id, delivery in (record.deliveries | given_up).items():
             self.set_delivery(owner_of(delivery.app) if delivery else "", delivery_id, delivery, now)
 
     def _open_part(self, owner: str, fuller_than: int, now: float) -> Part:
@@ -145,7 +147,9 @@ def merged(parts: Iterable[Part]) -> Unsaved:
     changes = Unsaved({}, {})
     for part in parts:
         changes.announced.update(part.announced)
-        changes.deliveries.update(part.deliveries)
+        for key, delivery in part.deliveries.items():
+            table = changes.given_up if key.startswith(GIVEN_UP) else changes.deliveries
+            table[key.removeprefix(GIVEN_UP)] = delivery
     return changes
 
 

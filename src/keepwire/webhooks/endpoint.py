@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from heapq import heapify, heappush
 
-from msgspec.structs import replace
-
 from keepwire.webhooks.records import Delivery
 
 MAX_DELIVERIES = 20_000
@@ -61,14 +59,13 @@ class Endpoint:
         channels = {event.channel for event in delivery.events}
         return not any(event.channel in channels for other in self.running.values() for event in other.events)
 
-    def move_to_front(self, delivery_id: str) -> bool:
-        """Moves a waiting delivery to the front."""
-        for index, delivery in enumerate(self.waiting):
-            if delivery.id == delivery_id:
-                self.waiting[index], self.next_probe_at = replace(delivery, due=0.0), 0.0
-                heapify(self.waiting)
-                return True
-        return False
+    def find(self, delivery_id: str) -> Delivery | None:
+        """Among those that wait."""
+        return next((delivery for delivery in self.waiting if delivery.id == delivery_id), None)
+
+    def remove(self, delivery: Delivery) -> None:
+        self.waiting = [each for each in self.waiting if each is not delivery]
+        heapify(self.waiting)
 
     def parts(self) -> Iterator[tuple[Delivery, ...]]:
         """Every delivery. A change to a heap touches few slices, so an upgrade sends few of them twice."""

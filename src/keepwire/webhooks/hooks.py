@@ -8,18 +8,32 @@ from urllib.parse import urlsplit
 
 from keepwire.protocol.patterns import matches
 from keepwire.settings.tenancy import App, Webhook
+from keepwire.webhooks.records import Delivery
 
 
 class Hook(NamedTuple):
     key: str  # A hash of the URL: it survives other edits, and reveals no credential.
     shown_url: str
     settings: Webhook
+    place: int
 
 
 def hooks_of(app: App) -> Iterator[Hook]:
     urls = [webhook.url for webhook in app.webhooks]
     for index, webhook in enumerate(app.webhooks):
-        yield Hook(*_names(webhook.url, urls[:index].count(webhook.url)), webhook)
+        yield Hook(*_names(webhook.url, urls[:index].count(webhook.url)), webhook, index)
+
+
+def hook_for(app: App, delivery: Delivery) -> Hook | None:
+    """Its own. If that is gone, one that wants its events: first the one that has taken its place."""
+    hooks = list(hooks_of(app))
+    own = [hook for hook in hooks if hook.key == delivery.hook]
+    others = (
+        hook
+        for hook in sorted(hooks, key=lambda hook: hook.place != delivery.place)
+        if wants(hook.settings, delivery.events[0].name, delivery.events[0].channel)
+    )
+    return own[0] if own else next(others, None)
 
 
 def wants(webhook: Webhook, kind: str, channel: str) -> bool:

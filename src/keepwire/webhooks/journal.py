@@ -1,4 +1,4 @@
-"""What must outlive the worker: pending deliveries, and the members and channels that were announced.
+"""What must outlive the worker: deliveries, pending or given up, and the members and channels announced.
 
 Changes gather in memory and are written together, so an announcement and its delivery commit as one.
 What cannot be written is tried again every second. The file is not made until there is something
@@ -18,7 +18,7 @@ from msgspec.structs import astuple
 from keepwire.limits.budget import Budget
 from keepwire.logs import log
 from keepwire.system.sqlite import Disk, connect, is_damage
-from keepwire.webhooks.changes import Changes, merged
+from keepwire.webhooks.changes import GIVEN_UP, Changes, merged
 from keepwire.webhooks.records import Delivery
 
 _MIGRATIONS = (
@@ -32,6 +32,7 @@ _MIGRATIONS = (
 _WRITE = """
     INSERT OR REPLACE INTO entries (kind, key, value)
     SELECT 'announced', key, value FROM json_each(?) UNION ALL SELECT 'delivery', key, value FROM json_each(?)
+    UNION ALL SELECT 'given up', key, value FROM json_each(?)
 """
 _PATIENCE = 1.0  # Seconds that deliveries wait for a slow disk.
 _RETRY_SECONDS = 1.0
@@ -53,17 +54,17 @@ class Journal:
         self._held = True
 
     def load(self) -> tuple[list[str], list[Delivery]]:
-        """The announced keys, and the deliveries oldest first. It blocks, so call it before serving."""
+        """The announced keys, and the deliveries oldest first, with those given up. It blocks."""
         announced, deliveries, decode = [], [], msgspec.json.Decoder(Delivery).decode
         for kind, key, value in self._rows():
             if kind == "announced":
                 announced.append(key)
-            elif kind == "delivery":
+            elif kind in ("delivery", "given up"):
                 try:
                     deliveries.append(decode(value))
                 except msgspec.DecodeError as error:
                     log.occasionally("a delivery in the webhook journal is unreadable", error=str(error))
-                    self.set_delivery("", key, None)
+                    (self.set_delivery if kind == "delivery" else self.set_given_up)("", key, None)
         return announced, deliveries
 
     def set_announced(self, owner: str, key: str, announced: bool) -> None:
@@ -71,9 +72,16 @@ class Journal:
         self._changed()
 
     def set_delivery(self, owner: str, delivery_id: str, delivery: Delivery | None) -> None:
+        if delivery and delivery.ending:
+            self.set_given_up(owner, delivery_id, delivery)
+            return
         if delivery and self._retry_at is not None and len(delivery.events) == 1:
             self._on_lost([delivery])
         self.changes.set_delivery(owner, delivery_id, delivery, monotonic())
+        self._changed()
+
+    def set_given_up(self, owner: str, delivery_id: str, delivery: Delivery | None) -> None:
+        self.changes.set_delivery(owner, GIVEN_UP + delivery_id, delivery, monotonic())
         self._changed()
 
     def is_writing(self, delivery_id: str) -> bool:

@@ -13,20 +13,6 @@ class Event(Struct, frozen=True, gc=False):
     text: str  # The whole event, as JSON.
 
 
-class Delivery(Struct, frozen=True, order=True, gc=False):
-    """One request, however often it is tried. Deliveries sort by when they are due, then by age."""
-
-    due: float  # By time.monotonic(), as is `expires`.
-    id: str
-    app: str
-    hook: str  # See hooks.Hook.key.
-    url: str  # Fit to show: the real one is looked up at each attempt.
-    events: tuple[Event, ...]
-    size: int
-    expires: float
-    attempts: int = 0
-
-
 class Report(Struct, frozen=True, gc=False):
     """The latest news of a delivery."""
 
@@ -38,6 +24,22 @@ class Report(Struct, frozen=True, gc=False):
     error: str | None
     attempts: int
     time: float  # In Unix seconds.
+
+
+class Delivery(Struct, frozen=True, order=True, gc=False, omit_defaults=True):
+    """One request, however often it is tried. Deliveries sort by when they are due, then by age."""
+
+    due: float  # By time.monotonic(), as is `expires`.
+    id: str
+    app: str
+    hook: str  # See hooks.Hook.key.
+    url: str  # Fit to show: the real one is looked up at each attempt.
+    events: tuple[Event, ...]
+    size: int
+    expires: float
+    attempts: int = 0
+    place: int = 0  # Of its webhook among the app's, by which it is found again if its URL is corrected.
+    ending: Report | None = None  # Once it has been given up.
 
 
 class Queued(Struct, frozen=True, tag="webhook-queued"):
@@ -63,6 +65,7 @@ class Unsaved(Struct, frozen=True, tag="webhook-unsaved"):
 
     announced: dict[str, bool | None]
     deliveries: dict[str, Delivery | None]
+    given_up: dict[str, Delivery | None] = {}
 
 
 class Tally(Struct, frozen=True, tag="webhook-tally"):

@@ -18,11 +18,12 @@ from msgspec.structs import replace
 
 from keepwire.limits.budget import Budget
 from keepwire.logs import log
+from keepwire.protocol.names import Invalid
 from keepwire.tenants.directory import Directory
 from keepwire.webhooks.client import AttemptResult, WebhookClient
 from keepwire.webhooks.delivery_log import DeliveryLog
 from keepwire.webhooks.endpoint import Endpoint
-from keepwire.webhooks.hooks import Hook, hooks_of
+from keepwire.webhooks.hooks import Hook, hook_for, hooks_of
 from keepwire.webhooks.journal import Journal
 from keepwire.webhooks.queues import Queues
 from keepwire.webhooks.records import Delivery, Event, Queued, Status
@@ -80,7 +81,15 @@ class Sender:
         else:
             now, size = monotonic(), size + _DELIVERY_OVERHEAD
             delivery = Delivery(
-                now, self._new_id(), app_id, hook.key, hook.shown_url, (event,), size, now + RETRY_FOR
+                now,
+                self._new_id(),
+                app_id,
+                hook.key,
+                hook.shown_url,
+                (event,),
+                size,
+                now + RETRY_FOR,
+                place=hook.place,
             )
             if batched or not hook.settings.batch:
                 endpoint.seal()
@@ -93,20 +102,45 @@ class Sender:
         self._queues.grow(endpoint, size)
         self._make_room(endpoint)
 
-    def requeue(self, delivery: Delivery, now: float) -> None:
-        """Gives a delivery from the journal or the delivery log a whole new period of retries."""
+    def requeue(self, delivery: Delivery, now: float, *, first: bool = False) -> None:
+        """Gives a delivery a whole new period of retries. One that the journal has as given up stays so."""
+        if delivery.ending:
+            self._delivery_log.keep(delivery, is_saved=True)
+            return
         endpoint = self._queues.open(delivery.app, delivery.hook)
-        heappush(endpoint.waiting, replace(delivery, due=now, expires=now + RETRY_FOR))
         self._follow(delivery.id)
         self._queues.grow(endpoint, delivery.size)
-        self._make_room(endpoint)
+        self._make_room(endpoint)  # Before it is in the queue, which drops from its front.
+        heappush(endpoint.waiting, replace(delivery, due=0.0 if first else now, expires=now + RETRY_FOR))
+        if first:
+            endpoint.next_probe_at = 0.0
 
     def retry(self, app_id: str, delivery_id: str) -> bool:
-        if delivery := self._delivery_log.take_lost(app_id, delivery_id):
-            self._journal.set_delivery(self._queues.open(app_id, delivery.hook).owner, delivery.id, delivery)
-            self._delivery_log.report(delivery, "retrying")
-            self.requeue(delivery, monotonic())
-        return any(endpoint.move_to_front(delivery_id) for endpoint in self._queues.of_app(app_id))
+        if delivery := self._delivery_log.find_lost(app_id, delivery_id):
+            hook = self._hook_for(delivery)
+            self._delivery_log.release(delivery)
+            self._send_again(delivery, hook, first=True)
+            return True
+        for endpoint in self._queues.of_app(app_id):
+            if delivery := endpoint.find(delivery_id):
+                hook = self._hook_for(delivery)
+                endpoint.remove(delivery)
+                self._queues.grow(endpoint, -delivery.size)
+                self._send_again(delivery, hook, first=True)
+                return True
+        return False
+
+    def retry_all(self, app_id: str) -> Iterator[bool]:
+        """Gives, for each that was given up, whether it is queued again. The caller may pause in between."""
+        for delivery in sorted(self._delivery_log.lost(app_id), key=_id):
+            policy = self._directory.by_identity.get(app_id)
+            hook = hook_for(policy.settings, delivery) if policy else None
+            if hook is None or self._delivery_log.find_lost(app_id, delivery.id) is not delivery:
+                yield False
+                continue
+            self._delivery_log.release(delivery)
+            self._send_again(delivery, hook, first=False)
+            yield True
 
     def pending(self, app_id: str) -> int:
         return sum(map(len, self._queues.of_app(app_id)))
@@ -160,6 +194,19 @@ class Sender:
             self._follow(max(map(_id, record.deliveries)))
         for endpoint in self._queues:
             heapify(endpoint.waiting)
+
+    def _hook_for(self, delivery: Delivery) -> Hook:
+        policy = self._directory.by_identity.get(delivery.app)
+        if policy is None or (hook := hook_for(policy.settings, delivery)) is None:
+            raise Invalid("none of the app's webhooks wants this delivery's events any more")
+        return hook
+
+    def _send_again(self, delivery: Delivery, hook: Hook, *, first: bool) -> None:
+        delivery = replace(delivery, hook=hook.key, url=hook.shown_url, place=hook.place)
+        self._delivery_log.report(delivery, "retrying")
+        delivery = replace(delivery, ending=None)
+        self._journal.set_delivery(self._queues.open(delivery.app, hook.key).owner, delivery.id, delivery)
+        self.requeue(delivery, monotonic(), first=first)
 
     def _new_id(self) -> str:
         """Ids sort by age, which is how the journal gives deliveries back in order."""
@@ -221,7 +268,7 @@ class Sender:
             return 0
         delivery, owner = endpoint.waiting[0], endpoint.owner
         if now > delivery.expires + 2 * MAX_BACKOFF:
-            outcome = AttemptResult(error="its turn did not come in time")
+            outcome = AttemptResult(error="its turn did not come in time, as the receiver is slow or failing")
             self._end(endpoint, heappop(endpoint.waiting), "failed", outcome)
             return 1
         # The rest is kept for first requests, so that an owner's hanging endpoints do not stop its others.

@@ -41,7 +41,9 @@ class Webhooks:
         self.budget: Budget[str] = Budget(settings.memory.webhooks)
         self.queue_budget, self.unsaved_budget = Portion(self.budget, 0.58), Portion(self.budget, 0.2)
         self.absence_budget = Portion(self.budget, 0.2)
-        self._delivery_log = DeliveryLog(directory.owner_of, Portion(self.budget, 0.02))
+        self._delivery_log = DeliveryLog(
+            directory.owner_of, Portion(self.budget, 0.02), lambda *copy: self._journal.set_given_up(*copy)
+        )
         self._journal: Journal = Journal(
             settings.data_dir / f"webhooks-{index}.db",
             self.unsaved_budget,
@@ -172,12 +174,18 @@ class Webhooks:
         return self._delivery_log.counters(app_id) | {"pending": self._sender.pending(app_id)}
 
     def deliveries(self, app_id: str) -> list[dict[str, Any]]:
-        """The fields of `records.Report`, newest first."""
+        """The fields of `records.Report` and `retryable`, newest first."""
         return self._delivery_log.reports(app_id)
 
     def retry(self, app_id: str, delivery_id: str) -> bool:
-        """Sends a waiting or lost delivery next. False if it is in flight, delivered or forgotten."""
+        """Sends a waiting or lost delivery next. False if it is in flight, delivered or forgotten.
+
+        Raises Invalid if no webhook wants it.
+        """
         return self._sender.retry(app_id, delivery_id)
+
+    def retry_all(self, app_id: str) -> Iterator[bool]:
+        return self._sender.retry_all(app_id)
 
     def _announce(self, key: str, present: bool) -> int:
         """Returns how many webhooks it had to consider."""

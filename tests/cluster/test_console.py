@@ -47,7 +47,7 @@ async def test_figures_count_each_channel_and_user_once_and_metrics_stay_with_th
             each.worker_stats()["node"] for each in cluster.nodes
         )
         assert ok(console.get("apps/1/channels"))["channels"] == [
-            {"name": room, "subscription_count": 3, "user_count": 1}
+            {"name": room, "subscription_count": 3, "user_count": 1, "has_history": True}
         ]
         series = re.findall(r"^keepwire_connections\{.*", node.console_get("/metrics"), re.MULTILINE)
         assert series == [f'keepwire_connections{{app_id="1",worker="worker-0"}} {own}.0']

@@ -47,6 +47,19 @@ def test_long_spans_keep_the_peak_of_connections_and_the_mean_of_messages(charts
     assert (chart.connections[-2:], chart.channels[-1], chart.messages[-1]) == ([None, 9], 5, 10)
 
 
+@pytest.mark.parametrize("span", ["24h", "30d"])
+def test_the_peak_of_messages_is_that_of_a_reading_and_not_of_a_mean(charts, span):
+    for offset, (a, b) in enumerate([(90, 0), (0, 60), (0, 0)]):
+        owners = {"app:a": a, "app:b": b, "account:both": a + b}
+        charts.record(T + 5 * offset, {"a": Point(1, 1, a), "b": Point(1, 1, b)}, owners)
+    whose = [(None, ""), (["b"], "app:b"), (["a", "b"], "account:both")]
+    assert [charts.read(T + 10, span, apps, owner=owner).peak_messages for apps, owner in whose] == [
+        90,
+        60,
+        90,
+    ]
+
+
 def test_two_consoles_that_overlap_count_once_and_the_next_keeps_the_past(charts, tmp_path):
     successor = Charts(tmp_path)
     charts.record(T, {"a": Point(1, 1, 10)})

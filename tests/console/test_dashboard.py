@@ -11,17 +11,17 @@ import pusher
 import pytest
 from playwright.sync_api import expect
 
+from tests.console.pages import fill_dialog, follow, press, sign_in
 from tests.console.support import PASSWORD, client_of, ok
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.nginx import MAIN
 from tests.support.server import ADMIN_TOKEN, Server
 from tests.support.services import ROOT, free_port, require, wait_for_port
-from tests.support.waiting import PATIENCE, wait_until
+from tests.support.waiting import wait_until
 
 # ruff: noqa: F811
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=PATIENCE * 1000)
 
 PUSHER_JS = ROOT / "tests/sdks/node_modules/pusher-js/dist/web/pusher.js"
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -49,31 +49,6 @@ def nothing_is_blocked_or_foreign(page):
     yield
     assert len(hosts) == 1
     assert blocked == []
-
-
-def sign_in(page, server, route=""):
-    page.goto(server.cli("login").stdout.strip())
-    expect(page.get_by_role("heading", name="Overview")).to_be_visible()
-    page.goto(f"http://{server.console_address}/#/{route}")
-
-
-def press(within, name):
-    within.get_by_role("button", name=name, exact=True).click()
-
-
-def follow(page, name):
-    page.get_by_role("link", name=name, exact=True).click()
-
-
-def fill_dialog(page, opener, submit, **fields):
-    press(page, opener)
-    dialog = page.get_by_role("dialog")
-    for label, value in fields.items():
-        field = dialog.get_by_label(label, exact=True)
-        is_select = field.evaluate("field => field.tagName") == "SELECT"
-        field.select_option(value) if is_select else field.fill(value)
-    press(dialog, submit)
-    expect(dialog).to_be_hidden()
 
 
 def figure(page, name):
@@ -318,7 +293,10 @@ def test_every_page_fits_a_phone_and_keeps_markup_as_text(page, server, operator
     ok(operator.post("plans", json={"name": MARKUP}))
     ok(operator.post("accounts", json={"name": MARKUP, "plan": MARKUP}))
     app = ok(operator.post("apps", json={"name": MARKUP + "x" * 100, "account": MARKUP}))
-    tabs = [f"apps/{app['id']}/{tab}" for tab in ("", "channels", "debug", "webhooks", "keys", "settings")]
+    tabs = [
+        f"apps/{app['id']}/{tab}"
+        for tab in ("", "channels", "history/a", "users/a", "debug", "webhooks", "keys", "settings")
+    ]
     page.set_viewport_size({"width": 360, "height": 740})
     sign_in(page, server)
     for route in ("accounts", "plans", f"accounts/{MARKUP}", "log", *tabs, ""):

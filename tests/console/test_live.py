@@ -14,7 +14,10 @@ OTHER = App.numbered(2)
 
 @pytest.fixture(scope="module")
 def server():
-    apps = [APP.config(account="acme", max_event_size="50KB"), OTHER.config(account="other")]
+    apps = [
+        APP.config(account="acme", max_event_size="50KB", channels=[{"match": "kept-*", "history": 60}]),
+        OTHER.config(account="other"),
+    ]
     accounts = [{"name": "acme"}, {"name": "other"}, {"name": "late", "suspended": True}]
     apps.append(App.numbered(3).config(account="late"))
     with Server({"apps": apps, "accounts": accounts, "write_timeout": 600}) as server:
@@ -41,13 +44,84 @@ async def test_channels_are_listed_with_their_members(server, tenant, connect, n
         await (await connect(server)).subscribe(channel, user, {"is": user})
     await (await connect(server, OTHER)).subscribe(channel, "stranger")
     assert ok(tenant.get("apps/1/channels", params={"prefix": channel})) == {
-        "channels": [{"name": channel, "subscription_count": 3, "user_count": 2}],
+        "channels": [{"name": channel, "subscription_count": 3, "user_count": 2, "has_history": False}],
         "total": 1,
     }
     assert ok(tenant.get("apps/1/members", params={"channel": channel})) == {
-        "members": [{"id": "ann", "info": {"is": "ann"}}, {"id": "bob", "info": {"is": "bob"}}],
+        "members": [
+            {"id": user, "info": {"is": user}, "info_text": f'{{"is": "{user}"}}'} for user in ("ann", "bob")
+        ],
         "total": 2,
+        "next": None,
     }
+    assert ok(tenant.get("apps/1/channels", params={"search": name[2:].upper()}))["total"] == 1
+
+
+async def test_members_come_by_the_page_and_can_be_searched(server, tenant, connect, name):
+    channel, users = f"presence-{name}", [f"user-{number:03}" for number in range(205)]
+    for user in reversed(users):
+        await (await connect(server, raw=True)).subscribe(channel, user)
+
+    def page(**params):
+        found = ok(tenant.get("apps/1/members", params={"channel": channel, **params}))
+        return [member["id"] for member in found["members"]], found["total"], found["next"]
+
+    assert page() == (users[:200], 205, users[199])
+    assert page(after=users[199]) == (users[200:], 205, None)
+    assert page(search="R-204") == (users[204:], 1, None)
+
+
+@pytest.mark.parametrize(
+    "info",
+    ["12345678901234567890123", "9" * 5000, "1e999", '"\\ud83d\\ude00"', "[" * 20 + "]" * 20],
+    ids=lambda info: info[:8],
+)
+async def test_a_members_info_arrives_as_it_was_written(server, tenant, connect, name, info):
+    client, channel, data = (
+        await connect(server),
+        f"presence-{name}",
+        f'{{"user_id": "ann", "user_info": {info}}}',
+    )
+    auth = APP.auth(client.socket_id, channel, data)
+    await client.send("pusher:subscribe", {"channel": channel, "auth": auth, "channel_data": data})
+    await client.receive_text()
+    answer = tenant.get("apps/1/members", params={"channel": channel})
+    assert f'"info":{info}' in answer.text
+
+
+async def test_history_is_read_backwards_and_a_long_event_is_marked(server, tenant, name):
+    channel = f"kept-{name}"
+    for number in range(1, 71):
+        await server.api().publish(channel, f"e{number}", "é" * 20_000 if number > 65 else "x")
+    newest = ok(tenant.get("apps/1/history", params={"channel": channel}))
+    oldest = ok(tenant.get("apps/1/history", params={"channel": channel, "before": newest["next"]}))
+    assert [each["seq"] for each in newest["events"] + oldest["events"]] == list(range(70, 10, -1))
+    assert (oldest["next"], oldest["first"], oldest["head"]) == (None, 11, 70)
+    assert newest["events"][0].items() >= {"name": "e70", "data": "é" * 10_000, "length": 20_000}.items()
+    assert ok(tenant.get("apps/1/history", params={"channel": "kept-unused"}))["events"] == []
+    assert refusal(tenant.get("apps/1/history", params={"channel": name})) == (422, "invalid")
+
+
+async def test_a_users_sockets_are_found_by_sign_in_and_by_membership(server, tenant, connect, name):
+    signed_in, member, other = [await connect(server) for _ in range(3)]
+    await signed_in.signin(name)
+    await member.subscribe("presence-a", name)
+    await other.subscribe("presence-a", "someone else")
+    await (await connect(server, OTHER)).signin(name)
+    found = ok(tenant.get("apps/1/sockets", params={"user": name}))["sockets"]
+    assert [(each["socket_id"], each["signed_in"], each["channels"]) for each in found] == [
+        (signed_in.socket_id, True, []),
+        (member.socket_id, False, ["presence-a"]),
+    ]
+
+
+async def test_an_event_that_is_sent_twice_with_one_key_arrives_once(server, tenant, connect, name):
+    client = await connect(server)
+    await client.subscribe(name)
+    for event, key in (("first", "a"), ("first", "a"), ("second", "b")):
+        body = {"channel": name, "event": event, "data": ""}
+        ok(tenant.post("apps/1/events", json=body, headers={"Idempotency-Key": name + key}))
+    assert [each.event for each in await client.take(2)] == ["first", "second"]
 
 
 async def test_a_tenants_figures_and_charts_hold_only_its_own_apps(server, operator, tenant, connect):

@@ -57,8 +57,14 @@ function reshape(
   times: number[],
   edit: (values: Chart["messages"]) => Chart["messages"],
 ): Chart {
-  const { step, connections, channels, messages } = chart;
-  return { step, times, connections: edit(connections), channels: edit(channels), messages: edit(messages) };
+  const { connections, channels, messages } = chart;
+  return {
+    ...chart,
+    times,
+    connections: edit(connections),
+    channels: edit(channels),
+    messages: edit(messages),
+  };
 }
 
 /** A young server's few readings get the whole width. */
@@ -100,7 +106,9 @@ function Plot(props: { figure: keyof Figures; chart?: Chart; seconds: number; no
   useEffect(() => void (chart && plot.current?.setData([chart.times, chart[figure]])), [chart]);
 
   const values = chart?.[figure].filter((value) => value !== null) ?? [];
-  const peak = values.length ? Math.max(...values) : null;
+  // A point of messages is a mean, which hides the peak.
+  const highest = figure === "messages" ? (chart?.peak_messages ?? 0) : 0;
+  const peak = values.length ? Math.max(highest, ...values) : null;
   const time = pointed === null ? undefined : chart?.times[pointed];
   return (
     <figure class={`card plot ${figure}`} aria-label={TITLES[figure]}>

@@ -1,172 +1,160 @@
-// Forms described by a list of fields. The server checks the values, and its words are shown.
-import { useId, useState } from "preact/hooks";
-import { useAction } from "./api";
-import { asText } from "./format";
+// Forms described by a list of fields. Every form puts an error at its field, and asks before it does harm.
+import type { ComponentChildren as Children } from "preact";
+import { useEffect, useRef, useState } from "preact/hooks";
+import { ApiError, type Checks } from "./api";
+import { type Draft, reconcile, useDraft } from "./drafts";
+import { Fields } from "./fields";
+import { sentence } from "./format";
 import type { Values } from "./types";
-import { Failure } from "./ui";
+import { Notice } from "./ui";
+import { type Field, place, read, same } from "./values";
 
-export type Field = {
-  name: string;
-  label: string;
-  kind?: "password" | "date" | "code" | "flag" | "list" | "size" | "time" | "select" | "several" | "rows";
-  hint?: string;
-  placeholder?: string;
-  options?: string[]; // For "select", where "" is no value, and for "several".
-  rows?: { noun: string; fields: Field[]; blank: Values };
-  required?: boolean;
-  locked?: boolean;
-  autocomplete?: string;
+export type { Field };
+
+/** Which questions have been answered with yes: the form's own, and then the server's. */
+type Agreed = "nothing" | "reading" | "consequences";
+type Progress = {
+  sending?: Values; // The saved values as they were then. A poll may see the change before its answer comes.
+  done?: boolean;
+  errors?: Record<string, string>;
+  question?: { lines: string[]; yes: Agreed };
 };
 
-const UNITS: Record<string, Record<string, number>> = {
-  size: { GB: 2 ** 30, MB: 2 ** 20, KB: 2 ** 10 },
-  time: { d: 86400, h: 3600, min: 60, s: 1 },
-};
-
-function spelled(field: Field, value: unknown): string {
-  if (Array.isArray(value)) return value.join(", ");
-  if (typeof value === "number" && value > 0) {
-    const unit = Object.entries(UNITS[field.kind ?? ""] ?? {}).find(([, size]) => value % size === 0);
-    if (unit) return `${value / unit[1]}${unit[0]}`;
-  }
-  return asText(value);
-}
-
-/** Submits only what was edited, with null for what was emptied. */
-export function Form(props: {
+export type FormProps = {
   fields: Field[];
   values?: Values;
   submit: string;
-  onSubmit(edits: Values): Promise<unknown>;
+  /** Pass `checks` on to the API. With `draft`, resolve to the saved values. */
+  onSubmit(edits: Values, checks: Checks): Promise<unknown>;
   onCancel?(): void;
   done?: string;
   keep?: boolean; // Leaves the edits in place after a success.
+  draft?: string; // A name under which the edits outlast the form.
   locked?: boolean;
-}) {
-  const [edits, setEdits] = useState<Values>({});
-  const { busy, done, error, run } = useAction();
-  const [touched, setTouched] = useState(false);
-  const send = async () => {
-    setTouched(false);
-    await props.onSubmit(edits);
-    if (!props.keep) setEdits({});
+  outcome?(values: Values): Children; // What submitting would do.
+};
+
+/** Submits only what was edited, with null for what was emptied. */
+export function Form(props: FormProps) {
+  const { fields } = props;
+  const form = useRef<HTMLFormElement>(null);
+  const [draft, setDraft] = useDraft(props.draft);
+  const [{ sending, done, errors = {}, question }, setProgress] = useState<Progress>({});
+  const saved = sending ?? props.values ?? {};
+  const { edits, overtaken } = reconcile(draft, saved, fields);
+  const unsaved = !!props.draft && Object.keys(edits).length > 0;
+
+  const edit = (name: string, value: unknown) => {
+    setDraft((before) => {
+      const { [name]: _, ...others } = before;
+      return !sending && same(value, saved[name])
+        ? others
+        : { ...others, [name]: { value, base: saved[name] } };
+    });
+    setProgress((before) => ({ sending: before.sending, errors: without(before.errors ?? {}, name) }));
   };
-  const submit = (event: Event) => {
+
+  const send = async (agreed: Agreed) => {
+    const { values, problems, questions } = read(fields, edits, saved);
+    if (problems.length) return setProgress({ errors: place(problems, fields) });
+    if (questions.length && agreed === "nothing")
+      return setProgress({ question: { lines: questions, yes: "reading" } });
+    setProgress({ sending: saved });
+    try {
+      const answer = await props.onSubmit(values, { askFirst: agreed !== "consequences" });
+      if (!props.keep) setDraft((now) => editedSince(draft, now, props.draft ? (answer as Values) : saved));
+      setProgress({ done: true });
+    } catch (error) {
+      setProgress(failed(error as Error, fields));
+    }
+  };
+
+  const trouble = useRef<unknown>(null);
+  useEffect(() => {
+    if (trouble.current) form.current?.querySelector<HTMLElement>("[aria-invalid=true], .question")?.focus();
+    if (!sending) trouble.current = null;
+  });
+  const submit = (agreed: Agreed) => (event: Event) => {
     event.preventDefault();
-    if (!busy) run(send);
+    trouble.current = true;
+    if (!sending) send(agreed);
   };
+
+  const notes = Object.entries(overtaken).map(([name, value]) => [
+    name,
+    <small class="overtaken" role="status">
+      Changed elsewhere while you edited it. This is the newer value.{" "}
+      <button type="button" onClick={() => edit(name, value)}>
+        Use my edit
+      </button>
+    </small>,
+  ]);
   return (
-    <form onSubmit={submit}>
+    <form ref={form} onSubmit={submit("nothing")}>
       <fieldset disabled={props.locked}>
         <Fields
-          fields={props.fields}
-          values={{ ...props.values, ...edits }}
-          onEdit={(name, value) => (setTouched(true), setEdits((before) => ({ ...before, [name]: value })))}
+          fields={fields}
+          values={{ ...saved, ...edits }}
+          marks={{ errors, notes: Object.fromEntries(notes) }}
+          onEdit={edit}
         />
       </fieldset>
-      <Failure error={error} />
-      {!props.locked && (
-        <div class="buttons">
-          <span role="status">{done && !touched && props.done}</span>
-          {props.onCancel && (
-            <button type="button" onClick={props.onCancel}>
-              Cancel
+      {props.outcome?.({ ...saved, ...edits })}
+      {errors[""] && <Notice tone="bad">{sentence(errors[""])}</Notice>}
+      {question ? (
+        <div class="question notice warn" role="alertdialog" aria-label="Before you go on" tabIndex={-1}>
+          {question.lines.map((line) => (
+            <p>{line}</p>
+          ))}
+          <div class="buttons">
+            {/* "Go back" takes the place of the button that was pressed, in case that was a double click. */}
+            <button type="button" class="danger" onClick={submit(question.yes)}>
+              {question.yes === "reading" ? "Yes" : `${props.submit} anyway`}
             </button>
-          )}
-          <button class="primary" aria-disabled={busy}>
-            {props.submit}
-          </button>
+            <button type="button" onClick={() => setProgress({})}>
+              Go back
+            </button>
+          </div>
         </div>
+      ) : (
+        !props.locked && (
+          <div class="buttons">
+            <span role="status" class={unsaved ? "unsaved" : ""}>
+              {unsaved ? !sending && "Edited" : done && props.done}
+            </span>
+            {unsaved && (
+              <button type="button" onClick={() => (setDraft(() => ({})), setProgress({}))}>
+                Discard
+              </button>
+            )}
+            {props.onCancel && (
+              <button type="button" onClick={props.onCancel}>
+                Cancel
+              </button>
+            )}
+            <button class="primary" aria-disabled={!!sending}>
+              {props.submit}
+            </button>
+          </div>
+        )
       )}
     </form>
   );
 }
 
-function Fields(props: { fields: Field[]; values: Values; onEdit(name: string, value: unknown): void }) {
-  return (
-    <div class="fields">
-      {props.fields.map((field) => {
-        const Kind = field.rows ? Rows : field.kind === "several" ? Several : Single;
-        return (
-          <Kind field={field} value={props.values[field.name]} set={(to) => props.onEdit(field.name, to)} />
-        );
-      })}
-    </div>
-  );
+function failed(error: Error, fields: Field[]): Progress {
+  const problems = error instanceof ApiError ? error.problems : [];
+  if (error instanceof ApiError && error.reason === "needs_consent")
+    return { question: { lines: problems.map(({ text }) => text), yes: "consequences" } };
+  return { errors: problems.length ? place(problems, fields) : { "": error.message } };
 }
 
-type Editor = { field: Field; value: unknown; set(value: unknown): void };
-
-function Single({ field, value, set }: Editor) {
-  const id = useId();
-  const shared = { id, disabled: field.locked, required: field.required, "aria-describedby": `${id}-hint` };
-  const text = {
-    ...shared,
-    value: spelled(field, value),
-    onInput: (event: Event) => set((event.currentTarget as HTMLInputElement).value || null),
-  };
-  const typed = { ...text, autocomplete: field.autocomplete ?? "off", autocapitalize: "off" as const };
-  return (
-    <div class={`field ${field.kind ?? ""}`}>
-      <label for={id}>{field.label}</label>
-      {field.kind === "flag" ? (
-        <input {...shared} type="checkbox" checked={!!value} onChange={() => set(!value)} />
-      ) : field.kind === "select" ? (
-        <select {...text}>
-          {field.options?.map((option) => (
-            <option value={option}>{option || "—"}</option>
-          ))}
-        </select>
-      ) : field.kind === "code" ? (
-        <textarea {...text} rows={4} spellcheck={false} />
-      ) : field.kind === "password" ? (
-        <input {...typed} type="password" />
-      ) : field.kind === "date" ? (
-        <input {...typed} type="date" />
-      ) : (
-        <input {...typed} placeholder={field.placeholder} type="text" spellcheck={false} />
-      )}
-      <small id={`${id}-hint`}>{field.hint}</small>
-    </div>
-  );
+/** What was typed while `sent` was on its way is now an edit of the answer. */
+function editedSince(sent: Draft, now: Draft, answer: Values): Draft {
+  const later = Object.entries(now).filter(([name, edit]) => edit !== sent[name]);
+  return Object.fromEntries(later.map(([name, { value }]) => [name, { value, base: answer[name] }]));
 }
 
-function Several({ field, value, set }: Editor) {
-  const chosen = (value ?? []) as string[];
-  const toggle = (option: string) => set(field.options?.filter((o) => chosen.includes(o) !== (o === option)));
-  return (
-    <fieldset class="field several">
-      <legend>{field.label}</legend>
-      {field.options?.map((option) => (
-        <label>
-          <input type="checkbox" checked={chosen.includes(option)} onChange={() => toggle(option)} /> {option}
-        </label>
-      ))}
-    </fieldset>
-  );
-}
-
-function Rows({ field, value, set }: Editor) {
-  const { noun, fields, blank } = field.rows!;
-  const rows = (value ?? []) as Values[];
-  // Inside a row, a default is asked for by leaving the setting out.
-  const edit = (index: number, name: string, to: unknown) =>
-    set(rows.with(index, { ...rows[index], [name]: to ?? undefined }));
-  return (
-    <fieldset class="field rows">
-      <legend>{field.label}</legend>
-      <small>{field.hint}</small>
-      {rows.map((row, index) => (
-        <div class="row">
-          <Fields fields={fields} values={row} onEdit={(name, to) => edit(index, name, to)} />
-          <button type="button" onClick={() => set(rows.toSpliced(index, 1))}>
-            Remove {noun}
-          </button>
-        </div>
-      ))}
-      <button type="button" onClick={() => set([...rows, blank])}>
-        Add {noun}
-      </button>
-    </fieldset>
-  );
+function without(errors: Record<string, string>, name: string): Record<string, string> {
+  return Object.fromEntries(Object.entries(errors).filter(([path]) => path.split(/[.[]/)[0] !== name));
 }

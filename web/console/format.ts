@@ -21,6 +21,11 @@ export const clock = (seconds: number) =>
 export const moment = (seconds: number) =>
   new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
 
+export const instant = (seconds: number) =>
+  new Date(seconds * 1000).toLocaleString([], { dateStyle: "short", timeStyle: "medium", hourCycle: "h23" });
+
+export const utcMoment = (iso: string) => `${iso.slice(0, 10)} at ${iso.slice(11, 16)} UTC`;
+
 export function ago(seconds: number): string {
   const past = Date.now() / 1000 - seconds;
   if (past < 60) return "just now";
@@ -31,5 +36,8 @@ export function ago(seconds: number): string {
 export const sentence = (text: string) => text.charAt(0).toUpperCase() + text.slice(1);
 export const words = (name: string) => sentence(name.replaceAll("_", " ").replace(/\bapi\b/, "API"));
 export const utcDay = (daysAgo = 0) => new Date(Date.now() - daysAgo * 86_400_000).toISOString().slice(0, 10);
+/** Release 0.1.0 took names with spaces at their ends, and names of only spaces. */
+export const visible = (name: string) =>
+  name === name.trim() ? name : `“${name.replaceAll(" ", "\u00a0")}”`;
 export const asText = (value: unknown) =>
   value == null ? "" : typeof value === "string" ? value : JSON.stringify(value);

@@ -3,7 +3,7 @@
 export type Values = Record<string, unknown>;
 export type Counts = Record<string, number>;
 
-export type Session = { account: string | null; csrf: string; version: string };
+export type Session = { account: string | null; csrf: string; version: string; console_url: string | null };
 
 export type AppSummary = {
   id: string;
@@ -18,6 +18,7 @@ export type App = AppSummary & {
   previous_secret_until: string | null;
   max_connections: number | null;
   webhooks: Values[];
+  in_effect: Values;
   drop_metrics: string[];
   drop_attributes: string[];
   token_names: Record<string, string>;
@@ -30,20 +31,28 @@ export type Account = {
   suspended: boolean;
   state: "active" | "grace" | "expired" | "suspended";
   read_only: boolean;
+  contact: string | null;
+  metadata: Record<string, string>;
+  grace_ends: string | null;
+  billing_url: string | null;
+  usage: { apps: number; connections: number | null; today: Counts; quotas: Quota[] } | null;
 };
+export type Quota = { name: string; used: number; limit: number; app: string | null };
 
 export type Plan = {
   name: string;
   max_apps: number | null;
   max_connections: number | null;
   messages_per_day: number | null;
+  max_history: number | null;
   publish_rate: string | null;
   read_only: boolean;
 };
 
 export type Figures = { connections: number; channels: number; messages: number | null };
 export type Activity = { totals: Figures; apps: Record<string, Figures | undefined> };
-export type Chart = { step: number; times: number[] } & Record<keyof Figures, (number | null)[]>;
+type Series = Record<keyof Figures, (number | null)[]>;
+export type Chart = Series & { step: number; times: number[]; peak_messages: number | null };
 
 export type AppStats = {
   connections: number;

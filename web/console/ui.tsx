@@ -1,7 +1,7 @@
 // The small parts that every page is made of.
 import type { ComponentChildren as Children } from "preact";
 import { useEffect, useId, useRef, useState } from "preact/hooks";
-import { type Polled, useAction } from "./api";
+import { path, type Polled, useAction } from "./api";
 import { count, sentence, UNKNOWN } from "./format";
 
 export type Tone = "good" | "warn" | "bad" | "plain";
@@ -60,7 +60,7 @@ export function Loaded<T>({ from, children }: { from: Polled<T>; children: (data
   return <p class="empty">{from.error ? `Not available: ${from.error.message}.` : "Loading…"}</p>;
 }
 
-/** `kind` is a class: "number" aligns right, and "wide" is left out on a phone. */
+/** `kind` is a class: "number" aligns right, "wide" is left out on a phone, and "line" gets a line there if `stacked`. */
 export type Column<T> = [heading: string, cell: (row: T) => Children, kind?: string];
 
 const PAGE = 50;
@@ -70,12 +70,14 @@ export function Table<T>(props: {
   columns: Column<T>[];
   empty: string;
   id?: (row: T) => unknown;
+  all?: boolean; // For rows that are a page already.
+  stacked?: boolean; // On a phone, a row's cells wrap.
 }) {
   const { rows, columns, empty, id } = props;
-  const [shown, setShown] = useState(PAGE);
+  const [shown, setShown] = useState(props.all ? Infinity : PAGE);
   if (!rows.length) return <p class="empty">{empty}</p>;
   return (
-    <div class="table">
+    <div class={props.stacked ? "table stacked" : "table"}>
       <table>
         <thead>
           <tr>
@@ -125,6 +127,48 @@ export function Search({
   );
 }
 
+/** Puts what is typed into the page's address, after `at`. */
+export function LookUp({ label, at, value }: { label: string; at: string; value: string }) {
+  const [typed, setTyped] = useState(value);
+  useEffect(() => setTyped(value), [value]);
+  const go = (event: Event) => (event.preventDefault(), (location.hash = `#/${at}` + path`/${typed.trim()}`));
+  return (
+    <form class="actions" role="search" onSubmit={go}>
+      <Search label={label} value={typed} onInput={setTyped} />
+      <button>Show</button>
+    </form>
+  );
+}
+
+/** Where the page that is shown starts. It is the first again when `subject` changes. */
+export function usePages<T>(subject?: string) {
+  const [state, setState] = useState({ subject, starts: [] as T[] });
+  const starts = state.subject === subject ? state.starts : [];
+  const paging = (next: T | null | undefined, back: string, on: string) =>
+    (starts.length > 0 || next != null) && (
+      <>
+        <button disabled={!starts.length} onClick={() => setState({ subject, starts: starts.slice(0, -1) })}>
+          {back}
+        </button>
+        <button disabled={next == null} onClick={() => setState({ subject, starts: [...starts, next!] })}>
+          {on}
+        </button>
+      </>
+    );
+  return { start: starts.at(-1), paging };
+}
+
+/** `length` is that of the whole, in characters, of which `text` may be only the start. */
+export function Payload({ text, length = 0 }: { text: string; length?: number }) {
+  const shown = [...text].length;
+  return (
+    <>
+      <code class="payload">{length > shown ? `${text}…` : text}</code>
+      {length > shown && <Badge tone="warn">{`Cut: ${count(shown)} of ${count(length)} characters`}</Badge>}
+    </>
+  );
+}
+
 export const contains = (wanted: string, ...texts: (string | null | undefined)[]) =>
   texts.some((text) => text?.toLowerCase().includes(wanted.trim().toLowerCase()));
 
@@ -167,7 +211,9 @@ export function Meter(props: {
       <span>
         <b>{used === undefined ? UNKNOWN : format(used)}</b> {limit != null && `of ${format(limit)}`}
       </span>
-      {limit != null && <Bar share={share} tone={calm || share < 0.8 ? "good" : share < 1 ? "warn" : "bad"} />}
+      {limit != null && (
+        <Bar share={share} tone={calm || share < 0.8 ? "good" : share < 1 ? "warn" : "bad"} />
+      )}
     </div>
   );
 }

@@ -37,7 +37,8 @@ class Monitor:
         """For the debug console and `--verbose`."""
         facts = {name: value[:1000] for name, value in fields.items() if value is not None}
         if self._tap:
-            self._tap.add(kind, facts)
+            length = len(fields.get("detail") or "")
+            self._tap.add(kind, {**facts, "length": length} if length > 1000 else facts)
         if self._verbose:
             if kind.endswith("event"):  # Payloads are the tenant's business, not the log's.
                 facts.pop("detail", None)

@@ -16,7 +16,7 @@ class Tap:
         self._last = time.time_ns() // 1000
         self._skipped = self._second = self._taken = 0
 
-    def add(self, kind: str, facts: dict[str, str]) -> None:
+    def add(self, kind: str, facts: dict[str, Any]) -> None:
         now = time.time()
         if int(now) != self._second:
             self._second, self._taken = int(now), 0

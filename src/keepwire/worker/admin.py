@@ -1,17 +1,13 @@
 """Answers the console's questions, over a Unix socket that only the server's own user can reach."""
 
 import asyncio
-import heapq
-import json
 import os
 import time
-from collections.abc import Callable
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from keepwire import __version__
-from keepwire.hub.broker import MEMBERS_A_PAGE, Done, Occupancy
 from keepwire.hub.state import AppState
 from keepwire.logs import log
 from keepwire.net.backlog import FILL_BOUNDS
@@ -19,17 +15,17 @@ from keepwire.net.http import HttpError
 from keepwire.net.reactor import Reactor
 from keepwire.net.websocket import WebSocket
 from keepwire.protocol.inbound import Publish
-from keepwire.protocol.names import Invalid, kind_of
+from keepwire.protocol.names import Invalid
 from keepwire.pusher.gateway import Gateway
 from keepwire.pusher.publishing import checked
 from keepwire.pusher.router import PublicRouter
 from keepwire.pusher.session import Session
-from keepwire.tenants.policy import Action, Refusal
+from keepwire.tenants.policy import Action
 from keepwire.webhooks.service import Webhooks
+from keepwire.worker import lookups
 from keepwire.worker.ports import Ports
 from keepwire.worker.shares import Shares
 
-T = TypeVar("T")
 Json = dict[str, Any]
 _COUNTERS = (
     "internal_errors",
@@ -74,27 +70,39 @@ class Admin:
         if (policy := self._gateway.directory.by_identity.get(request.get("app", ""))) is None:
             return {"error": "there is no such app"}
         app, limit = self._hub.apps.of(policy), request.get("limit", 200)
+        broker, search = self._hub.broker, request.get("search", "")
         try:
             match command:
                 case "channels":
-                    return await self._channels(app, request.get("prefix", ""), limit)
+                    return await lookups.channels(broker, app, request.get("prefix", ""), search, limit)
                 case "members":
-                    return await self._members(app, request["channel"], limit)
+                    after = request.get("after", "")
+                    return await lookups.members(broker, app, request["channel"], search, after, limit)
+                case "history":
+                    return await lookups.history(
+                        broker, app, request["channel"], request.get("before"), limit
+                    )
+                case "sockets":
+                    return await lookups.sockets(app, request["user"], limit)
                 case "slowest":
                     return self._slowest(app)
                 case "tap":
                     return app.monitor.open_tap().read(request.get("after", 0))
                 case "publish":
                     return await self._publish(
-                        app, Publish(request["event"], request["data"], request["channel"])
+                        app,
+                        Publish(request["event"], request["data"], request["channel"]),
+                        request.get("key"),
                     )
                 case "deliveries":
                     return {"deliveries": self._webhooks.deliveries(app.id)}
                 case "retry":
                     retried = self._webhooks.retry(app.id, request["delivery"])
                     return {} if retried else {"error": "that delivery is not waiting to be sent again"}
+                case "retry_all":
+                    return await self._retry_all(app)
         except (Invalid, HttpError) as error:
-            return {"error": str(error)}
+            return {"error": str(error), "invalid": not isinstance(error, lookups.Unavailable)}
         return {"error": f"unknown command {command!r}"}
 
     async def _stats(self, app_ids: list[str] | None) -> Json:
@@ -132,36 +140,6 @@ class Admin:
             "apps": figures,
         }
 
-    async def _channels(self, app: AppState, prefix: str, limit: int) -> Json:
-        busiest: dict[str, Occupancy] = {}
-        seen, cursor = set[str](), None
-        while True:
-            page, cursor = await _ask(partial(self._hub.broker.occupied, app, prefix, cursor))
-            busiest = dict(heapq.nlargest(limit, (busiest | page).items(), key=lambda item: item[1]))
-            seen.update(page)
-            if cursor is None:
-                break
-            await _next_round(app)
-        channels = [
-            {
-                "name": name,
-                "subscription_count": count,
-                "user_count": users if kind_of(name).presence else None,
-            }
-            for name, (count, users) in busiest.items()
-        ]
-        return {"channels": channels, "total": len(seen)}
-
-    async def _members(self, app: AppState, channel: str, limit: int) -> Json:
-        ids, members = await _ask(partial(self._hub.broker.member_ids, app, channel)), []
-        for at in range(0, min(limit, len(ids)), MEMBERS_A_PAGE):
-            page = await _ask(
-                partial(self._hub.broker.members, app, channel, ids[at : min(limit, at + MEMBERS_A_PAGE)])
-            )
-            members += [{"id": each.id, "info": json.loads(each.info, parse_float=_finite)} for each in page]
-            await _next_round(app)
-        return {"members": members, "total": len(ids)}
-
     def _slowest(self, app: AppState) -> Json:
         sizes = self._streams.backlog.budget.sizes
         streams = sorted(
@@ -182,27 +160,15 @@ class Admin:
         ]
         return {"connections": behind}
 
-    async def _publish(self, app: AppState, request: Publish) -> Json:
+    async def _retry_all(self, app: AppState) -> Json:
+        count = 0
+        for retried in self._webhooks.retry_all(app.id):
+            count += retried
+            await lookups.next_round(app)
+        return {"retried": count}
+
+    async def _publish(self, app: AppState, request: Publish, key: str | None) -> Json:
         if refusal := app.policy.refusal(Action.PUBLISH, time.time()):
             raise Invalid(refusal.message)
-        await _ask(partial(self._hub.publish, app, checked(app.policy.settings, request), None))
+        await lookups.ask(partial(self._hub.publish, app, checked(app.policy.settings, request), key))
         return {}
-
-
-async def _ask(operation: Callable[[Done[T]], None]) -> T:
-    future: asyncio.Future[T | Refusal] = asyncio.get_running_loop().create_future()
-    operation(lambda result: None if future.done() else future.set_result(result))
-    if isinstance(result := await future, Refusal):
-        raise Invalid(result.message)
-    return result
-
-
-async def _next_round(app: AppState) -> None:
-    reached = asyncio.Event()
-    app.share.soon(reached.set)
-    await reached.wait()
-
-
-def _finite(number: str) -> float | str:
-    """A number too large for a float stays text, since Infinity is not JSON."""
-    return float(number) if abs(float(number)) != float("inf") else number

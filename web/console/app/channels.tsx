@@ -1,28 +1,32 @@
 import { useState } from "preact/hooks";
 import { path, useLive } from "../api";
-import { asText, count } from "../format";
-import { Card, Dialog, Loaded, Search, Table } from "../ui";
+import { count } from "../format";
+import { Card, Dialog, Loaded, Search, Table, usePages } from "../ui";
 import type { TabProps } from "./page";
 
-type Channel = { name: string; subscription_count: number; user_count: number | null };
-type Member = { id: string; info: unknown };
-
-const Shown = ({ shown, total }: { shown: number; total: number }) =>
-  shown < total ? <p class="empty">{`${count(shown)} of ${count(total)} are listed.`}</p> : null;
+type Channel = { name: string; subscription_count: number; user_count: number | null; has_history: boolean };
+type Members = { members: { id: string; info_text: string }[]; total: number; next: string | null };
 
 export function Channels({ url }: TabProps) {
-  const [prefix, setPrefix] = useState("");
-  const found = useLive<{ channels: Channel[]; total: number }>(url + path`/channels?prefix=${prefix}`, 3000);
-  const members = ({ name, user_count }: Channel) =>
-    user_count !== null && (
-      <Dialog label={`Show ${count(user_count)}`} title={`Members of ${name}`}>
-        {(close) => <Members url={url + path`/members?channel=${name}`} close={close} />}
-      </Dialog>
-    );
+  const [wanted, setWanted] = useState("");
+  const found = useLive<{ channels: Channel[]; total: number }>(
+    url + path`/channels?search=${wanted.trim()}`,
+    3000,
+  );
+  const controls = ({ name, user_count, has_history }: Channel) => (
+    <>
+      {has_history && <a href={`#/${url}` + path`/history/${name}`}>History</a>}
+      {user_count !== null && (
+        <Dialog label={`Show ${count(user_count)}`} title={`Members of ${name}`}>
+          {(close) => <MemberList url={url} channel={name} close={close} />}
+        </Dialog>
+      )}
+    </>
+  );
   return (
     <Card
       title="Occupied channels"
-      actions={<Search label="Name starts with" value={prefix} onInput={setPrefix} />}
+      actions={<Search label="Find a channel" value={wanted} onInput={setWanted} />}
     >
       <Loaded from={found}>
         {({ channels, total }) => (
@@ -31,15 +35,17 @@ export function Channels({ url }: TabProps) {
               rows={channels}
               id={(channel) => channel.name}
               empty={
-                prefix ? "No occupied channel starts with that." : "No client is subscribed to a channel."
+                wanted ? "No occupied channel has that in its name." : "No client is subscribed to a channel."
               }
               columns={[
-                ["Channel", (channel) => <code>{channel.name}</code>],
+                ["Channel", (channel) => <code>{channel.name}</code>, "grow"],
                 ["Subscriptions", (channel) => count(channel.subscription_count), "number"],
-                ["Members", members, "controls"],
+                ["Members", controls, "controls"],
               ]}
             />
-            <Shown shown={channels.length} total={total} />
+            {channels.length < total && (
+              <p class="empty">{`The busiest ${count(channels.length)} of ${count(total)} are listed.`}</p>
+            )}
           </>
         )}
       </Loaded>
@@ -47,26 +53,34 @@ export function Channels({ url }: TabProps) {
   );
 }
 
-function Members({ url, close }: { url: string; close(): void }) {
-  const found = useLive<{ members: Member[]; total: number }>(url, 3000);
+function MemberList({ url, channel, close }: { url: string; channel: string; close(): void }) {
+  const [wanted, setWanted] = useState("");
+  const { start = "", paging } = usePages<string>(wanted);
+  const found = useLive<Members>(
+    url + path`/members?channel=${channel}&search=${wanted.trim()}&after=${start}`,
+    3000,
+  );
   return (
     <>
+      <div class="filters">
+        <Search label="Find a user id" value={wanted} onInput={setWanted} />
+        <small>{found.data && `${count(found.data.total)} found`}</small>
+      </div>
       <Loaded from={found}>
-        {({ members, total }) => (
-          <>
-            <Table
-              rows={members}
-              empty="Everyone has left."
-              columns={[
-                ["User", (member) => member.id],
-                ["Info", (member) => <code>{asText(member.info)}</code>],
-              ]}
-            />
-            <Shown shown={members.length} total={total} />
-          </>
+        {({ members }) => (
+          <Table
+            rows={members}
+            all
+            empty={wanted ? "No member's id has that in it." : "Everyone has left."}
+            columns={[
+              ["User", ({ id }) => <a href={`#/${url}` + path`/users/${id}`}>{id}</a>],
+              ["Info", (member) => <code>{member.info_text}</code>, "grow"],
+            ]}
+          />
         )}
       </Loaded>
       <div class="buttons">
+        {paging(found.data?.next, "Previous", "Next")}
         <button onClick={close}>Close</button>
       </div>
     </>

@@ -3,7 +3,7 @@ import { useEffect, useRef, useState } from "preact/hooks";
 import { call, path } from "../api";
 import { type Field, Form } from "../form";
 import { asText, clock, plural, words } from "../format";
-import { Badge, Card, Choice, contains, Notice, Search, Table, type Tone } from "../ui";
+import { Badge, Card, Choice, contains, Notice, Payload, Search, Table, type Tone } from "../ui";
 import type { TabProps } from "./page";
 
 type Happening = {
@@ -13,6 +13,7 @@ type Happening = {
   channel?: string;
   event?: string;
   detail?: unknown;
+  length?: number; // Of a detail that was cut.
 };
 type Page = { events: Happening[]; next: string; skipped: number };
 
@@ -37,12 +38,11 @@ const EXAMPLE = { channel: "my-channel", event: "my-event", data: '{"message": "
 
 const EMPTY = { events: [] as (Happening & { key: number })[], skipped: 0, interrupted: false };
 
-function useTap(url: string, paused: boolean) {
+function useTap(url: string) {
   const [seen, setSeen] = useState(EMPTY);
   const [state, setState] = useState<Error | "listening">();
   const place = useRef({ next: "", skipped: 0 });
   useEffect(() => {
-    if (paused) return;
     let [heard, timer, open] = [0, 0, true];
     // It polls in a hidden tab too: people switch to their own app to make something happen.
     const poll = async () => {
@@ -70,15 +70,18 @@ function useTap(url: string, paused: boolean) {
     };
     poll();
     return () => ((open = false), clearTimeout(timer), setState(undefined));
-  }, [url, paused]);
+  }, [url]);
   return { ...seen, state, clear: () => setSeen(EMPTY) };
 }
 
 export function Debug({ url }: TabProps) {
-  const [paused, setPaused] = useState(false);
+  // A pause only holds the list still. Listening goes on.
+  const [paused, setPaused] = useState<typeof EMPTY.events>();
   const [wanted, setWanted] = useState("");
   const [group, setGroup] = useState("All");
-  const { events, skipped, interrupted, state, clear } = useTap(url, paused);
+  const { events: latest, skipped, interrupted, state, clear } = useTap(url);
+  const events = paused ?? latest;
+  const waiting = (latest[0]?.key ?? 0) - (events[0]?.key ?? 0);
   const rows = events.filter(
     (row) =>
       (group === "All" || GROUPS[group].includes(row.kind)) &&
@@ -86,11 +89,11 @@ export function Debug({ url }: TabProps) {
   );
   const controls = (
     <>
-      <Badge tone={state === "listening" ? "good" : "plain"}>
+      <Badge tone={state === "listening" && !paused ? "good" : "plain"}>
         {paused ? "Paused" : state === "listening" ? "Listening" : "Connecting…"}
       </Badge>
-      <button onClick={() => setPaused(!paused)}>{paused ? "Resume" : "Pause"}</button>
-      <button onClick={clear}>Clear</button>
+      <button onClick={() => setPaused(paused ? undefined : latest)}>{paused ? "Resume" : "Pause"}</button>
+      <button onClick={() => (clear(), setPaused(paused && []))}>Clear</button>
     </>
   );
   return (
@@ -104,6 +107,12 @@ export function Debug({ url }: TabProps) {
         {skipped > 0 && (
           <Notice tone="warn">
             The app is busy, so this is a sample: {plural(skipped, "event")} left out.
+          </Notice>
+        )}
+        {waiting > 0 && (
+          <Notice tone={waiting > KEPT ? "warn" : "plain"}>
+            {plural(waiting, "event")} came during the pause.
+            {waiting > KEPT && ` Only the latest ${KEPT} are kept.`}
           </Notice>
         )}
         {interrupted && (
@@ -138,11 +147,11 @@ export function Debug({ url }: TabProps) {
   );
 }
 
-function Detail({ channel, event, detail }: Happening) {
+function Detail({ channel, event, detail, length }: Happening) {
   return (
     <>
       {event && <b>{event}</b>} {event && channel && "on"} {channel && <code>{channel}</code>}
-      {detail != null && <code class="payload">{asText(detail)}</code>}
+      {detail != null && <Payload text={asText(detail)} length={length} />}
     </>
   );
 }

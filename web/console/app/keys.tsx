@@ -17,14 +17,16 @@ export function Keys({ app, url }: TabProps) {
   const controls = (
     <>
       <button onClick={() => setShown(!shown)}>{shown ? "Hide secret" : "Show secret"}</button>
-      {!app.read_only && <Rotate url={url} />}
+      {!app.read_only && <Rotate url={url} signsWebhooks={app.webhooks.length > 0} />}
     </>
   );
   return (
     <>
       <Card title="Keys" actions={controls}>
         {overlapEnds > Date.now() && (
-          <Notice>The previous secret also works until {moment(overlapEnds / 1000)}.</Notice>
+          <Notice>
+            The previous secret also works until {moment(overlapEnds / 1000)}. Webhooks have the new one.
+          </Notice>
         )}
         <dl class="keys">
           {[
@@ -64,16 +66,24 @@ export function Keys({ app, url }: TabProps) {
   );
 }
 
-function Rotate({ url }: { url: string }) {
+function Rotate({ url, signsWebhooks }: { url: string; signsWebhooks: boolean }) {
   const hint = "Such as 1h or 7d. With 0, a leaked secret stops working now.";
   return (
     <Dialog label="Rotate secret">
       {(close) => (
         <Form
-          fields={[{ name: "overlap", label: "The old secret also works for", required: true, hint }]}
+          fields={[
+            { name: "overlap", label: "The old secret also works for", kind: "time", required: true, hint },
+          ]}
           values={{ overlap: "1d" }}
           submit="Rotate"
-          onSubmit={(edits) => change("POST", `${url}/rotate`, edits).then(close)}
+          outcome={() => (
+            <Notice tone={signsWebhooks ? "warn" : "plain"}>
+              Webhooks are signed with the new secret at once. Those that your back end rejects are tried
+              again for 5 minutes, and after that can be retried on the Webhooks tab.
+            </Notice>
+          )}
+          onSubmit={(edits, checks) => change("POST", `${url}/rotate`, edits, checks).then(close)}
           onCancel={close}
         />
       )}

@@ -1,22 +1,26 @@
 import type { FunctionComponent } from "preact";
 import { isOperator, path, useResource } from "../api";
-import { StandingNotice } from "../pages/usage";
+import { StandingNotice } from "../pages/standing";
 import type { App } from "../types";
 import { Badge, Heading, Loaded } from "../ui";
 import { Channels } from "./channels";
 import { Debug } from "./debug";
+import { History } from "./history";
 import { Keys } from "./keys";
 import { Settings } from "./settings";
 import { Summary } from "./summary";
 import { Telemetry } from "./telemetry";
+import { Users } from "./users";
 import { Webhooks } from "./webhooks";
 
-/** `url` is the app's place in the API, and after "#/" on this page. */
-export type TabProps = { app: App; url: string };
+/** `url` is the app's place in the API, and after "#/" on this page. `subject` follows the tab there. */
+export type TabProps = { app: App; url: string; subject?: string };
 
 const TABS: [name: string, label: string, view: FunctionComponent<TabProps>][] = [
   ["", "Summary", Summary],
   ["channels", "Channels", Channels],
+  ["history", "History", History],
+  ["users", "Users", Users],
   ["debug", "Debug console", Debug],
   ["webhooks", "Webhooks", Webhooks],
   ["telemetry", "Telemetry", Telemetry],
@@ -24,7 +28,7 @@ const TABS: [name: string, label: string, view: FunctionComponent<TabProps>][] =
   ["settings", "Settings", Settings],
 ];
 
-export function AppPage({ id, tab }: { id: string; tab: string }) {
+export function AppPage({ id, tab, subject }: { id: string; tab: string; subject: string }) {
   const url = path`apps/${id}`;
   const found = useResource<App>(url);
   const [current, , View] = TABS.find(([name]) => name === tab) ?? TABS[0];
@@ -48,8 +52,8 @@ export function AppPage({ id, tab }: { id: string; tab: string }) {
               </a>
             ))}
           </nav>
-          {app.account && <StandingNotice name={app.account} />}
-          <View app={app} url={url} />
+          {app.account && <StandingNotice name={app.account} app={app.id} />}
+          <View app={app} url={url} subject={subject} />
         </>
       )}
     </Loaded>

@@ -1,7 +1,10 @@
+import { useState } from "preact/hooks";
 import { change, path, useAction, useLive } from "../api";
-import { type Field, Form } from "../form";
-import { clock, sentence } from "../format";
-import { Badge, Card, Failure, Loaded, ReadOnly, Table, type Tone } from "../ui";
+import { Edit } from "../edit";
+import type { Field } from "../form";
+import { instant, sentence } from "../format";
+import type { AppStats } from "../types";
+import { Badge, Card, Choice, Failure, Loaded, Meter, ReadOnly, Table, type Tone } from "../ui";
 import type { TabProps } from "./page";
 
 type Delivery = {
@@ -13,6 +16,7 @@ type Delivery = {
   error: string | null;
   attempts: number;
   time: number;
+  retryable?: boolean;
 };
 
 const KINDS = [
@@ -42,33 +46,58 @@ const ENDPOINTS: Field = {
   },
 };
 
+const GIVEN_UP = ["failed", "refused", "dropped", "abandoned"];
+const TALLIES = {
+  Delivered: ["delivered"],
+  Waiting: ["pending"],
+  "Failed attempts": ["failed_attempts"],
+  "Given up": GIVEN_UP,
+  "No longer kept for a retry": ["evicted_retries"],
+};
+
 export function Webhooks({ app, url }: TabProps) {
   const recent = useLive<{ deliveries: Delivery[] }>(`${url}/deliveries`);
+  const counts = useLive<AppStats>(`${url}/stats`).data?.webhooks;
+  const [show, setShow] = useState("All");
   const { busy, error, run } = useAction();
-  const retry = ({ id, status }: Delivery) =>
-    !["delivered", "sending"].includes(status) && (
-      <button disabled={busy} onClick={() => run(() => change("POST", url + path`/deliveries/${id}/retry`))}>
-        Retry
-      </button>
-    );
+  const retry = (label: string, at: string) => (
+    <button disabled={busy} onClick={() => run(() => change("POST", `${url}/${at}/retry`))}>
+      {label}
+    </button>
+  );
+  const lost = recent.data?.deliveries.filter((row) => row.retryable && GIVEN_UP.includes(row.status)) ?? [];
+  const controls = (
+    <>
+      <Choice label="Show" options={["All", "Given up"]} value={show} onPick={setShow} />
+      {lost.length > 0 && retry("Retry all that were given up", "deliveries")}
+    </>
+  );
   return (
     <>
-      <Card title="Recent deliveries">
+      <Card title="Counted since the worker started">
+        <div class="meters tallies">
+          {Object.entries(TALLIES).map(([label, names]) => (
+            <Meter label={label} used={counts && names.reduce((sum, name) => sum + (counts[name] ?? 0), 0)} />
+          ))}
+        </div>
+      </Card>
+      <Card title="Recent deliveries" actions={controls}>
         <Failure error={error} />
         <Loaded from={recent}>
           {({ deliveries }) => (
             <Table
-              rows={deliveries}
+              rows={show === "All" ? deliveries : lost}
               id={(row) => row.id}
-              empty={app.webhooks.length ? "Nothing has been sent yet." : "This app has no webhooks."}
+              empty={app.webhooks.length ? "There are none." : "This app has no webhooks."}
+              stacked
               columns={[
-                ["Time", (row) => clock(row.time), "time wide"],
+                ["Time", (row) => instant(row.time), "time"],
                 ["Status", (row) => <Badge tone={TONES[row.status] ?? "bad"}>{sentence(row.status)}</Badge>],
                 ["Events", (row) => [...new Set(row.events)].join(", ")],
-                ["To", (row) => <code>{row.url}</code>, "wide"],
-                ["Answer", (row) => row.error ?? row.http_status],
+                ["To", (row) => <code>{row.url}</code>, "line"],
+                ["Answer", answer],
                 ["Attempts", (row) => row.attempts, "number wide"],
-                ["", retry, "controls"],
+                ["", (row) => row.retryable && retry("Retry", path`deliveries/${row.id}`), "controls"],
               ]}
             />
           )}
@@ -76,15 +105,14 @@ export function Webhooks({ app, url }: TabProps) {
       </Card>
       <Card title="Endpoints">
         {app.read_only && <ReadOnly noun="app" />}
-        <Form
-          fields={[ENDPOINTS]}
-          values={app}
-          locked={app.read_only}
-          submit="Save"
-          done="Saved"
-          onSubmit={(edits) => change("PATCH", url, edits)}
-        />
+        <Edit url={url} values={app} fields={[ENDPOINTS]} locked={app.read_only} />
       </Card>
     </>
   );
+}
+
+function answer({ status, error, http_status }: Delivery) {
+  const last = error ?? http_status;
+  if (status !== "sending") return last;
+  return last ? `Waiting for an answer. Last time: ${last}` : "Waiting for an answer";
 }

@@ -1,12 +1,28 @@
 import { useState } from "preact/hooks";
 import { call, change, isOperator, line, path, useLive, useResource } from "../api";
 import { Charts } from "../charts";
+import { Edit } from "../edit";
 import { type Field, Form } from "../form";
-import { count, sentence } from "../format";
-import type { Account, Activity, AppSummary, Plan, Values } from "../types";
-import { Badge, Card, Confirm, contains, Dialog, Heading, Loaded, ReadOnly, Search, Table } from "../ui";
+import { count, sentence, utcDay, visible } from "../format";
+import type { Account, Activity, Plan, Values } from "../types";
+import {
+  Badge,
+  Card,
+  Confirm,
+  contains,
+  Copy,
+  Dialog,
+  Heading,
+  Loaded,
+  Notice,
+  ReadOnly,
+  Search,
+  Table,
+} from "../ui";
 import { Apps } from "./overview";
-import { StandingNotice, Usage, UsageByDay } from "./usage";
+import { StandingNotice } from "./standing";
+import { OperatorWebhooks } from "./told";
+import { Usage, UsageByDay } from "./usage";
 
 const TONES = { active: "good", grace: "warn", expired: "bad", suspended: "bad" } as const;
 const State = ({ of }: { of: Account }) => <Badge tone={TONES[of.state]}>{sentence(of.state)}</Badge>;
@@ -17,7 +33,7 @@ const PASSWORD: Field = {
   kind: "password",
   autocomplete: "new-password",
 };
-const SHORTEST_PASSWORD = 8;
+const CONTACT: Field = { name: "contact", label: "Contact", hint: "Such as an email address." };
 
 function useTerms(): Field[] {
   const plans = useResource<Plan[]>("plans").data ?? [];
@@ -33,13 +49,10 @@ function useTerms(): Field[] {
 }
 
 export function Accounts() {
-  const accounts = useResource<Account[]>("accounts");
-  const apps = useResource<AppSummary[]>("apps", 30_000).data;
-  const activity = useLive<Activity>("activity", 5000).data;
+  const accounts = useResource<Account[]>("accounts", 5000);
   const [wanted, setWanted] = useState("");
-  const appsOf = (account: Account) => apps?.filter((app) => app.account === account.name);
-  const connectionsOf = (account: Account) =>
-    activity && appsOf(account)?.reduce((sum, app) => sum + (activity.apps[app.id]?.connections ?? 0), 0);
+  const matches = ({ name, plan, state, contact, metadata }: Account) =>
+    contains(wanted, name, plan, state, contact, ...Object.values(metadata));
   return (
     <>
       <Heading title="Accounts">
@@ -57,7 +70,7 @@ export function Accounts() {
         <Loaded from={accounts}>
           {(all) => (
             <Table
-              rows={all.filter((account) => contains(wanted, account.name, account.plan, account.state))}
+              rows={all.filter(matches)}
               id={(account) => account.name}
               empty={
                 all.length
@@ -65,17 +78,41 @@ export function Accounts() {
                   : "No accounts yet. An account owns apps, and can sign in here."
               }
               columns={[
-                ["Account", (account) => <a href={path`#/accounts/${account.name}`}>{account.name}</a>],
+                [
+                  "Account",
+                  (account) => <a href={path`#/accounts/${account.name}`}>{visible(account.name)}</a>,
+                ],
                 ["State", (account) => <State of={account} />],
                 ["Plan", (account) => account.plan, "wide"],
                 ["Paid until", (account) => account.expires, "wide"],
-                ["Apps", (account) => count(appsOf(account)?.length), "number wide"],
-                ["Connections", (account) => count(connectionsOf(account)), "number"],
+                ["Apps", (account) => count(account.usage?.apps), "number wide"],
+                [
+                  "Connections",
+                  (account) => against(account, "max_connections", account.usage?.connections),
+                  "number wide",
+                ],
+                [
+                  "Messages today",
+                  (account) => against(account, "messages_per_day", account.usage?.today.messages),
+                  "number",
+                ],
               ]}
             />
           )}
         </Loaded>
       </Card>
+      <OperatorWebhooks />
+    </>
+  );
+}
+
+function against(account: Account, name: string, used?: number | null) {
+  const limit = account.usage?.quotas.find((quota) => quota.name === name && !quota.app)?.limit;
+  if (limit === undefined) return count(used);
+  const tone = used && used >= 0.8 * limit ? (used < limit ? "warn" : "bad") : "";
+  return (
+    <>
+      <span class={`used ${tone}`}>{count(used)}</span> <small class="limit">of {count(limit)}</small>
     </>
   );
 }
@@ -83,18 +120,23 @@ export function Accounts() {
 function NewAccount({ close }: { close(): void }) {
   const fields = [
     { name: "name", label: "Name", required: true },
+    CONTACT,
     ...useTerms(),
-    { ...PASSWORD, hint: "With one, the tenant can sign in here." },
+    { ...PASSWORD, hint: "Or leave it empty, and send the tenant a link." },
   ];
-  const create = async ({ password, ...given }: Values) => {
-    // Checked here too, because by the second request the account exists.
-    if (password && String(password).length < SHORTEST_PASSWORD)
-      throw new Error(`a password needs at least ${SHORTEST_PASSWORD} characters`);
+  const create = async (given: Values) => {
     const { name } = await call<Account>("POST", "accounts", given);
-    if (password) await call("PUT", path`accounts/${name}/password`, { password });
     location.hash = path`#/accounts/${name}`;
   };
-  return <Form fields={fields} submit="Create account" onSubmit={create} onCancel={close} />;
+  const outcome = ({ expires }: Values) =>
+    typeof expires === "string" &&
+    expires >= "1000" &&
+    expires < utcDay() && (
+      <Notice tone="warn">{expires} has passed, so the account starts out unpaid.</Notice>
+    );
+  return (
+    <Form fields={fields} submit="Create account" outcome={outcome} onSubmit={create} onCancel={close} />
+  );
 }
 
 export function AccountPage({ name }: { name: string }) {
@@ -106,15 +148,16 @@ export function AccountPage({ name }: { name: string }) {
       {(account) => (
         <>
           <Heading
-            title={name}
+            title={visible(name)}
             note={
               <>
                 <State of={account} /> {account.expires && <small>Paid until {account.expires}</small>}
               </>
             }
           >
+            {isOperator() && <Invite url={url} />}
             <SetPassword url={url} />
-            {isOperator() && !account.read_only && <Renew url={url} />}
+            {isOperator() && !account.read_only && <Renew url={url} account={account} />}
           </Heading>
           <StandingNotice name={name} />
           {isOperator() && (
@@ -159,16 +202,70 @@ function SetPassword({ url }: { url: string }) {
   );
 }
 
-function Renew({ url }: { url: string }) {
+function Invite({ url }: { url: string }) {
+  return (
+    <Dialog label="Invite" title="Invite, or reset the password">
+      {(close) => <Invitation url={url} close={close} />}
+    </Dialog>
+  );
+}
+
+function Invitation({ url, close }: { url: string; close(): void }) {
+  const [link, setLink] = useState<string>();
+  const create = async () => {
+    const made = new URL((await call<{ url: string }>("POST", `${url}/invitation`)).url);
+    // Behind a proxy, the server knows its public address only from the setting console_url.
+    setLink(line.session?.console_url ? made.href : new URL(made.hash, location.href).href);
+  };
+  return (
+    <>
+      <p>
+        With the link, the tenant chooses a password. It works once, within 7 days, and replaces an earlier
+        link.
+      </p>
+      {link ? (
+        <>
+          <pre class="link">{link}</pre>
+          <div class="buttons">
+            <Copy text={link} what="link" />
+            <button class="primary" onClick={close}>
+              Done
+            </button>
+          </div>
+        </>
+      ) : (
+        <Form fields={[]} submit="Create link" onSubmit={create} onCancel={close} />
+      )}
+    </>
+  );
+}
+
+function Renew({ url, account: { expires } }: { url: string; account: Account }) {
   const hint = "Counted from the present expiry, or from today if that has passed.";
+  const outcome = (values: Values) => {
+    const days = parseInt(`${values.days}`.match(/^\s*\d{1,5}\s*(days?)?\s*$/)?.[0] ?? "");
+    const start = Date.parse(expires && expires > utcDay() ? expires : utcDay());
+    const until = days > 0 && new Date(start + days * 86_400_000).toISOString().split("T")[0];
+    return (
+      <Notice tone={expires ? "plain" : "warn"}>
+        {expires
+          ? `It is paid until ${expires}.`
+          : "This account never expires, and a renewal gives it an expiry."}{" "}
+        {until && `It will be paid until ${until}.`}
+      </Notice>
+    );
+  };
   return (
     <Dialog label="Renew">
       {(close) => (
         <Form
           fields={[{ name: "days", label: "Days", required: true, hint }]}
-          values={{ days: 30 }}
+          values={{ days: "30" }}
           submit="Renew"
-          onSubmit={(given) => change("POST", `${url}/renew`, { days: 30, ...given }).then(close)}
+          outcome={outcome}
+          onSubmit={(given, checks) =>
+            change("POST", `${url}/renew`, { days: "30", ...given }, checks).then(close)
+          }
           onCancel={close}
         />
       )}
@@ -180,6 +277,13 @@ function Terms({ url, account }: { url: string; account: Account }) {
   const fields: Field[] = [
     ...useTerms(),
     { name: "grace", label: "Grace period", kind: "time", hint: "How long apps work after the expiry." },
+    CONTACT,
+    {
+      name: "metadata",
+      label: "Metadata",
+      kind: "pairs",
+      hint: "KEY = VALUE on each line. Tenants do not see it.",
+    },
     {
       name: "suspended",
       label: "Suspended",
@@ -200,14 +304,7 @@ function Terms({ url, account }: { url: string; account: Account }) {
       }
     >
       {account.read_only && <ReadOnly noun="account" />}
-      <Form
-        fields={fields}
-        values={account}
-        locked={account.read_only}
-        submit="Save"
-        done="Saved"
-        onSubmit={(edits) => change("PATCH", url, edits)}
-      />
+      <Edit url={url} values={account} fields={fields} locked={account.read_only} />
     </Card>
   );
 }

@@ -2,12 +2,13 @@ import { useState } from "preact/hooks";
 import { change, isOperator, line, path, useLive, useResource } from "../api";
 import { Charts } from "../charts";
 import { type Field, Form } from "../form";
-import { count } from "../format";
+import { count, visible } from "../format";
 import type { Account, Activity, AppSummary, Figures, Values } from "../types";
 import { Badge, Card, type Column, contains, Dialog, Heading, Loaded, Search, Table } from "../ui";
 import { Backends } from "./backends";
 import { Health } from "./health";
-import { StandingNotice, Usage } from "./usage";
+import { StandingNotice } from "./standing";
+import { Usage } from "./usage";
 
 export function Overview() {
   const activity = useLive<Activity>("activity");
@@ -32,7 +33,7 @@ export function Apps({ activity, account }: { activity?: Activity; account?: str
   const figures = (app: AppSummary) => activity && (activity.apps[app.id] ?? IDLE);
   const owner: Column<AppSummary> = [
     "Account",
-    (app) => app.account && <a href={path`#/accounts/${app.account}`}>{app.account}</a>,
+    (app) => app.account && <a href={path`#/accounts/${app.account}`}>{visible(app.account)}</a>,
     "wide",
   ];
   const columns: Column<AppSummary>[] = [
@@ -40,7 +41,7 @@ export function Apps({ activity, account }: { activity?: Activity; account?: str
       "App",
       (app) => (
         <>
-          <a href={path`#/apps/${app.id}`}>{app.name ?? app.id}</a>{" "}
+          <a href={path`#/apps/${app.id}`}>{visible(app.name ?? app.id)}</a>{" "}
           {!app.enabled && <Badge tone="bad">Disabled</Badge>}
         </>
       ),

@@ -1,6 +1,8 @@
 import { change, path, useResource } from "../api";
+import { APP_LIMITS } from "../app/limits";
+import { Edit } from "../edit";
 import { type Field, Form } from "../form";
-import { count } from "../format";
+import { count, visible } from "../format";
 import type { Plan } from "../types";
 import { Badge, Card, Confirm, Dialog, Heading, Loaded, Table } from "../ui";
 
@@ -11,6 +13,7 @@ const LIMITS = [
   { name: "publish_rate", label: "Publish rate", hint: "Such as 50/s or 1000/min." },
   { name: "read_rate", label: "Read rate" },
   { name: "connect_rate", label: "Connect rate" },
+  { name: "max_event_size", label: "Event size", kind: "size", placeholder: "Each app's own" },
   { name: "max_history", label: "History a channel", hint: "In events." },
   { name: "max_history_size", label: "History an app", kind: "size", hint: "Such as 64MB." },
   { name: "max_series", label: "Telemetry series an app" },
@@ -25,7 +28,28 @@ const LIMITS = [
   { name: "max_queries", label: "Queries at once, an app" },
   { name: "max_query_range", label: "Range of a query", kind: "time" },
   { name: "query_timeout", label: "Duration of a query", kind: "time" },
-].map((field) => ({ ...field, placeholder: "No limit" }) as Field);
+].map((field) => ({ placeholder: "No limit", ...field }) as Field);
+
+const SWITCHES = {
+  client_events: "Client events",
+  subscription_count: "Subscription counts",
+  watchlists: "Watchlists",
+};
+const DEFAULTS: Field = {
+  name: "app_defaults",
+  label: "New apps start with",
+  hint: "Copied into each app that an account makes. Empty is the server's default.",
+  group: [
+    ...APP_LIMITS.map((field) => ({ ...field, label: `${field.label}, a new app`, hint: undefined })),
+    ...Object.entries(SWITCHES).map(([name, label]): Field => ({
+      name,
+      label,
+      kind: "select",
+      options: ["", "true", "false"],
+    })),
+  ],
+};
+const FIELDS = [...LIMITS, DEFAULTS];
 
 const limit = (value: number | null) => (value === null ? "No limit" : count(value));
 
@@ -37,7 +61,7 @@ export function Plans() {
         <Dialog label="New plan" kind="primary">
           {(close) => (
             <Form
-              fields={[{ name: "name", label: "Name", required: true }, ...LIMITS]}
+              fields={[{ name: "name", label: "Name", required: true }, ...FIELDS]}
               submit="Create plan"
               onSubmit={(given) => change("POST", "plans", given).then(close)}
               onCancel={close}
@@ -53,7 +77,7 @@ export function Plans() {
               id={(plan) => plan.name}
               empty="No plans yet. A plan limits what an account's apps use together."
               columns={[
-                ["Plan", (plan) => <b>{plan.name}</b>],
+                ["Plan", (plan) => <b>{visible(plan.name)}</b>],
                 ["Apps", (plan) => limit(plan.max_apps), "number wide"],
                 ["Connections", (plan) => limit(plan.max_connections), "number"],
                 ["Messages a day", (plan) => limit(plan.messages_per_day), "number wide"],
@@ -77,15 +101,7 @@ function Controls({ plan }: { plan: Plan }) {
   return (
     <>
       <Dialog label="Edit" title={`Edit ${plan.name}`}>
-        {(close) => (
-          <Form
-            fields={LIMITS}
-            values={plan}
-            submit="Save"
-            onSubmit={(edits) => change("PATCH", url, edits).then(close)}
-            onCancel={close}
-          />
-        )}
+        {(close) => <Edit url={url} values={plan} fields={FIELDS} close={close} />}
       </Dialog>
       <Confirm label="Delete" action={() => change("DELETE", url)}>
         This deletes the plan {plan.name}, if no account has it.

@@ -2,7 +2,7 @@ import { useState } from "preact/hooks";
 import { change, isOperator, path, useResource } from "../api";
 import { Form } from "../form";
 import { moment } from "../format";
-import { Card, type Column, Confirm, Copy, Dialog, Heading, Loaded, Table } from "../ui";
+import { Badge, Card, type Column, Confirm, Copy, Dialog, Heading, Loaded, Table } from "../ui";
 import { useAccountField } from "./overview";
 
 type Token = {
@@ -12,6 +12,7 @@ type Token = {
   account: string | null;
   created: number;
   expires: number | null;
+  current: boolean;
 };
 
 export function Tokens() {
@@ -49,10 +50,18 @@ function columns(first: string): Column<Token>[] {
   const revoke = (token: Token) => (
     <Confirm label="Revoke" action={() => change("DELETE", path`tokens/${token.id}`)}>
       The {token.kind} {token.name} stops working at once.
+      {token.current && " It is your own, so this signs you out."}
     </Confirm>
   );
   return [
-    [first, (token) => token.name],
+    [
+      first,
+      (token) => (
+        <>
+          {token.name} {token.current && <Badge tone="good">This login</Badge>}
+        </>
+      ),
+    ],
     ...(isOperator() ? [owner] : []),
     ["Id", (token) => <code>{token.id}</code>, "wide"],
     ["Made", (token) => moment(token.created), "wide"],

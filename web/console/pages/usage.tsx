@@ -2,20 +2,9 @@
 import { path, useLive, useResource } from "../api";
 import { count, utcDay } from "../format";
 import type { Account, Activity, App, AppSummary, DayOfUsage, Plan } from "../types";
-import { Card, Loaded, Meter, Notice, Table } from "../ui";
+import { Card, Loaded, Meter, Table } from "../ui";
 
 const messagesIn = (days?: DayOfUsage[]) => days?.reduce((sum, day) => sum + day.amounts.messages, 0);
-
-export function StandingNotice({ name }: { name: string }) {
-  const account = useResource<Account>(path`accounts/${name}`).data;
-  if (!account || account.state === "active") return null;
-  const text = {
-    grace: `The plan ran out on ${account.expires}. Its apps go on working until the grace period ends.`,
-    expired: `The plan ran out on ${account.expires}, so clients are refused. After a renewal they come back by themselves.`,
-    suspended: "This account is suspended, so its clients are refused.",
-  };
-  return <Notice tone={account.state === "grace" ? "warn" : "bad"}>{text[account.state]}</Notice>;
-}
 
 /** A plan's limits are on the sum of the account's apps. With `app`, that app's own part comes first. */
 export function Usage({
@@ -67,7 +56,7 @@ export function Usage({
 }
 
 export function UsageByDay({ account }: { account: string }) {
-  const usage = useResource<DayOfUsage[]>(path`usage?account=${account}&since=${utcDay(30)}`, 60_000);
+  const usage = useResource<DayOfUsage[]>(path`usage?account=${account}&since=${utcDay(29)}`, 5000);
   const apps = useResource<AppSummary[]>(path`apps?account=${account}`, 30_000).data;
   return (
     <Card title="The last 30 days">

@@ -136,7 +136,9 @@ async def set_password(
         if body.password is None:
             raise Refused(403, "operator_only", "only the operator may remove a password")
         if not await console.authenticator.check_password(account.name, body.current, address_of(request)):
-            raise Refused(403, "wrong_password", "the current password is wrong")
+            raise Refused(
+                403, "wrong_password", "the current password is wrong", problems=[("current", "is wrong")]
+            )
     async with console.authenticator.hashing.take(caller.identity or caller.actor):
         await asyncio.to_thread(
             console.registry.set_password, account.name, body.password, actor=caller.actor

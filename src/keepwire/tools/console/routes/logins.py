@@ -38,6 +38,7 @@ class Session(BaseModel):
     account: str | None
     csrf: str | None
     version: str
+    console_url: str | None
 
 
 class TokenRequest(Body):
@@ -84,8 +85,13 @@ async def accept_invitation(body: Acceptance, request: Request, response: Respon
 
 
 @router.get("/session")
-async def show_session(caller: SignedIn) -> Session:
-    return Session(account=caller.account, csrf=caller.csrf, version=__version__)
+async def show_session(caller: SignedIn, console: Console) -> Session:
+    return Session(
+        account=caller.account,
+        csrf=caller.csrf,
+        version=__version__,
+        console_url=console.settings.console_url,
+    )
 
 
 @router.delete("/session", status_code=204)

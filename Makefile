@@ -3,6 +3,7 @@
 # make quick   the checks that take under a minute
 # make bench   compare keepwire's speed with other servers' (ARGS=--help; SOCKUDO=program adds it)
 # make web     bundle web/ into src/keepwire/static/
+# make dist    build wheels into dist/ (PYTHONS="python3.11 ..." names those that get a compiled one)
 # make pins    write the versions now in .venv to constraints.txt
 
 PYTHON ?= python3
@@ -25,7 +26,7 @@ export CI
 export REQUIRE_C_EXTENSION := 1
 endif
 
-.PHONY: run test quick bench lint web pins system-packages
+.PHONY: run test quick bench lint web dist pins system-packages
 .NOTPARALLEL:
 
 run: $(STAMPS)/package web
@@ -51,6 +52,9 @@ bench: $(STAMPS)/dev
 	command -v "$${BUN:-bun}" >/dev/null || test -x .tools/bun/bin/bun || ! command -v micromamba >/dev/null || \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/bun" --channel conda-forge bun
 	PATH="$$PATH:$(CURDIR)/.tools/bun/bin" "$(BIN)/python" -m benchmarks.shapes $(ARGS)
+
+dist: $(STAMPS)/dev
+	"$(BIN)/python" scripts/dist.py $(PYTHONS)
 
 pins:
 	"$(BIN)/python" scripts/pins.py >constraints.txt.new

@@ -34,4 +34,5 @@ send_loop = Extension(
     depends=["src/keepwire/net/_seal.h"],
     optional=os.environ.get("REQUIRE_C_EXTENSION") != "1",
 )
-setup(ext_modules=[send_loop], cmdclass={"build_py": BuildWithWeb})
+extensions = [] if os.environ.get("WITHOUT_C_EXTENSION") == "1" else [send_loop]
+setup(ext_modules=extensions, cmdclass={"build_py": BuildWithWeb})

@@ -1,5 +1,7 @@
 """What to paste into an SDK to reach an app."""
 
+import json
+import re
 from typing import TYPE_CHECKING
 
 from keepwire.cli.common import reachable
@@ -10,24 +12,31 @@ if TYPE_CHECKING:
 
 _SNIPPETS = """\
 pusher-js:
-  const pusher = new Pusher("{app.key}", {{
+  const pusher = new Pusher({quoted[key]}, {{
     wsHost: "{host}", {port_option}: {port}, forceTLS: {force_tls}, cluster: "keepwire",{path}
     enabledTransports: {transports},  // or it falls back to Pusher's cloud
   }});
 
 Laravel's .env:
   BROADCAST_CONNECTION=pusher
-  PUSHER_APP_ID={app.id}
-  PUSHER_APP_KEY={app.key}
-  PUSHER_APP_SECRET={app.secret}
+  PUSHER_APP_ID={in_env[id]}
+  PUSHER_APP_KEY={in_env[key]}
+  PUSHER_APP_SECRET={in_env[secret]}
   PUSHER_HOST={host}
   PUSHER_PORT={port}
   PUSHER_SCHEME={scheme}
   PUSHER_APP_CLUSTER=keepwire
+{vite}
+  # For React and Vue: configureEcho({{ broadcaster: "reverb" }}), since "pusher" insists on TLS.
 
 Python:
-  client = pusher.Pusher(app_id="{app.id}", key="{app.key}", secret="{app.secret}",
+  client = pusher.Pusher(app_id={quoted[id]}, key={quoted[key]}, secret={quoted[secret]},
                          host="{host}", port={port}, ssl={tls})"""
+
+_ADDRESS = "APP_KEY", "HOST", "PORT", "SCHEME"
+_FOR_VITE = [("PUSHER", name) for name in ("APP_CLUSTER", *_ADDRESS)] + [
+    ("REVERB", name) for name in _ADDRESS
+]
 
 
 def snippets(settings: "Settings", app: "App", address: str) -> str:
@@ -36,8 +45,11 @@ def snippets(settings: "Settings", app: "App", address: str) -> str:
 
     tls = bool(settings.certificates)
     host, _, port = reachable(named_address(settings, address)).rpartition(":")
+    credentials = {"id": app.id, "key": app.key, "secret": app.secret}
     return _SNIPPETS.format(
-        app=app,
+        quoted={name: json.dumps(value, ensure_ascii=False) for name, value in credentials.items()},
+        in_env={name: _for_dotenv(value) for name, value in credentials.items()},
+        vite="\n".join(f'  VITE_{driver}_{name}="${{PUSHER_{name}}}"' for driver, name in _FOR_VITE),
         host=host,
         port=port,
         path=f' wsPath: "{settings.path_prefix}",' if settings.path_prefix else "",
@@ -47,3 +59,10 @@ def snippets(settings: "Settings", app: "App", address: str) -> str:
         port_option="wssPort" if tls else "wsPort",
         transports='["ws", "wss"]' if tls else '["ws"]',
     )
+
+
+def _for_dotenv(value: str) -> str:
+    """An imported secret may hold a space, a # or a $."""
+    if re.fullmatch(r"[\w.:/+=@-]+", value):
+        return value
+    return f"'{value}'" if "'" not in value else '"{}"'.format(re.sub(r'([\\"$])', r"\\\1", value))

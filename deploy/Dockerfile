@@ -5,10 +5,10 @@ FROM python:3.13 AS build
 COPY . /source
 RUN python -m venv /opt/keepwire \
     && REQUIRE_C_EXTENSION=1 /opt/keepwire/bin/pip install --no-cache-dir \
-        --constraint /source/constraints.txt "/source[postgres,redis]"
+        --constraint /source/constraints.txt "/source[intake,postgres,redis]"
 
 FROM python:3.13-slim
-RUN useradd --system keepwire && install -d -o keepwire -m 0700 /data
+RUN useradd --system --home-dir /data keepwire && install -d -o keepwire -m 0700 /data
 COPY --from=build /opt/keepwire /opt/keepwire
 ENV PATH=/opt/keepwire/bin:$PATH \
     KEEPWIRE_HOST=0.0.0.0 \
@@ -16,7 +16,8 @@ ENV PATH=/opt/keepwire/bin:$PATH \
     KEEPWIRE_DATA_DIR=/data
 USER keepwire
 VOLUME /data
-EXPOSE 6001 6002
+# For the intake, also set KEEPWIRE_INTAKE_HOST=0.0.0.0.
+EXPOSE 6001 6002 6003
 HEALTHCHECK CMD ["keepwire", "status"]
 ENTRYPOINT ["keepwire"]
 CMD ["serve"]

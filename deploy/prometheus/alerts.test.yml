@@ -2,6 +2,92 @@
 rule_files: [alerts.yml]
 evaluation_interval: 1m
 tests:
+  - name: a server that is down fires, and another job's does not
+    interval: 1m
+    input_series:
+      - { series: 'up{job="keepwire",instance="a"}', values: 1 0 0 0 }
+      - { series: 'up{job="node",instance="b"}', values: 1 0 0 0 }
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: KeepwireDown
+        exp_alerts:
+          - exp_labels: { severity: critical, job: keepwire, instance: a }
+            exp_annotations: { summary: "a cannot be scraped: it is down, or refuses the token" }
+
+  - name: a target that discovery has dropped fires
+    interval: 1m
+    input_series:
+      - { series: 'up{job="keepwire",instance="a"}', values: 1 stale }
+      - { series: 'up{job="node",instance="b"}', values: 1x9 }
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: KeepwireAbsent
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations: { summary: "No job with keepwire in its name has a target" }
+
+  - name: a worker that stays unready fires, and one that drains does not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_ready{instance="a",worker="worker-0"}', values: 0x4 }
+      - { series: 'keepwire_ready{instance="b",worker="worker-0"}', values: 1 1 1 0 0 }
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: KeepwireNotReady
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, worker: worker-0 }
+            exp_annotations: { summary: "worker-0 on a takes no traffic; is Redis away?" }
+
+  - name: a store that stays down fires
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_store_up{instance="a"}', values: 0x6 }
+      - { series: 'keepwire_store_up{instance="b"}', values: 1x6 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: KeepwireStoreDown
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "a cannot use the tenant store" }
+
+  - name: a twentieth of a small disk fires, and of a large one does not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_disk_free_bytes{instance="a"}', values: 1e9x6 }
+      - { series: 'keepwire_disk_size_bytes{instance="a"}', values: 2e10x6 }
+      - { series: 'keepwire_disk_free_bytes{instance="b"}', values: 1e11x6 }
+      - { series: 'keepwire_disk_size_bytes{instance="b"}', values: 2e12x6 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: KeepwireDiskLow
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations: { summary: "a has under 10% of its disk left" }
+
+  - name: a backup of two days ago fires, and yesterday's does not
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_backup_timestamp_seconds{instance="a"}', values: -172800x6 }
+      - { series: 'keepwire_backup_timestamp_seconds{instance="b"}', values: -86400x6 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: KeepwireBackupOverdue
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "a has had no backup for 36 hours" }
+
+  - name: a backup that failed fires
+    interval: 1m
+    input_series:
+      - { series: 'keepwire_backup_failing{instance="a"}', values: 1x6 }
+      - { series: 'keepwire_backup_failing{instance="b"}', values: 0x6 }
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: KeepwireBackupFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "The last backup of a failed" }
+
   - name: a worker that stays silent fires, and one that misses a scrape does not
     interval: 1m
     input_series:

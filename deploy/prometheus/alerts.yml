@@ -2,6 +2,39 @@
 groups:
   - name: keepwire
     rules:
+      - alert: KeepwireDown
+        expr: up{job=~".*keepwire.*"} == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped: it is down, or refuses the token"
+
+      # Service discovery forgets a target that has gone, and the rule above is then silent.
+      - alert: KeepwireAbsent
+        expr: absent(up{job=~".*keepwire.*"})
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "No job with keepwire in its name has a target"
+
+      - alert: KeepwireNotReady
+        expr: keepwire_ready == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.worker }} on {{ $labels.instance }} takes no traffic; is Redis away?"
+
+      - alert: KeepwireStoreDown
+        expr: keepwire_store_up == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the tenant store"
+
       - alert: KeepwireWorkerDown
         expr: keepwire_worker_up == 0
         for: 1m
@@ -33,6 +66,30 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.instance }} has under 10% of its memory left"
+
+      - alert: KeepwireDiskLow
+        expr: keepwire_disk_free_bytes / keepwire_disk_size_bytes < 0.1 and keepwire_disk_free_bytes < 10 * 2^30
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has under 10% of its disk left"
+
+      - alert: KeepwireBackupOverdue
+        expr: time() - keepwire_backup_timestamp_seconds > 36 * 3600
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has had no backup for 36 hours"
+
+      - alert: KeepwireBackupFailing
+        expr: keepwire_backup_failing == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The last backup of {{ $labels.instance }} failed"
 
       - alert: KeepwireTablesNearlyFull
         expr: keepwire_budget_used_bytes{part="tables"} / keepwire_budget_limit_bytes{part="tables"} > 0.8

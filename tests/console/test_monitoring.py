@@ -108,9 +108,9 @@ async def test_metrics_has_every_counter_and_passes_promtools_lint(server, conne
     text = server.console_get("/metrics")
     alerted = re.findall(r"keepwire_\w+", (ROOT / "deploy/prometheus/alerts.yml").read_text())
     assert alerted
-    # tests/certificates has a server with the others.
-    for metric in [each for each in alerted if not re.match("keepwire_(certificate|acme)_", each)]:
-        assert f"\n{metric}{{" in text, "an alert rule names a metric that does not exist"
+    # tests/certificates and tests/packaging have servers with the others.
+    for metric in [each for each in alerted if not re.match("keepwire_(certificate|acme|backup)_", each)]:
+        assert re.search(rf"\n{metric}[{{ ]", text), "an alert rule names a metric that does not exist"
     lint = subprocess.run(
         [require("promtool"), "check", "metrics"], input=text, capture_output=True, text=True
     )

@@ -4,12 +4,13 @@ import getpass
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.packaging.builds import run
 from tests.support.nginx import adapted
 from tests.support.server import KEEPWIRE, Server
-from tests.support.services import free_port, require, wait_for_port
+from tests.support.services import ROOT, free_port, require, wait_for_port
 from tests.support.waiting import PATIENCE, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="deploy/ is for Linux")]
@@ -18,9 +19,10 @@ INSTALLED = {"/opt/keepwire/current/bin/keepwire": KEEPWIRE}
 
 
 def test_systemd_finds_nothing_wrong_with_the_units(tmp_path):
-    units = [tmp_path / "keepwire.service", tmp_path / "keepwire.socket"]
-    for unit, replacements in zip(units, [INSTALLED, {}], strict=True):
-        unit.write_text(adapted(unit.name, replacements))
+    names = [path.name for kind in ("service", "socket", "timer") for path in ROOT.glob(f"deploy/*.{kind}")]
+    units = [tmp_path / name for name in names]
+    for unit in units:
+        unit.write_text(adapted(unit.name, INSTALLED if unit.suffix == ".service" else {}))
     result = subprocess.run([require("systemd-analyze"), "verify", *units], capture_output=True, text=True)
     # A misspelt setting is only a warning.
     assert (result.returncode, [line for line in result.stderr.splitlines() if "keepwire" in line]) == (0, [])
@@ -73,6 +75,7 @@ serverurl=unix://supervisor.sock
     try:
         server.address = server.wait_ready()["addresses"]["public"][0]
         client, keeper = await connect(server), supervisorctl("pid", "keepwire")
+        assert psutil.Process(int(keeper)).environ()["HOME"] == str(server.data_dir)
         supervisorctl("signal", "HUP", "keepwire")
         await eventually(lambda: server.wait_ready()["last_upgrade"], 3 * PATIENCE)
         await client.subscribe("still-here")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.packaging.builds import Environment, build_wheel, copy_source, find_python, run
+from tests.packaging.builds import Environment, copy_source, find_python, run
 from tests.support.api import fetch
 from tests.support.services import ROOT
 
@@ -33,13 +33,25 @@ def check_serves(serve, connect):
     return check
 
 
-async def test_a_wheel_serves_with_the_compiled_send_loop_on_python_3_11(tmp_path, check_serves):
+async def test_the_wheels_of_make_dist_serve_without_node_or_a_compiler_on_python_3_11(
+    tmp_path, check_serves
+):
     python = sys.executable if sys.version_info[:2] == (3, 11) else find_python("3.11")
-    wheel = build_wheel(tmp_path / "source")
-    # A wheel fits only the Python that built it; any other builds its own from the source distribution.
-    package = wheel if python == sys.executable else next(wheel.parent.glob("*.tar.gz"))
-    server = await check_serves(Environment(tmp_path / "venv", python).pip_install(*PINNED, package))
+    source = copy_source(tmp_path / "source")
+    run(sys.executable, source / "scripts/dist.py", python)
+    (compiled,), (anywhere,) = (
+        source.glob(f"dist/*-{tag}*.whl") for tag in ("cp311-manylinux", "py3-none-any")
+    )
+    environment = Environment(tmp_path / "venv", python)
+    environment.pip_install(*PINNED, "--only-binary=:all:", compiled, PATH="", **NO_COMPILER)
+    server = await check_serves(environment)
     assert server.worker_stats()["send_path"] != "python"
+    # Commands import what they need only as they run.
+    server.cli("import", ROOT / "tests/importer/samples/compose.yaml")
+    server.cli("backup", tmp_path / "copy")
+    server.stop()
+    environment.pip_install("--no-index", "--no-deps", "--no-compile", "--force-reinstall", anywhere, PATH="")
+    assert (await check_serves(environment)).worker_stats()["send_path"] == "python"
 
 
 async def test_a_git_url_installs_and_serves_on_python_3_12(tmp_path, check_serves):

@@ -23,15 +23,16 @@ def require(program):
     return path
 
 
-def from_conda_forge(package):
+def from_conda_forge(package, *, path_will_do=True):
     """The program of the same name: on PATH, or else installed in .tools/ on first use."""
+    on_path = path_will_do and shutil.which(package)
     own = ROOT / ".tools" / package / "bin" / package
-    if not (shutil.which(package) or own.exists()):
+    if not (on_path or own.exists()):
         if not shutil.which("micromamba"):
             unavailable(f"{package} is not installed, nor micromamba, which could install it")
         create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"]
         subprocess.run([*create, "--prefix", own.parents[1], package], check=True)
-    return shutil.which(package) or str(own)
+    return on_path or str(own)
 
 
 def unavailable(reason):

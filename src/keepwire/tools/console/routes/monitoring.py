@@ -8,6 +8,7 @@ from fastapi.responses import PlainTextResponse
 
 from keepwire.tools.console import certificates, metrics
 from keepwire.tools.console.access import Operator
+from keepwire.tools.console.folder_metrics import folder_metrics
 from keepwire.tools.console.sampler import Sample
 from keepwire.tools.console.services import Console
 from keepwire.tools.console.telemetry import intake_metrics
@@ -37,6 +38,7 @@ async def prometheus_metrics(_: Operator, console: Console) -> Response:
     sample = await console.machine_sampler.fresh()
     order = certificates.order_status(console.settings)
     text = await asyncio.to_thread(metrics.render, sample, _console_status(console), order, console.watch)
+    text += await asyncio.to_thread(folder_metrics, console.settings.data_dir)
     text += await intake_metrics(console.settings)
     return Response(text, media_type=metrics.CONTENT_TYPE)
 

@@ -82,7 +82,7 @@ def test_sockudos_usual_file_and_reverbs_flags(keepwire, write):
 
 def test_the_back_ends_credentials_replace_the_demo_app(keepwire, write):
     web = {"environment": APP.replace("SOKETI_DEFAULT", "PUSHER").split()}
-    path = write("compose.yaml", compose(web=web, ws={"image": "quay.io/soketi/soketi"}))
+    path = write("compose.yaml", compose(web=web, soketi_node1={"build": "."}))
     assert results(keepwire.json("import", path)) == {"1": "created"}
 
 

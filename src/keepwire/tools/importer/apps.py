@@ -63,7 +63,7 @@ def looks_like_apps(value: Any) -> bool:
 
 def listed(options: Options, findings: Findings) -> list[Any]:
     """The apps of a settings file, even if they are not quite where the server looks."""
-    if records := options.items(LIST):
+    if options.peek(LIST) is not None and (records := options.items(LIST)):
         return records
     for name in options.names():
         if looks_like_apps(options.peek(name)):

@@ -125,7 +125,8 @@ class _File:
         definition = self._services[name]
         if "reverb:start" in self._command(definition):
             return "reverb"
-        image = self._expand(definition.get("image") or name)
+        # One that is built has only its name to go by, such as sockudo-node1.
+        image = self._expand(definition.get("image") or re.sub(r"[-_]?(node|server)?[-_]?\d*$", "", name))
         return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, image)), None)
 
     def _command(self, definition: dict[str, Any]) -> str:

@@ -143,7 +143,8 @@ class Options:
     def items(self, *names: str) -> list[Any]:
         """A list, which a variable or a column holds as JSON."""
         value = from_json(self.take(*names), self.spelling(*names))
-        if not isinstance(value, list | None):
+        is_object = any(key.startswith(f"{_key(name)}.") for key in self._values for name in names)
+        if not isinstance(value, list | None) or (is_object and value is None):
             raise Unreadable(f"{self.spelling(*names)}: expected a list")
         return value or []
 

@@ -2,11 +2,24 @@
 # This file has never been run: the project's tests have no Docker engine. They do check it with
 # `docker compose config`, its settings with `keepwire check`, and run its nginx configuration.
 #
-# Put POSTGRES_PASSWORD, REDIS_PASSWORD and KEEPWIRE_ADMIN_TOKEN in deploy/.env (`openssl rand -hex 24` each), then
-#   docker compose -f deploy/compose.yaml up --build
+# Put POSTGRES_PASSWORD, REDIS_PASSWORD and KEEPWIRE_ADMIN_TOKEN in deploy/.env (`openssl rand -hex 24` each).
+# Build the holders' image once:
+#   docker build -f deploy/Dockerfile -t keepwire-holder .
+# Then, now and for each new release, which keeps every connection (see docs/deploying.md):
+#   docker compose -f deploy/compose.yaml up -d --build
 # Clients connect to 127.0.0.1:6001, and the console is on 127.0.0.1:6002.
 
 name: keepwire
+
+# A holder owns its node's address and ports. Any change to it, or to its image, closes that node's connections.
+x-holder: &holder
+  image: keepwire-holder  # It has no `build`, or `up --build` would change it.
+  pull_policy: never
+  command: [hold]
+  restart: unless-stopped
+  healthcheck: { disable: true }  # The image's check asks the server.
+  ulimits:
+    nofile: 1048576
 
 x-node: &node
   build: { context: .., dockerfile: deploy/Dockerfile }
@@ -27,13 +40,25 @@ x-node: &node
     redis: { condition: service_started }
 
 services:
-  node-1:
-    <<: *node
+  holder-1:
+    <<: *holder
+    networks: { default: { aliases: [node-1] } }
     volumes: [node-1:/data]
     ports: ["127.0.0.1:6002:6002"]
 
+  node-1:
+    <<: *node
+    network_mode: service:holder-1
+    volumes: [node-1:/data]
+
+  holder-2:
+    <<: *holder
+    networks: { default: { aliases: [node-2] } }
+    volumes: [node-2:/data]
+
   node-2:
     <<: *node
+    network_mode: service:holder-2
     volumes: [node-2:/data]
 
   proxy:

@@ -2,17 +2,18 @@
 # These manifests have never been applied: the project's tests have no Kubernetes. They do check the
 # settings with `keepwire check`, and the probes against a running server.
 #
-# Build deploy/Dockerfile, put its name at `image` below, and then
+# Build deploy/Dockerfile, put its name at each `image` below, and then
 #   kubectl create secret generic keepwire --from-literal KEEPWIRE_REDIS=redis://... \
 #     --from-literal KEEPWIRE_DATABASE=postgresql://... --from-literal KEEPWIRE_ADMIN_TOKEN=...
 #   kubectl apply -f deploy/kubernetes/
+# A pod that is replaced drains. docs/deploying.md shows how to change the image in place, which keeps everyone.
 
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: keepwire
 data:
-  # On TERM a node fails /ready, waits for traffic to turn away, and then sends its clients on one by one.
+  # When its pod ends, a node fails /ready, waits for traffic to turn away, and then sends its clients on one by one.
   KEEPWIRE_DRAIN_DELAY: 10s
   KEEPWIRE_DRAIN_WINDOW: 60s
   KEEPWIRE_STOP_GRACE: 85s
@@ -33,6 +34,7 @@ spec:
   template:
     metadata:
       labels: { app.kubernetes.io/name: keepwire }
+      annotations: { kubectl.kubernetes.io/default-container: keepwire }
     spec:
       terminationGracePeriodSeconds: 90
       automountServiceAccountToken: false
@@ -60,6 +62,9 @@ spec:
           ports:
             - { name: public, containerPort: 6001 }
             - { name: console, containerPort: 6002 }
+          lifecycle:
+            # When the pod ends, the holder has gone by the end of this, and so the server drains.
+            preStop: { exec: { command: [sleep, "2"] } }
           startupProbe:
             httpGet: { path: /up, port: public }
             periodSeconds: 2
@@ -77,6 +82,20 @@ spec:
             failureThreshold: 3
           resources:
             requests: { cpu: "1", memory: 1Gi }
+            limits: { memory: 2Gi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: data, mountPath: /data }
+        # Not among the initContainers: those outlive the server, which would then hand over to a pod that ends.
+        - name: holder
+          image: keepwire
+          args: [hold]
+          env:
+            - { name: KEEPWIRE_DATA_DIR, value: /data/keepwire }
+          resources:
+            requests: { cpu: 10m, memory: 64Mi }
             limits: { memory: 2Gi }
           securityContext:
             allowPrivilegeEscalation: false

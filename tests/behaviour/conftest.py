@@ -12,6 +12,8 @@ from tests.support.server import Server
 from tests.support.waiting import eventually
 
 HISTORY = [
+    {"match": "*rewound-*", "history": 100, "rewind": 2},
+    {"match": "*named-*", "history": 100, "cache_by_name": True},
     {"match": "*short-*", "history": 5},
     {"match": "*brief-*", "history": 100, "history_age": "300ms"},
     {"match": "*kept-*", "history": 5000},

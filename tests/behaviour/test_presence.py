@@ -136,3 +136,25 @@ async def test_members_who_join_at_once_each_learn_of_every_other_once(site, roo
     for client, ids in zip(clients, known, strict=True):
         ids += [message.payload["user_id"] for message in await client.until("end")]
         assert sorted(map(int, ids)) == list(range(20))
+
+
+async def test_a_members_info_can_change_by_its_own_socket_or_by_the_api(site, api, name):
+    room, updated = f"presence-{name}", "pusher_internal:member_updated"
+    ann, bob = await site.subscriber(room, "ann", {"mood": 1}), await site.subscriber(room, "bob")
+    await ann.send("pusher:update_member", ann.subscription(room, "ann", {"mood": 2}))
+    assert (await bob.expect(updated)).payload == {"user_id": "ann", "user_info": {"mood": 2}}
+    await api.post(f"channels/{room}/users/ann", {"user_info": {"mood": 3}})
+    assert (await bob.expect(updated)).payload["user_info"] == {"mood": 3}
+    late = await site.subscriber(room, "cy")
+    assert late.acknowledgement.payload["presence"]["hash"]["ann"] == {"mood": 3}
+    assert (await api.request("POST", f"channels/{room}/users/dan", {"user_info": {}})).status == 404
+
+
+async def test_only_a_signature_for_the_same_member_changes_its_info(site, name):
+    room = f"presence-{name}"
+    ann, bob = await site.subscriber(room, "ann", 1), await site.subscriber(room, "bob", 1)
+    forged = bob.subscription(room, "bob", 1) | {"channel_data": '{"user_id":"bob","user_info":2}'}
+    for data in (bob.subscription(room, "ann", 2), forged):
+        await bob.send("pusher:update_member", data)
+        await bob.expect("pusher:error")
+    assert [each.event for each in await site.received(ann, room)] == ["pusher_internal:member_added"]

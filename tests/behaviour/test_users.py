@@ -98,12 +98,13 @@ async def test_watchlists_can_be_turned_off(site, user, name):
     assert await site.received(watcher, name) == []
 
 
-async def test_terminating_closes_a_users_sockets_but_not_mere_members(site, api, user, name):
+async def test_terminating_closes_a_users_sockets_and_those_that_joined_as_that_member(site, api, user, name):
     tabs = [await user(name) for _ in range(2)]
     member, other = await site.subscriber(f"presence-{name}", name), await user(f"{name}2")
+    neighbour = await site.subscriber(f"presence-{name}-2", f"{name}2")
     assert await api.post(f"users/{name}/terminate_connections", {}) == {}
-    assert [await tab.closed() for tab in tabs] == [4009, 4009]
-    assert await member.sync() == await other.sync() == []
+    assert [await tab.closed() for tab in (*tabs, member)] == [4009] * 3
+    assert await other.sync() == await neighbour.sync() == []
     assert await (await user(name)).sync() == []
 
 

@@ -114,3 +114,16 @@ async def test_a_full_disk_gives_503_while_other_channels_go_on_and_heals_by_its
         await api.publish("kept", "retried", data, key)
         assert (await client.expect("retried"))["seq"] > accepted
         assert server.status()["restarts"] == 0
+
+
+async def test_what_was_deleted_is_not_back_after_a_kill(serve):
+    server = serve({"apps": [APP.config(channels=[{"match": "*", "history": 10}])]}, console=False)
+    for data in ("secret", "harmless"):
+        await server.api().publish(["one", "all"], data=data)
+    for path in ("channels/one/history/1", "channels/all/history"):
+        assert (await server.api().request("DELETE", path)).status == 200
+    server.kill()
+    server.start()
+    one, whole = [await server.api().get(f"channels/{each}/history") for each in ("one", "all")]
+    assert [each["data"] for each in one["events"]] == ["{}", "harmless"]
+    assert (whole["events"], whole["first"], whole["head"]) == ([], 3, 2)

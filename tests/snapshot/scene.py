@@ -31,6 +31,7 @@ APP = worker.APP | {
     "channels": [
         {"match": "kept", "history": 100},
         {"match": "ticks", "when_slow": "latest"},
+        {"match": "cache-named", "cache_by_name": True},
         {"match": "lossy", "when_slow": "drop"},
     ],
     "webhooks": [{"url": f"http://127.0.0.1:{free_port()}/"}],  # Nobody listens, so deliveries wait.
@@ -75,6 +76,7 @@ async def _serve_clients(node, member, stalled, back_end, sending, closing):
     for peer in (member, stalled, closing):
         await peer.say(handshake(), b"connection_established")
     await publish("cache-late", "remembered", "Idempotency-Key: once\r\n")
+    await publish("cache-named", "by its name")
     for _ in range(3):
         await publish("kept", "k" * 50_000)
 

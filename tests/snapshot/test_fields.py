@@ -95,7 +95,7 @@ DERIVED = {
     "History": {
         WIRING: "_disk _reopen_at _sources",
         FRESH: "_checkpoints",
-        IDLE: "_working _reopening _suspended _writer _reader queue_budget",
+        IDLE: "_working _reopening _suspended _writer _reader _eraser queue_budget",
         "read from the file when it is wanted": "_tail tail_budget",
         "the next sweep finds the same work": "_retention _cleaner index_budget",
         "tests/history/test_epochs.py carries them, by the file or the record": (

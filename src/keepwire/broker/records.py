@@ -7,10 +7,11 @@ Doubts = dict[str, tuple[str, int, list[str]]]  # By app: an `AppIndex`'s rules,
 
 class CacheEntry(Struct, frozen=True, gc=False, tag="cached"):
     app: str
-    channel: str
+    channel: str  # For the last event of one name, that name follows on a second line.
     name: str
     data: str
     expires: float  # Unix seconds.
+    seq: int = 0  # If it is in history too.
 
 
 class KeysRecord(Struct, frozen=True, gc=False, tag="keys"):

@@ -14,11 +14,13 @@ from keepwire.hub.channel import Channel
 from keepwire.hub.state import AppState
 from keepwire.limits.budget import Budget
 from keepwire.limits.rate import Limiter
-from keepwire.protocol.inbound import Member, Resume
-from keepwire.protocol.outbound import Position
+from keepwire.protocol.inbound import Member, Resume, Rewind
+from keepwire.protocol.outbound import Position, Start
 from keepwire.tenants.policy import AppPolicy, Refusal
 
 MEMBERS_A_PAGE = 32
+# Of a channel that is cached by name: the names that it keeps, and the bytes that a joiner is sent.
+CACHED_NAMES, CACHED_SIZE = 1000, 512 * 1024
 T = TypeVar("T")
 Done: TypeAlias = Callable[[T | Refusal], None]
 
@@ -28,6 +30,7 @@ class Event(Struct, gc=False):
     name: str
     data: str
     sender: str | None = None  # The socket id that must not get it.
+    position: Position | None = None  # Set by the broker, once it has stored the event.
 
 
 class Occupancy(NamedTuple):
@@ -62,6 +65,13 @@ class Window(NamedTuple):
     def covers(self, resume: Resume) -> bool:
         return resume.epoch == self.epoch and self.first - 1 <= resume.seq <= self.head
 
+    def rewind(self, wanted: Rewind, youngest: int) -> Start:
+        """Times go with their events, so only an older one that is kept proves that none is missing."""
+        if wanted.seconds:
+            return Start(after=youngest - 1, trimmed=youngest == self.first > 1)
+        first = max(1, self.head + 1 - wanted.events)
+        return Start(after=max(first, self.first) - 1, trimmed=first < self.first)
+
 
 class Stored(Struct, gc=False):
     seq: int
@@ -80,7 +90,9 @@ class Joined(Struct, gc=False):
 
     member: Member | None = None  # The joiner, with the user_info of its first socket.
     window: Window | None = None
-    cached: Cached | None = None
+    youngest: int = 0  # The first number in the window that is no older than the join asked.
+    cached: Sequence[Cached] = ()  # Oldest first.
+    more_cached: bool = False  # Than CACHED_SIZE allows.
     report_miss: bool = False  # Whether an empty cache is due a webhook.
     count: int | None = None  # The number of subscriptions, if it is time to announce that.
 
@@ -177,8 +189,13 @@ class Broker(Protocol):
     ) -> None:
         """A client event, for every subscriber but its sender."""
 
-    def join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
+    def join(
+        self, app: AppState, channel: Channel, member: Member | None, age: float, done: Done[Joined]
+    ) -> None:
         """The joiner is counted in `channel.joining` until `done`, by when `channel.members` is complete."""
+
+    def update_member(self, app: AppState, channel: str, member: Member, done: Done[bool]) -> None:
+        """Replaces a member's user_info. Answers False if there is no such member."""
 
     def left(self, app: AppState, channel: Channel, user_id: str | None) -> None: ...
 
@@ -209,6 +226,9 @@ class Broker(Protocol):
 
         Unless `fresh`, the page may have been read just before the call.
         """
+
+    def delete_history(self, app: AppState, channel: str, seq: int | None, done: Done[None]) -> None:
+        """One event, for which a mark then stands, or all of them. Cached copies go too."""
 
     def figures(self, app: AppState, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:
         """This node's statistics of an app, with those of the other nodes added."""

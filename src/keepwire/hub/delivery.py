@@ -1,10 +1,10 @@
 """Tells this node's clients what has happened. The hub and the broker both report to it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 
 from keepwire.hub.channel import Channel
-from keepwire.hub.state import AppState, dismiss
+from keepwire.hub.state import AppState, Client, dismiss
 from keepwire.net.fanout import Audience
 from keepwire.net.link import Link
 from keepwire.net.outbox import DropPolicy
@@ -69,6 +69,13 @@ class Delivery:
         if app.set_member(channel, user_id, info):
             _announce(app, channel, outbound.member_added(channel.name, user_id, info))
 
+    def update_member(self, app: AppState, channel: Channel, user_id: str, info: bytes) -> None:
+        members = channel.members
+        if user_id in members and members.info(user_id) != info and app.set_member(channel, user_id, None):
+            app.set_member(channel, user_id, info)
+            _announce(app, channel, outbound.member_updated(channel.name, user_id, info))
+            app.count_deliveries(channel.size)
+
     def remove_member(self, app: AppState, channel: Channel, user_id: str) -> None:
         """One who has a socket here stays: this node was taken for dead, and will register again."""
         if user_id not in channel.sockets and app.set_member(channel, user_id, None):
@@ -85,13 +92,24 @@ class Delivery:
             _announce(app, users.watchers[user_id], message)
 
     def terminate(self, app: AppState, user_id: str) -> None:
-        links = tuple(app.users.links.get(user_id, ()))
-        self.dismiss_all(app, links, 4009, "the app ended this user's connections")
+        """Many apps never sign their users in, and name them only in presence channels."""
+        reason = "the app ended this user's connections"
+        self.dismiss_all(app, tuple(app.users.links.get(user_id, ())), 4009, reason)
+        if app.has_members:
+            steps = _dismiss_member(tuple(app.clients.values()), user_id, reason)
+            app.share.soon(partial(self._scheduler.in_steps, app.share, steps))
 
     def dismiss_all(self, app: AppState, links: Iterable[Link], code: int, reason: str) -> None:
         """Later, so that an event published just before still arrives."""
         steps = map(partial(dismiss, code=code, reason=reason), links)
         app.share.soon(partial(self._scheduler.in_steps, app.share, steps))
+
+
+def _dismiss_member(clients: Iterable[Client], user_id: str, reason: str) -> Iterator[None]:
+    for client in clients:
+        if user_id in client.channels.values() and not client.link.closing:
+            dismiss(client.link, 4009, reason)
+        yield
 
 
 def _and_sender(app: AppState, channel: Channel, sender: str, skip: Collection[Link]) -> Collection[Link]:

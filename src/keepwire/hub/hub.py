@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from keepwire.hub.broker import Broker, Done, Event, Hooks, Joined
+from keepwire.hub.broker import CACHED_SIZE, Broker, Done, Event, Hooks, Joined
 from keepwire.hub.channel import Channel, Cursor
 from keepwire.hub.delivery import Delivery
 from keepwire.hub.holds import Holds
@@ -14,10 +14,12 @@ from keepwire.hub.replay import Replay
 from keepwire.hub.state import PAUSING, Apps, AppState, Client
 from keepwire.net.scheduler import Scheduler
 from keepwire.protocol import outbound
-from keepwire.protocol.inbound import Member, Resume
+from keepwire.protocol.inbound import Member, Resume, Rewind
+from keepwire.protocol.outbound import Start
 from keepwire.tenants.policy import Refusal
 
 _ONE_STEP = 256 * 1024  # A member list up to this size is joined into one message.
+_LIVE = Start()
 _ANNOUNCEMENT = 130  # Bytes of a member_added beyond the member.
 
 
@@ -26,6 +28,7 @@ class Join(NamedTuple):
     channel: str
     member: Member | None
     resume: Resume | None
+    rewind: Rewind | None = None  # It counts only without a resume.
 
 
 class Hub:
@@ -110,13 +113,17 @@ class Hub:
             channel = client.app.open(join.channel)
             channel.joining += 1
             self.joins_under_way += 1
-            self.broker.join(client.app, channel, join.member, partial(self._joined, join, channel, done))
+            age, joined = (
+                join.rewind.seconds if join.rewind else 0,
+                partial(self._joined, join, channel, done),
+            )
+            self.broker.join(client.app, channel, join.member, age, joined)
 
     def acknowledge_again(self, client: Client, channel: Channel, resume: Resume | None) -> None:
         """For a client that subscribes to a channel which it has."""
         if client.link not in channel.replaying:
             client.app.share.fanout.catch_up(channel, client.link)
-            _acknowledge(client, channel, False if resume else None)
+            _acknowledge(client, channel, Start(False) if resume else _LIVE)
 
     def replay(self, client: Client, channel: Channel, cursor: Cursor) -> Replay:
         return Replay(self.broker, self.scheduler, client, channel, cursor)
@@ -184,30 +191,44 @@ class Hub:
             app.close_if_empty(channel)
             self.broker.left(app, channel, facts.member.id if facts.member else None)
         else:
-            self._admit(client, channel, join.resume, facts)
+            self._admit(join, channel, facts)
         done(None)
 
-    def _admit(self, client: Client, channel: Channel, resume: Resume | None, facts: Joined) -> None:
-        app, monitor = client.app, client.app.monitor
-        recovered = (facts.window is not None and facts.window.covers(resume)) if resume else None
-        app.subscribe(client, channel, facts.member.id if facts.member else None)
-        _acknowledge(client, channel, recovered)
-        if recovered and resume:
+    def _admit(self, join: Join, channel: Channel, facts: Joined) -> None:
+        client, resume, window = join.client, join.resume, facts.window
+        app, monitor, start, cursor = client.app, client.app.monitor, _LIVE, None
+        if resume and window and window.covers(resume):
+            start, cursor = Start(recovered=True), Cursor(resume.seq, resume.socket_ids)
             monitor.counters.recoveries += 1
-            self.replay(client, channel, Cursor(resume.seq, resume.socket_ids)).step()
         elif resume:
+            start = Start(recovered=False)
             monitor.counters.failed_recoveries += 1
-        if channel.kind.cache and not recovered:
-            if cached := facts.cached:
-                client.link.send(outbound.event(cached.name, channel.name, cached.data))
-            else:
-                client.link.send(outbound.cache_miss(channel.name))
-                if facts.report_miss:
-                    self._hooks.emit(app.policy, {"name": "cache_miss", "channel": channel.name})
+        elif join.rewind:
+            start = window.rewind(join.rewind, facts.youngest) if window else Start(trimmed=True)
+            if window and start.after is not None and start.after < window.head:
+                cursor = Cursor(start.after, ())
+        app.subscribe(client, channel, facts.member.id if facts.member else None)
+        _acknowledge(client, channel, start)
+        if cursor:
+            self.replay(client, channel, cursor).step()
+        elif channel.kind.cache:
+            self._send_cached(client, channel.name, facts)
         if facts.count is not None:
             self._delivery.subscription_count(app, channel, facts.count)
         if monitor.observed:
             monitor.note("subscribe", socket_id=client.socket_id, channel=channel.name)
+
+    def _send_cached(self, client: Client, name: str, facts: Joined) -> None:
+        if facts.cached:
+            client.link.send(*[outbound.event(each.name, name, each.data) for each in facts.cached])
+        else:
+            client.link.send(outbound.cache_miss(name))
+            if facts.report_miss:
+                self._hooks.emit(client.app.policy, {"name": "cache_miss", "channel": name})
+        if facts.more_cached:
+            client.refuse(
+                "cache_too_large", f"only the newest {CACHED_SIZE} bytes of {name}'s cache were sent"
+            )
 
     def _register_user(
         self, client: Client, user_id: str, watchlist: tuple[str, ...], done: Done[None]
@@ -275,13 +296,13 @@ class Hub:
             app.share.soon(partial(self.publish, app, events, key, done, end))
 
 
-def _acknowledge(client: Client, channel: Channel, recovered: bool | None) -> None:
+def _acknowledge(client: Client, channel: Channel, start: Start) -> None:
     name, members, position = channel.name, channel.members, channel.position
     if not channel.kind.presence:
-        client.link.send(outbound.subscribed(name, position, recovered))
+        client.link.send(outbound.subscribed(name, position, start))
         return
     pieces = outbound.subscribed_to_presence(
-        name, members.ids.values(), members.entries.values(), position, recovered
+        name, members.ids.values(), members.entries.values(), position, start
     )
     if members.size > _ONE_STEP:
         client.link.send_pieces(pieces)

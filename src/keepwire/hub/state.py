@@ -71,6 +71,10 @@ class AppState:
     def may_grow(self) -> bool:
         return self._memory.admits(self.share, _CLIENT)
 
+    @property
+    def has_members(self) -> bool:
+        return self._presence_members > 0
+
     def move_to(self, share: Share) -> None:
         size = self._size
         self._charge(-size)

@@ -15,6 +15,8 @@ MAX_USER_ID = 128
 MAX_WATCHLIST = 100
 NULL = Raw(b"null")
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_REWIND = re.compile(rf"([0-9]{{1,9}})({'|'.join(_SECONDS)})?")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
@@ -30,16 +32,28 @@ class Resume(Struct, frozen=True, gc=False):
     socket_ids: Annotated[tuple[Annotated[str, Meta(max_length=64)], ...], Meta(max_length=16)] = ()
 
 
+class Rewind(NamedTuple):
+    """The last so many events, or those of the last so many seconds. Neither means none."""
+
+    events: int = 0
+    seconds: float = 0.0
+
+
 class Subscribe(Struct, gc=False):
     channel: str
     auth: str | None = None
     channel_data: str | None = None
     resume: Resume | None = None
+    rewind: int | str | None = None
 
 
 class SignIn(Struct, gc=False):
     auth: str
     user_data: str
+
+
+class _MemberUpdate(Struct, gc=False):
+    user_info: Raw
 
 
 class Publish(Struct, gc=False):
@@ -77,6 +91,7 @@ class User(NamedTuple):
     data: str  # As the client should get it back.
 
 
+_UPDATE = Decoder(_MemberUpdate)
 MESSAGE, SUBSCRIBE, SIGN_IN = Decoder(Message), Decoder(Subscribe), Decoder(SignIn)
 PUBLISH, BATCH = Decoder(Publish), Decoder(Batch)
 _MEMBER, _USER, _TEXT, _OBJECT = (
@@ -108,6 +123,16 @@ def data_of(message: Message, decoder: "Decoder[T]") -> T:
 def data_as_text(message: Message) -> str:
     raw = bytes(message.data)
     return decode(_TEXT, raw, "the data") if raw.startswith(b'"') else raw.decode()
+
+
+def rewind(given: int | str) -> Rewind:
+    if not (found := _REWIND.fullmatch(str(given))):
+        raise Invalid('rewind must be a number of events, or an age such as "30s", "5m", "2h" or "1d"')
+    return Rewind(seconds=int(found[1]) * _SECONDS[found[2]]) if found[2] else Rewind(int(found[1]))
+
+
+def user_info(body: bytes) -> bytes:
+    return bytes(_decode_shallow(_UPDATE, body, "the body").user_info)
 
 
 def member(channel_data: str) -> Member:

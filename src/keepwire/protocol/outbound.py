@@ -4,8 +4,10 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from msgspec import Raw, Struct
-from msgspec.json import Encoder, decode
+from msgspec.json import Decoder, Encoder, decode
 
+SUBSCRIBED = "pusher_internal:subscription_succeeded"
+DELETED = "pusher_internal:deleted"  # Stands in history for an event that was deleted.
 _encode = Encoder().encode
 
 
@@ -23,7 +25,25 @@ class _Message(Struct, omit_defaults=True, gc=False):
     user_id: str | None = None
     epoch: str | None = None
     seq: int | None = None
+
+
+class Start(NamedTuple):
+    """Where a subscription begins, if the client asked for anything but live events."""
+
+    recovered: bool | None = None  # For a resume.
+    after: int | None = None  # For a rewind: the number before its first event,
+    trimmed: bool | None = None  # and whether events that were asked for may be gone.
+
+
+class Fields(_Message, omit_defaults=True, gc=False):
+    """All that any message has."""
+
     recovered: bool | None = None
+    after: int | None = None
+    trimmed: bool | None = None
+
+
+fields_of = Decoder(Fields).decode
 
 
 def _with_text(name: str, channel: str | None, data: object) -> bytes:
@@ -56,10 +76,11 @@ def subscription_error(channel: str, kind: str, message: str, status: int) -> by
     )
 
 
-def subscribed(channel: str, position: Position | None, recovered: bool | None, data: str = "{}") -> bytes:
+def subscribed(channel: str, position: Position | None, start: Start, data: str = "") -> bytes:
+    """A stock client's handler sees only `data`."""
     epoch, seq = position or (None, None)
-    name = "pusher_internal:subscription_succeeded"
-    return _encode(_Message(name, channel, data, None, epoch, seq, recovered))
+    data = data or ("{}" if start.trimmed is None else _encode({"trimmed": start.trimmed}).decode())
+    return _encode(Fields(SUBSCRIBED, channel, data, None, epoch, seq, *start))
 
 
 def member_pieces(user_id: str, info: bytes) -> tuple[bytes, bytes]:
@@ -77,12 +98,12 @@ def subscribed_to_presence(
     ids: Collection[bytes],
     entries: Collection[bytes],
     position: Position | None,
-    recovered: bool | None,
+    start: Start,
 ) -> list[bytes]:
     """In pieces. `ids` and `entries` are from `member_pieces`."""
     data = f'{{"presence":{{"ids":[\0],"hash":{{\0}},"count":{len(ids)}}}}}'
-    start, middle, end = subscribed(channel, position, recovered, data).split(rb"\u0000")
-    pieces = [start, b"".join(ids)[1:], middle, *entries, end]
+    head, middle, end = subscribed(channel, position, start, data).rsplit(rb"\u0000", 2)
+    pieces = [head, b"".join(ids)[1:], middle, *entries, end]
     if entries:
         pieces[3] = pieces[3][1:]
     return pieces
@@ -90,6 +111,11 @@ def subscribed_to_presence(
 
 def member_added(channel: str, user_id: str, info: bytes) -> bytes:
     return _with_text("pusher_internal:member_added", channel, {"user_id": user_id, "user_info": Raw(info)})
+
+
+def member_updated(channel: str, user_id: str, info: bytes) -> bytes:
+    """Not a second member_added, after which many pages would list the member twice."""
+    return _with_text("pusher_internal:member_updated", channel, {"user_id": user_id, "user_info": Raw(info)})
 
 
 def member_removed(channel: str, user_id: str) -> bytes:

@@ -54,9 +54,7 @@ class Allowance(Struct, gc=False):
         if full_at := bucket.take(self.resumes_full_at, now):
             self.resumes_full_at = full_at
         else:
-            self.violate(
-                client, now, "resume_rate", "too many subscribes with resume; this one does not recover"
-            )
+            self.violate(client, now, "resume_rate", "too many subscribes read history; this one gets none")
         return bool(full_at)
 
     def charge_for(self, client: Client, now: float, channel: Channel) -> None:

@@ -15,7 +15,7 @@ from keepwire.net.http_link import Answer
 from keepwire.protocol import inbound
 from keepwire.protocol.names import Invalid
 from keepwire.protocol.signing import SignatureError, check_request, parse_query
-from keepwire.pusher import publishing, queries
+from keepwire.pusher import history, publishing, queries
 from keepwire.pusher.call import Call, Json
 from keepwire.pusher.gateway import Gateway, refusal_error
 from keepwire.pusher.steps import Refused, run
@@ -31,19 +31,21 @@ class _Route(NamedTuple):
 
 
 _PUBLISH = Action.PUBLISH, "publish", Shed.PUBLISHES
-# By method and the path under /apps/{id}, in which a star stands for the subject: a channel or a user.
+_REMOVAL = Action.READ, "publish", Shed.PUBLISHES  # A quota that is spent does not stop these.
+# By method and the path under /apps/{id}. A star stands for the subject, and a second for its item.
 _ROUTES = {
     ("POST", "events"): _Route(publishing.events, *_PUBLISH),
     ("POST", "batch_events"): _Route(publishing.batch_events, *_PUBLISH),
     ("POST", "channels/*/events"): _Route(publishing.channel_event, *_PUBLISH, status=202),
-    ("POST", "users/*/terminate_connections"): _Route(
-        publishing.terminate, rate="publish", work=Shed.PUBLISHES
-    ),
+    ("POST", "users/*/terminate_connections"): _Route(publishing.terminate, *_REMOVAL),
     ("GET", "channels"): _Route(queries.channels),
     ("GET", "channels/*"): _Route(queries.channel),
     ("GET", "channels/*/stats"): _Route(queries.channel),
     ("GET", "channels/*/users"): _Route(queries.users),
-    ("GET", "channels/*/history"): _Route(queries.history),
+    ("GET", "channels/*/history"): _Route(history.read),
+    ("DELETE", "channels/*/history"): _Route(history.delete_all, *_REMOVAL),
+    ("DELETE", "channels/*/history/*"): _Route(history.delete_one, *_REMOVAL),
+    ("POST", "channels/*/users/*"): _Route(publishing.update_member, *_PUBLISH),
     ("GET", "connections"): _Route(queries.connections),
     ("GET", "stats"): _Route(queries.stats),
 }
@@ -117,7 +119,7 @@ async def _answer(call: Call) -> Answer:
 
 def authenticate(gateway: Gateway, request: Request, path: str, query: str, body: bytes | None) -> Call:
     """Raises HttpError unless the request is signed. `body` is None while it is still on its way."""
-    app_id, signed_path, route, subject = _parse_path(path)
+    app_id, signed_path, route, subject, item = _parse_path(path)
     if app_id is None:  # The Python SDK leaves the app out when it terminates a user.
         policy = gateway.directory.by_key.get(dict(parse_query(query)).get("auth_key", ""))
     else:
@@ -133,21 +135,28 @@ def authenticate(gateway: Gateway, request: Request, path: str, query: str, body
     except SignatureError as error:
         raise HttpError(401, error.cause, str(error)) from None
     request.connection.claim(app.share)
-    return Call(gateway, app, request, route, subject, params)
+    return Call(gateway, app, request, route, subject, item, params)
 
 
 @lru_cache(maxsize=256)
-def _parse_path(path: str) -> tuple[str | None, str, str, str]:
-    """The app's id, the path as it is signed, the route, and its subject."""
-    parts, app_id, subject = path.rstrip("/").split("/")[1:], None, ""
+def _parse_path(path: str) -> tuple[str | None, str, str, str, str]:
+    """The app's id, the path as it is signed, the route, its subject and its item."""
+    parts, app_id = path.rstrip("/").split("/")[1:], None
     if parts[0] == "apps":
         app_id, parts = unquote("".join(parts[1:2])), parts[2:]
-    if len(parts) > 1:
-        subject, parts[1] = unquote(parts[1]), "*"
-    return app_id, unquote(path), "/".join(parts), subject
+    subject, item, *_ = *map(unquote, parts[1::2]), "", ""
+    return (
+        app_id,
+        unquote(path),
+        "/".join("*" if at % 2 else each for at, each in enumerate(parts)),
+        subject,
+        item,
+    )
 
 
 def _no_route(method: str, route: str) -> HttpError:
     if allowed := [other for other, path in _ROUTES if path == route]:
-        return HttpError(405, "wrong_method", f"expected {allowed[0]}", None, {"Allow": allowed[0]})
+        return HttpError(
+            405, "wrong_method", f"expected {' or '.join(allowed)}", None, {"Allow": ", ".join(allowed)}
+        )
     return HttpError(404, "not_found", f"an app has no {method} /{route[:200]}")

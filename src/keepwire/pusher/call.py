@@ -20,6 +20,7 @@ class Call(Struct, gc=False):
     request: Request
     route: str
     subject: str  # The channel or the user that the path names.
+    item: str  # The member or the event of that channel.
     params: Pairs
 
     async def pause(self) -> None:

@@ -43,6 +43,8 @@ class Command:
                 await self._subscribe(inbound.data_of(message, inbound.SUBSCRIBE))
             elif message.event == "pusher:unsubscribe":
                 self._unsubscribe(inbound.data_of(message, inbound.SUBSCRIBE).channel)
+            elif message.event == "pusher:update_member":
+                await self._update_member(inbound.data_of(message, inbound.SUBSCRIBE))
             elif message.event == "pusher:signin":
                 await self._sign_in(inbound.data_of(message, inbound.SIGN_IN))
             elif message.event.startswith("client-"):
@@ -63,7 +65,9 @@ class Command:
         client, name, resume, now = self._client, request.channel, request.resume, self._hub.scheduler.now
         try:
             names.check_channel(name)
-            join = Join(client, name, self._authorize(request), resume)
+            rule = client.app.policy.rule(name)
+            rewind = rule.rewind if request.rewind is None else inbound.rewind(request.rewind)
+            join = Join(client, name, self._authorize(request), resume, rewind if any(rewind) else None)
             if join.member and not self._hub.may_join(join, self._retry):
                 raise _NotYet
             if name in client.channels:  # The Swift client can ask twice.
@@ -76,7 +80,7 @@ class Command:
                 raise _refused("too_many_subscriptions", "this app has all of its max_subscriptions")
             if not client.app.may_grow:
                 raise Refused(NO_MEMORY)
-            if resume and not self._allowance.may_resume(client, now):
+            if (resume or join.rewind) and not self._allowance.may_resume(client, now):
                 join = join._replace(resume=_UNRECOVERABLE)
             await result_of(partial(self._hub.join, join))
         except Invalid as error:
@@ -89,6 +93,18 @@ class Command:
         if name in client.channels:
             self._allowance.charge_for(client, self._hub.scheduler.now, client.app.channels[name])
             self._hub.leave(client, name)
+
+    async def _update_member(self, request: Subscribe) -> None:
+        client, name = self._client, request.channel
+        if client.channels.get(name) is None:
+            raise _refused(
+                "not_subscribed", "update_member needs a presence channel that this socket has joined"
+            )
+        if (member := self._authorize(request)) is None or member.id != client.channels[name]:
+            raise _refused("not_that_user", "channel_data must name the user that this socket joined as", 401)
+        if refusal := client.app.policy.refusal(Action.PUBLISH, time.time()):
+            raise Refused(refusal)
+        await result_of(partial(self._hub.broker.update_member, client.app, name, member))
 
     async def _sign_in(self, request: SignIn) -> None:
         client = self._client

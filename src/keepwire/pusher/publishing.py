@@ -1,13 +1,13 @@
 """The API's writes. Everything in a request is checked before any of it is published."""
 
 from functools import partial
-from typing import Any
 
 from keepwire.hub.broker import Event, Occupancy
 from keepwire.net.http import HttpError
 from keepwire.protocol import inbound, names
-from keepwire.protocol.inbound import Publish
+from keepwire.protocol.inbound import Member, Publish
 from keepwire.protocol.names import Invalid
+from keepwire.protocol.outbound import Position
 from keepwire.pusher.call import Call, Json
 from keepwire.pusher.steps import result_of
 from keepwire.settings.tenancy import App
@@ -23,9 +23,8 @@ async def events(call: Call) -> Json:
     await _publish(call, to_send)
     if not request.info:
         return {}
-    channels = [event.channel for event in to_send]
-    described = await _describe(call, [(channel, request.info) for channel in channels])
-    return {"channels": dict(zip(channels, described, strict=True))}
+    described = await _describe(call, [(event, request.info) for event in to_send])
+    return {"channels": {event.channel: each for event, each in zip(to_send, described, strict=True)}}
 
 
 async def batch_events(call: Call) -> Json:
@@ -41,7 +40,11 @@ async def batch_events(call: Call) -> Json:
     await _publish(call, to_send)
     if not any(request.info for request in batch):
         return {}
-    return {"batch": await _describe(call, [(each.channel or "", each.info or "") for each in batch])}
+    return {
+        "batch": await _describe(
+            call, [(event, each.info or "") for event, each in zip(to_send, batch, strict=True)]
+        )
+    }
 
 
 async def channel_event(call: Call) -> Json:
@@ -57,6 +60,16 @@ async def channel_event(call: Call) -> Json:
 
 async def terminate(call: Call) -> Json:
     await result_of(partial(call.gateway.hub.broker.terminate, call.app, call.subject))
+    return {}
+
+
+async def update_member(call: Call) -> Json:
+    names.check_channel(call.subject)
+    member = Member(call.item, inbound.user_info(call.request.body))
+    if len(member.info) > (limit := call.app.policy.settings.max_member_size):
+        raise HttpError(413, "member_too_large", f"user_info is over max_member_size, {limit} bytes")
+    if not await result_of(partial(call.gateway.hub.broker.update_member, call.app, call.subject, member)):
+        raise HttpError(404, "not_found", "this channel has no such member")
     return {}
 
 
@@ -102,16 +115,20 @@ async def _publish(call: Call, to_send: list[Event]) -> None:
     await result_of(partial(call.gateway.hub.publish, call.app, to_send, key))
 
 
-async def _describe(call: Call, wanted: list[tuple[str, str]]) -> list[Json]:
+async def _describe(call: Call, wanted: list[tuple[Event, str]]) -> list[Json]:
     """An attribute that does not apply is left out: the event has gone, so this is no time for an error."""
-    found = await result_of(
-        partial(call.gateway.hub.broker.occupancy, call.app, [name for name, _ in wanted])
-    )
-    return [attributes(name, info, each) for (name, info), each in zip(wanted, found, strict=True)]
+    channels = [event.channel for event, _ in wanted]
+    found = await result_of(partial(call.gateway.hub.broker.occupancy, call.app, channels))
+    return [
+        attributes(event.channel, info, each, event.position)
+        for (event, info), each in zip(wanted, found, strict=True)
+    ]
 
 
-def attributes(channel: str, info: str, occupancy: Occupancy) -> dict[str, Any]:
-    wanted, result = info.replace(" ", "").split(","), {}
+def attributes(channel: str, info: str, occupancy: Occupancy, position: Position | None = None) -> Json:
+    wanted, result = info.replace(" ", "").split(","), Json()
+    if position and not {"position", "epoch", "seq"}.isdisjoint(wanted):
+        result |= position._asdict()
     if "user_count" in wanted and names.kind_of(channel).presence:
         result["user_count"] = occupancy.users
     if "subscription_count" in wanted:

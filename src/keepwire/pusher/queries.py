@@ -6,15 +6,12 @@ from functools import partial
 
 from msgspec import json
 
-from keepwire.hub.broker import Cached, Stored
+from keepwire.hub.broker import Cached
 from keepwire.protocol import names
 from keepwire.protocol.names import Invalid
 from keepwire.pusher.call import Call, Json
 from keepwire.pusher.publishing import attributes
 from keepwire.pusher.steps import result_of
-
-MAX_PAGE = 100
-_MAX_PAGE_SIZE = 1024 * 1024
 
 
 async def channels(call: Call) -> list[bytes]:
@@ -61,31 +58,6 @@ async def users(call: Call) -> Json:
     return {"users": [{"id": user_id} for user_id in ids]}
 
 
-async def history(call: Call) -> Json:
-    names.check_channel(call.subject)
-    if not call.app.policy.rule(call.subject).history:
-        raise Invalid("this channel keeps no history")
-    after, limit = _number(call, "after", 0, 0, 2**53), _number(call, "limit", MAX_PAGE, 1, MAX_PAGE)
-    read = partial(call.gateway.hub.broker.history, call.app, call.subject, fresh=True)
-    events: list[Stored] = []
-    while True:
-        window, page = await result_of(partial(read, after, limit - len(events)))
-        if page and page[0].seq < window.first and not events:  # Still stored, but past the channel's bounds.
-            after = window.first - 1
-            continue
-        events += page
-        more = bool(page) and events[-1].seq < window.head
-        if not more or len(events) >= limit or sum(len(each.payload) for each in events) >= _MAX_PAGE_SIZE:
-            break
-        after = events[-1].seq
-        await call.pause()
-    return {
-        **window._asdict(),
-        "events": list(map(_stored, events)),
-        "next": events[-1].seq if more else None,
-    }
-
-
 async def stats(call: Call) -> Json:
     own = call.gateway.figures(call.app)
     total: Json = await result_of(partial(call.gateway.hub.broker.figures, call.app, own))
@@ -103,22 +75,5 @@ def _wanted(call: Call, *known: str) -> list[str]:
     return wanted
 
 
-def _number(call: Call, name: str, default: int, least: int, most: int) -> int:
-    text = call.param(name) or str(default)
-    if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
-        raise Invalid(f"{name} must be a whole number from {least} to {most}")
-    return int(text)
-
-
 def _cache(cached: Cached | None) -> Json:
     return {"cache": cached and {"data": cached.data, "ttl": math.ceil(cached.expires - time.time())}}
-
-
-def _stored(event: Stored) -> Json:
-    message = json.decode(event.payload)
-    return {
-        "seq": event.seq,
-        "name": message["event"],
-        "data": message["data"],
-        "time_ms": int(event.time * 1000),
-    }

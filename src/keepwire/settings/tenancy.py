@@ -4,6 +4,7 @@ from datetime import date
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     AwareDatetime,
     Field,
     StringConstraints,
@@ -12,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from keepwire.protocol import inbound
 from keepwire.settings.errors import explain
 from keepwire.settings.identity import Incarnation, identity_of
 from keepwire.settings.intake import DropRules, SizeOrZero, TokenNames, Tokens
@@ -59,11 +61,24 @@ class Webhook(Section):
     batch: bool = False
 
 
+def _check_rewind(given: int | str) -> int | str:
+    inbound.rewind(given)
+    return given
+
+
 class ChannelRule(Section):
     match: Pattern
     history: Amount = 0
     history_age: Seconds = 3600
     when_slow: WhenSlow | None = None
+    rewind: Annotated[int | str, AfterValidator(_check_rewind)] = 0
+    cache_by_name: bool = False
+
+    @model_validator(mode="after")
+    def _rewinds_history(self) -> Self:
+        if any(inbound.rewind(self.rewind)) and not self.history:
+            raise ValueError("rewind needs history, from which it reads")
+        return self
 
 
 class App(Section):
@@ -80,6 +95,7 @@ class App(Section):
     client_events: bool = True
     subscription_count: bool = False
     watchlists: bool = True
+    compression: bool = False
     allowed_origins: Patterns = Field((), max_length=100)
     auth_deadline: Seconds | None = None
     cache_ttl: Seconds = 1800

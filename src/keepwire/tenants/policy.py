@@ -8,8 +8,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from keepwire.limits.rate import Check
+from keepwire.protocol.inbound import Rewind, rewind
 from keepwire.protocol.patterns import matches
-from keepwire.settings.tenancy import Account, App, Plan, WhenSlow
+from keepwire.settings.tenancy import Account, App, ChannelRule, Plan, WhenSlow
 
 _NO_PLAN = Plan(name="none")
 _DAY = 86400
@@ -43,6 +44,8 @@ class Rule(NamedTuple):
     when_slow: WhenSlow
     history: int
     history_age: float
+    rewind: Rewind = Rewind()  # For a subscribe that names none.
+    cache_by_name: bool = False
 
 
 class AccountQuota:
@@ -98,10 +101,7 @@ class AppPolicy:
         self.blocks = "block" in (app.when_slow, *(rule.when_slow for rule in app.channels))
         self.history_size = min(app.max_history_size, plan.max_history_size or app.max_history_size)
         most = sys.maxsize if plan.max_history is None else plan.max_history
-        self.rules = [
-            (rule.match, Rule(rule.when_slow or app.when_slow, min(rule.history, most), rule.history_age))
-            for rule in app.channels
-        ]
+        self.rules = [(rule.match, _as_rule(rule, app, most)) for rule in app.channels]
         self.history_rules = repr([(pattern, rule.history > 0) for pattern, rule in self.rules])
         self._other_channels = Rule(app.when_slow, 0, 0)
         self._matcher = _Matcher(self.rules)
@@ -177,6 +177,11 @@ def _under_plan(app: App, plan: Plan) -> App:
             own = getattr(app, name) if name in app.model_fields_set else None
             changes[name] = cap if own is None else min(own, cap)
     return app.model_copy(update=changes) if changes else app
+
+
+def _as_rule(rule: ChannelRule, app: App, max_history: int) -> Rule:
+    when_slow, history = rule.when_slow or app.when_slow, min(rule.history, max_history)
+    return Rule(when_slow, history, rule.history_age, rewind(rule.rewind), rule.cache_by_name)
 
 
 class _Matcher:

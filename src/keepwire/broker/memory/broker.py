@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,18 @@ from keepwire.broker.memory.handover import MemoryHandover
 from keepwire.broker.memory.history.history import History
 from keepwire.broker.memory.history.writer import Numbered
 from keepwire.broker.records import CacheEntry
-from keepwire.hub.broker import Cached, Done, Event, Hooks, Joined, Listing, Occupancy, Page, too_many_members
+from keepwire.hub.broker import (
+    CACHED_SIZE,
+    Cached,
+    Done,
+    Event,
+    Hooks,
+    Joined,
+    Listing,
+    Occupancy,
+    Page,
+    too_many_members,
+)
 from keepwire.hub.channel import Channel
 from keepwire.hub.delivery import Delivery
 from keepwire.hub.members import NOBODY
@@ -108,7 +119,9 @@ class MemoryBroker:
         self._delivery.event(app, channel, name, payload, sender)
         done(None)
 
-    def join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
+    def join(
+        self, app: AppState, channel: Channel, member: Member | None, age: float, done: Done[Joined]
+    ) -> None:
         policy, settings, facts = app.policy, app.policy.settings, Joined(member)
         newcomer = member.id if member and member.id not in channel.members else None
         if newcomer and len(channel.members) >= settings.max_presence_members:
@@ -121,12 +134,19 @@ class MemoryBroker:
                 self._hooks.presence(policy, channel.name, newcomer, True)
         if channel.rule(policy).history:
             facts.window = self.store.recoverable(policy, channel.name)
+            if age and facts.window:
+                facts.youngest = self.store.index.window(policy, channel.name, age).first
         if channel.kind.cache:
-            facts.cached, facts.report_miss = self._cached(app, channel.name), bool(settings.webhooks)
+            self._add_cached(facts, app, channel)
         if self._count_is_due(app, channel, channel.size + 1):
             facts.count = channel.size + 1
             self._report_count(app, channel.name, facts.count)
         done(facts)
+
+    def update_member(self, app: AppState, channel: str, member: Member, done: Done[bool]) -> None:
+        if found := app.channels.get(channel):
+            self._delivery.update_member(app, found, *member)
+        done(found is not None and member.id in found.members)
 
     def left(self, app: AppState, channel: Channel, user_id: str | None) -> None:
         hooked = app.policy.settings.webhooks
@@ -176,6 +196,10 @@ class MemoryBroker:
     ) -> None:
         self.store.read(app.policy, channel, after, limit, done)
 
+    def delete_history(self, app: AppState, channel: str, seq: int | None, done: Done[None]) -> None:
+        self.cache.forget(app.id, channel, seq)
+        self.store.erase(app.policy, channel, seq, done)
+
     def figures(self, app: AppState, own: dict[str, Any], done: Done[dict[str, Any]]) -> None:
         done(own)
 
@@ -215,11 +239,12 @@ class MemoryBroker:
 
     def _deliver(self, app: AppState, event: Event, numbered: Numbered | None) -> None:
         name = event.channel
-        if not numbered:
+        if numbered:
+            event.position = numbered.position
+        else:
             self.store.skip(app.policy, name)
         if name.startswith(CACHE_PREFIXES):
-            expires = time.time() + app.policy.settings.cache_ttl
-            self.cache.put(CacheEntry(app.id, name, event.name, event.data, expires), app.policy.owner)
+            self._keep_in_cache(app, event)
         if (channel := app.channels.get(name)) is None:
             return
         if numbered:
@@ -227,6 +252,24 @@ class MemoryBroker:
         else:
             payload = outbound.event(event.name, name, event.data)
             self._delivery.event(app, channel, event.name, payload, event.sender)
+
+    def _keep_in_cache(self, app: AppState, event: Event) -> None:
+        policy, channel = app.policy, event.channel
+        expires, seq = time.time() + policy.settings.cache_ttl, event.position.seq if event.position else 0
+        for key in (
+            (channel, f"{channel}\n{event.name}") if policy.rule(channel).cache_by_name else (channel,)
+        ):
+            self.cache.put(CacheEntry(app.id, key, event.name, event.data, expires, seq), policy.owner)
+
+    def _add_cached(self, facts: Joined, app: AppState, channel: Channel) -> None:
+        facts.report_miss = bool(app.policy.settings.webhooks)
+        if channel.rule(app.policy).cache_by_name and (entries := self.cache.by_name(app.id, channel.name)):
+            sizes = accumulate(len(each.data) for each in reversed(entries))
+            fitting = entries[-max(1, sum(size <= CACHED_SIZE for size in sizes)) :]
+            facts.cached = [Cached(each.name, each.data, each.expires) for each in fitting]
+            facts.more_cached = len(fitting) < len(entries)
+        elif last := self._cached(app, channel.name):
+            facts.cached = (last,)
 
     def _cache_ttl(self, app_id: str) -> float:
         policy = self._directory.by_identity.get(app_id)

@@ -116,25 +116,38 @@ class RedisBroker:
     def relay(
         self, app: AppState, channel: Channel, name: str, payload: bytes, sender: str, done: Done[None]
     ) -> None:
-        self._tell(app, channel.name, messages.Plain(name, sender, payload.decode()), done)
+        lane, data = (
+            self._redis.lanes[app.id],
+            messages.encode(messages.Plain(name, sender, payload.decode())),
+        )
+        if not self.available:
+            done(AWAY)
+        elif not lane.has_room(len(data)):
+            done(BEHIND)
+        else:
+            lane.call(_then(done, lambda _: None), "PUBLISH", self._redis.topic(app.id, channel.name), data)
 
     def terminate(self, app: AppState, user_id: str, done: Done[None]) -> None:
-        self._read(_then(done, lambda _: None), app, "terminate", user_id)
+        self._ask(_then(done, lambda _: None), app, "terminate", user_id)
 
-    def join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
+    def join(
+        self, app: AppState, channel: Channel, member: Member | None, age: float, done: Done[Joined]
+    ) -> None:
         self._redis.attach(app.id)
         self._redis.subscribe(app.id, channel.name)
         # Once anyone is here or has got past this, the channel's messages keep its members up to date.
         is_first = not channel.size and channel.joining == 1
+        join = partial(self._join, app, channel, member, age, done)
         if channel.kind.presence and (is_first or channel in self._members.loading):
-            self._members.load(
-                app, channel, lambda ok: self._join(app, channel, member, done) if ok else done(AWAY)
-            )
+            self._members.load(app, channel, lambda ok: join() if ok else done(AWAY))
         else:
-            self._join(app, channel, member, done)
+            join()
 
-    def _join(self, app: AppState, channel: Channel, member: Member | None, done: Done[Joined]) -> None:
-        redis, (user_id, info) = self._redis, member or ("", b"")
+    def _join(
+        self, app: AppState, channel: Channel, member: Member | None, age: float, done: Done[Joined]
+    ) -> None:
+        redis, (user_id, info), rule = self._redis, member or ("", b""), channel.rule(app.policy)
+        cache = ("names" if rule.cache_by_name else "last") if channel.kind.cache else ""
 
         def joined(answer: Any) -> None:
             redis.drop_on_failure(answer)
@@ -155,11 +168,14 @@ class RedisBroker:
             app.id,
             "join",
             *(channel.name, channel.size + channel.joining, user_id, info),
-            *(app.policy.settings.max_presence_members, int(channel.kind.cache)),
-            *history_bounds(channel.rule(app.policy)),
-            app.policy.history_size,
+            *(app.policy.settings.max_presence_members, cache),
+            *history_bounds(rule),
+            *(app.policy.history_size, int(age * 1000)),
             large=channel.kind.cache,
         )
+
+    def update_member(self, app: AppState, channel: str, member: Member, done: Done[bool]) -> None:
+        self._ask(_then(done, bool), app, "update_member", channel, *member)
 
     def left(self, app: AppState, channel: Channel, user_id: str | None) -> None:
         counts = {entry(channel.name): (sockets := channel.size + channel.joining)}
@@ -181,21 +197,21 @@ class RedisBroker:
         self._redis.release(app.id, {f"u{user_id}": 0})
 
     def occupied(self, app: AppState, prefix: str, cursor: Any, done: Done[Listing]) -> None:
-        self._read(_then(done, replies.listing), app, "occupied", prefix, cursor or 0)
+        self._ask(_then(done, replies.listing), app, "occupied", prefix, cursor or 0)
 
     def occupancy(self, app: AppState, channels: Sequence[str], done: Done[list[Occupancy]]) -> None:
         reply = _then(done, lambda rows: [Occupancy(*counts) for _, *counts in rows])
-        self._read(reply, app, "occupancy", *channels)
+        self._ask(reply, app, "occupancy", *channels)
 
     def member_ids(self, app: AppState, channel: str, done: Done[list[str]]) -> None:
-        self._read(_then(done, lambda ids: list(map(bytes.decode, ids))), app, "member_ids", channel)
+        self._ask(_then(done, lambda ids: list(map(bytes.decode, ids))), app, "member_ids", channel)
 
     def members(self, app: AppState, channel: str, ids: Sequence[str], done: Done[list[Member]]) -> None:
         reply = _then(done, lambda infos: [Member(*each) for each in zip(ids, infos, strict=True) if each[1]])
-        self._read(reply, app, "member_infos", channel, *ids)
+        self._ask(reply, app, "member_infos", channel, *ids)
 
     def cached(self, app: AppState, channel: str, done: Done[Cached | None]) -> None:
-        self._read(_then(done, replies.cached), app, "cached", channel)
+        self._ask(_then(done, replies.cached), app, "cached", channel)
 
     def history(
         self, app: AppState, channel: str, after: int, limit: int, done: Done[Page], fresh: bool = False
@@ -207,16 +223,20 @@ class RedisBroker:
             return
 
         def share(answer: Any) -> None:
-            page = AWAY if isinstance(answer, Failed) else replies.page(answer)
+            page = AWAY if isinstance(answer, Failed) else replies.page(answer, channel)
             for reader in self._reads.pop(key):
                 reader(page)
 
         self._reads[key] = [done]
         bounds = *history_bounds(app.policy.rule(channel)), app.policy.history_size
-        self._read(share, app, "read", channel, after, limit, *bounds)
+        self._ask(share, app, "read", channel, after, limit, *bounds)
+
+    def delete_history(self, app: AppState, channel: str, seq: int | None, done: Done[None]) -> None:
+        which = ("delete_history", channel) if seq is None else ("delete_event", channel, seq)
+        self._ask(_then(done, lambda _: None), app, *which)
 
     def figures(self, app: AppState, own: Json, done: Done[Json]) -> None:
-        self._read(_then(done, partial(replies.cluster_figures, self._redis.name, own)), app, "figures")
+        self._ask(_then(done, partial(replies.cluster_figures, self._redis.name, own)), app, "figures")
 
     def history_size(self, app_id: str) -> int:
         return 0  # It is in Redis, and `figures` asks.
@@ -228,16 +248,7 @@ class RedisBroker:
     def budgets(self) -> dict[str, Budget[str]]:
         return {"redis": self._redis.budget, "rates": self.limiter.alone.budget}
 
-    def _tell(self, app: AppState, channel: str, message: object, done: Done[None]) -> None:
-        lane, data = self._redis.lanes[app.id], messages.encode(message)
-        if not self.available:
-            done(AWAY)
-        elif not lane.has_room(len(data)):
-            done(BEHIND)
-        else:
-            lane.call(_then(done, lambda _: None), "PUBLISH", self._redis.topic(app.id, channel), data)
-
-    def _read(self, reply: Reply, app: AppState, operation: str, *arguments: Argument) -> None:
+    def _ask(self, reply: Reply, app: AppState, operation: str, *arguments: Argument) -> None:
         if self.available:
             self._redis.run(reply, app.id, operation, *arguments)
         else:

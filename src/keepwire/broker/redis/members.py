@@ -36,7 +36,7 @@ class MemberLoader:
         ids = set(map(bytes.decode, answer))
         for user_id in channel.members.ids.keys() - ids:
             self._delivery.remove_member(app, channel, user_id)
-        self._ask_for_page(app, channel, list(ids - channel.members.ids.keys()))
+        self._ask_for_page(app, channel, list(ids))
 
     def _ask_for_page(self, app: AppState, channel: Channel, missing: list[str]) -> None:
         if page := missing[-MEMBERS_A_PAGE:]:
@@ -54,6 +54,7 @@ class MemberLoader:
             return
         for user_id, info in zip(page, infos, strict=True):
             if info:
+                self._delivery.update_member(app, channel, user_id, info)
                 self._delivery.add_member(app, channel, user_id, info)
         self._ask_for_page(app, channel, missing)
 

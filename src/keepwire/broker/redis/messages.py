@@ -31,6 +31,11 @@ class MemberAdded(_Message, tag="added/1"):
     info: str
 
 
+class MemberUpdated(_Message, tag="updated/1"):
+    user_id: str
+    info: str
+
+
 class MemberRemoved(_Message, tag="removed/1"):
     user_id: str
 
@@ -64,9 +69,8 @@ class Marker(_Message, tag="marker/1"):
 
 
 encode = msgpack.Encoder().encode
-decode = msgpack.Decoder(
-    Plain | Numbered | MemberAdded | MemberRemoved | Count | UserStatus | Terminate | Question | Marker
-).decode
+_OnChannel = Plain | Numbered | MemberAdded | MemberUpdated | MemberRemoved | Count
+decode = msgpack.Decoder(_OnChannel | UserStatus | Terminate | Question | Marker).decode
 
 
 def is_marker(data: bytes, attempt: str) -> bool:

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from keepwire.broker.redis import timings
 from keepwire.broker.redis.wire import Script
+from keepwire.hub.broker import CACHED_NAMES, CACHED_SIZE
 from keepwire.tenants.policy import Rule
 
 NODES = "kw:{:nodes}:"  # An app's id is quoted, so it cannot hold the colon.
@@ -38,6 +39,7 @@ def history_bounds(rule: Rule) -> tuple[int, int]:
 
 def _script(*names: str) -> Script:
     constants = f"local SETTLE_MS, REAP_MS = {timings.SETTLE * 1000:.0f}, {timings.REAP * 1000:.0f}"
+    constants += f"\nlocal CACHED_NAMES, CACHED_SIZE = {CACHED_NAMES}, {CACHED_SIZE}"
     parts = (files(__package__).joinpath(f"lua/{name}.lua").read_text() for name in names)
     return Script("\n".join([constants, *parts]))
 

@@ -33,13 +33,15 @@ class Publisher:
         rows: list[Argument] = []
         needs_script = bool(key) or len(events) != 1
         for event in events:
-            count, age = history_bounds(policy.rule(event.channel)) if policy.rules else (0, 0)
+            rule = policy.rule(event.channel)
+            count, age = history_bounds(rule)
             cached = event.channel.startswith(CACHE_PREFIXES)
             ttl = max(1, int(policy.settings.cache_ttl * 1000)) if cached else 0
             payload = outbound.event(event.name, event.channel, event.data)
             rows += event.channel, event.name, event.sender or "", payload, count, age, ttl
+            rows.append(int(rule.cache_by_name))
             needs_script |= bool(count or ttl)
-        answered = partial(self._answered, needs_script, done)
+        answered = partial(self._answered, needs_script, events, done)
         if needs_script:
             head = "EVALSHA", PUBLISH_SCRIPT.sha, 1, app_keys(app.id), redis.topic(app.id), redis.era
             digest = idempotency.digest(app.id, key).hex() if key else ""
@@ -50,10 +52,12 @@ class Publisher:
             message = messages.encode(messages.Plain(event.name, event.sender or "", payload.decode()))
             lane.call(answered, "PUBLISH", redis.topic(app.id, event.channel), message)
 
-    def _answered(self, by_script: bool, done: Done[bool], answer: Any) -> None:
+    def _answered(self, by_script: bool, events: Sequence[Event], done: Done[bool], answer: Any) -> None:
         """The script answers whether the key was new."""
         if isinstance(answer, list):
-            answer, keys, cached = answer
+            answer, keys, cached, positions = answer
+            for at, epoch, seq in positions:
+                events[at].position = outbound.Position(epoch.decode(), seq)
             self._counters["idempotency_evictions"] += keys
             self._counters["cache_evictions"] += cached
         if isinstance(answer, Failed):

@@ -11,6 +11,7 @@ from keepwire.broker.redis.messages import (
     Count,
     MemberAdded,
     MemberRemoved,
+    MemberUpdated,
     Numbered,
     Plain,
     Question,
@@ -95,6 +96,8 @@ class Replica:
             delivery.numbered(app, channel, payload, Position(epoch, seq), message.sender)
         elif type(message) is MemberAdded:
             delivery.add_member(app, channel, message.user_id, message.info.encode())
+        elif type(message) is MemberUpdated:
+            delivery.update_member(app, channel, message.user_id, message.info.encode())
         elif type(message) is MemberRemoved:
             delivery.remove_member(app, channel, message.user_id)
         elif type(message) is Count and message.joined_on != self._redis.name:

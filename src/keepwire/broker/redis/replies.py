@@ -6,17 +6,20 @@ from msgspec import json
 
 from keepwire.broker.redis.messages import numbered_payload
 from keepwire.hub.broker import Cached, Joined, Listing, Occupancy, Page, Stored, Window
+from keepwire.protocol import outbound
 from keepwire.protocol.inbound import Member
 
 Json = dict[str, Any]
 
 
 def joined(answer: Any, user_id: str) -> Joined:
-    history, info, count, last, missed = answer
+    history, info, count, (entries, more), missed, youngest = answer
     return Joined(
         member=Member(user_id, info) if user_id else None,
         window=_window(history) if history else None,
-        cached=cached(last),
+        youngest=youngest,
+        cached=[each for each in map(cached, reversed(entries)) if each],
+        more_cached=bool(more),
         report_miss=bool(missed),
         count=count if count >= 0 else None,
     )
@@ -36,10 +39,11 @@ def cached(last: Any) -> Cached | None:
     return Cached(message["event"], message["data"], last[1] / 1000)
 
 
-def page(answer: Any) -> Page:
-    window = _window(answer[0])
+def page(answer: Any, channel: str) -> Page:
+    """A deleted event has no payload."""
+    window, mark = _window(answer[0]), outbound.event(outbound.DELETED, channel, "{}")
     events = [
-        Stored(seq, at / 1000, sender.decode() or None, numbered_payload(payload, window.epoch, seq))
+        Stored(seq, at / 1000, sender.decode() or None, numbered_payload(payload or mark, window.epoch, seq))
         for seq, at, sender, payload in answer[1]
     ]
     return Page(window, events)

@@ -115,7 +115,7 @@ class Resync:
             await self._redis.lanes[app.id].ask("PING")
 
     def _send_missed(self, app: AppState, channel: Channel, answer: Any) -> None:
-        window, events = replies.page(answer)
+        window, events = replies.page(answer, channel.name)
         if events and channel.position == (window.epoch, events[0].seq - 1):
             for event in events:
                 self._delivery.numbered(

@@ -53,12 +53,12 @@ class Cleaner:
     def due(self) -> bool:
         return bool(self._untidy) and not self.suspended and time.monotonic() >= self._due_at
 
-    def add(self, app: AppIndex) -> None:
+    def add(self, app: AppIndex, *, urgent: bool = False) -> None:
         """Something of the app has been trimmed."""
         self._untidy[app] = None
         if _is_backlogged(app):
             self._backlogged.add(app)
-        if app.trimmed.size > _BYTES or min(app.surplus_channels, len(app.empty)) > _CHANNELS:
+        if urgent or app.trimmed.size > _BYTES or min(app.surplus_channels, len(app.empty)) > _CHANNELS:
             self._hurry()
 
     def forget(self, app: AppIndex, name: str) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keepwire.broker.memory.history.witness import Mark, Witness
+from keepwire.protocol.outbound import DELETED
 from keepwire.tenants.policy import Refusal
 
 MIGRATIONS = [
@@ -98,6 +99,14 @@ def read(rows: Sequence[int], db: sqlite3.Connection) -> list[list[Any]]:
     found = json.loads(db.execute(query, (json.dumps(rows),)).fetchone()[0])
     # In hex, since SQLite's JSON ends a text at its first NUL.
     return [[*row[:6], bytes.fromhex(row[6]).decode(), bytes.fromhex(row[7]).decode()] for row in found]
+
+
+def erase(rows: Sequence[int], db: sqlite3.Connection) -> None:
+    """Each row keeps its number and its size, so no index of the file changes."""
+    query = (
+        "UPDATE events SET name = ?, data = '{}', sender = NULL WHERE id IN (SELECT value FROM json_each(?))"
+    )
+    db.execute(query, (DELETED, json.dumps(rows)))
 
 
 def clean(cleanup: Cleanup, db: sqlite3.Connection) -> None:

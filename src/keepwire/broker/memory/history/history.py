@@ -1,4 +1,4 @@
-"""Opens the history file, and gives its thread one job at a time: a cleanup, a load or a commit, in turn."""
+"""Opens the history file, and gives its thread one job at a time, of each kind in turn."""
 
 import asyncio
 import sqlite3
@@ -14,6 +14,7 @@ from keepwire.broker.idempotency import KEEP_SECONDS, Keys
 from keepwire.broker.memory.history import file
 from keepwire.broker.memory.history.checkpoints import Checkpoints
 from keepwire.broker.memory.history.cleaner import Cleaner
+from keepwire.broker.memory.history.eraser import Eraser
 from keepwire.broker.memory.history.file import UNAVAILABLE, Job
 from keepwire.broker.memory.history.index import AppIndex, Index
 from keepwire.broker.memory.history.reader import Reader
@@ -74,7 +75,8 @@ class History:
 
     @property
     def busy(self) -> bool:
-        return self._working or self._reopening is not None or bool(self._disk and self._writer.waiting)
+        waiting = bool(self._disk and (self._writer.waiting or self._eraser.rows))
+        return self._working or self._reopening is not None or waiting
 
     def open(self, *, taking_over: bool = False) -> None:
         """Blocks. A worker that is taking over only reads, and calls `catch_up` for what comes later."""
@@ -115,6 +117,7 @@ class History:
     def suspend(self, suspended: bool) -> None:
         """While the next worker reads the file, it only gains events."""
         self._suspended = self._cleaner.suspended = suspended
+        self._eraser.check()
 
     def mark_closed(self) -> None:
         """Blocks. For a worker that is idle, and exits next."""
@@ -192,8 +195,16 @@ class History:
         else:
             self._reader.read(policy, channel, after, limit, done)
 
+    def erase(self, policy: AppPolicy, channel: str, seq: int | None, done: Done[None]) -> None:
+        if self._disk is None:
+            done(UNAVAILABLE)
+        else:
+            self._eraser.erase(policy.owner, self._app(policy), channel, seq, done)
+            self._wake()
+
     def tick(self) -> None:
         if self._disk:
+            self._eraser.check()
             if self._retention.tick():
                 self._scheduler.counters["history_squeezes"] += 1
             if self._cleaner.due or self._retention.untrimmed:
@@ -229,7 +240,9 @@ class History:
             self._checkpoints,
             self.queue_budget,
         )
-        self._sources = deque([self._cleaner.next_job, self._reader.next_job, self._writer.next_job])
+        self._eraser = Eraser(self._cleaner, self._tail)
+        parts = self._cleaner, self._eraser, self._reader, self._writer
+        self._sources = deque([each.next_job for each in parts])
 
     def _replace(self, index: Index) -> None:
         self._retention.release()

@@ -5,6 +5,7 @@ is known without asking the disk.
 """
 
 import heapq
+import math
 import sqlite3
 import sys
 import time
@@ -64,6 +65,9 @@ class ChannelIndex:
         """The oldest event that is among the last `count` and not older than `since`."""
         young = len(self._rows) - bisect_left(self._times, since, self._start)
         return self.head + 1 - min(count, young)
+
+    def row_of(self, seq: int) -> int | None:
+        return self._rows[seq - self.head - 1] if 0 <= self.head - seq < len(self) else None
 
     def rows_after(self, seq: int, count: int, size: int) -> tuple["array[int]", int]:
         """The rows held after `seq`, until either bound is reached, and their size."""
@@ -234,12 +238,12 @@ class Index:
     def app(self, app_id: str) -> AppIndex:
         return self.apps.get(app_id) or self.apps.setdefault(app_id, AppIndex(app_id))
 
-    def window(self, policy: AppPolicy, name: str) -> Window:
+    def window(self, policy: AppPolicy, name: str, age: float = math.inf) -> Window:
         app = self.app(policy.identity)
         if (channel := app.channels.get(name)) is None:
             return Window(f"{self.epoch}{app.generation}", 1, 0)
         rule = policy.rule(name)
-        first = channel.first(rule.history, time.time() - rule.history_age)
+        first = channel.first(rule.history, time.time() - min(age, rule.history_age))
         return Window(f"{self.epoch}{channel.generation}", first, channel.head)
 
 

@@ -40,6 +40,13 @@ class Tail:
         while budget.over:
             self._age(budget.largest())
 
+    def forget(self, rows: Sequence[int]) -> None:
+        """They are charged until their half goes."""
+        for halves in self._owners.values():
+            for row in rows:
+                halves.young.pop(row, None)
+                halves.old.pop(row, None)
+
     def clear(self) -> None:
         while self._budget.used:
             self._age(self._budget.largest())
@@ -48,5 +55,5 @@ class Tail:
         halves = self._owners[owner]
         self._budget.add(owner, -halves.old_size)
         halves.old, halves.old_size, halves.young, halves.young_size = halves.young, halves.young_size, {}, 0
-        if not halves.old:
+        if not halves.old_size:
             del self._owners[owner]

@@ -36,7 +36,7 @@ function operations.forgotten()
 end
 
 -- An empty result refuses a member for whom there is no room.
-function operations.join(channel, sockets, user, info, max_members, want_cache, count, age, history_size)
+function operations.join(channel, sockets, user, info, max_members, cache_kind, count, age, history_size, rewind_age)
   check_attached()
   local members = app .. 'members:' .. channel
   if user ~= '' and call('HEXISTS', members, user) == 0 and call('HLEN', members) >= tonumber(max_members) then
@@ -44,14 +44,22 @@ function operations.join(channel, sockets, user, info, max_members, want_cache, 
   end
   hold(node, 'o' .. channel, tonumber(sockets))
   if user ~= '' then hold(node, 'm' .. channel .. '\n' .. user, 1, info) end
-  local last = want_cache == '1' and cached(channel) or {}
-  local missed = want_cache == '1' and not last[1] and hooking and first_in(app .. 'miss:' .. channel, 1000)
+  local last = cache_kind ~= '' and cached_for_joiner(channel, cache_kind == 'names') or {{}, 0}
+  local missed = cache_kind ~= '' and not last[1][1] and hooking and first_in(app .. 'miss:' .. channel, 1000)
   local history = count ~= '0' and window(channel, tonumber(count), tonumber(age)) or {}
+  local young = history[1] and rewind_age ~= '0' and window(channel, tonumber(count), math.min(age, rewind_age))[2] or 0
   if count ~= '0' then
     call('ZREM', app .. 'history:idle', channel)
     forget_heads(tonumber(history_size), 3)
   end
-  return {history, call('HGET', members, user) or '', send_count(channel, node) or -1, last, missed and 1 or 0}
+  return {history, call('HGET', members, user) or '', send_count(channel, node) or -1, last, missed and 1 or 0, young}
+end
+
+function operations.update_member(channel, user, info)
+  if call('HEXISTS', app .. 'members:' .. channel, user) == 0 then return 0 end
+  call('HSET', app .. 'members:' .. channel, user, info)
+  tell(channel, {'updated/1', user, info})
+  return 1
 end
 
 -- Arguments: each entry that has fallen, and its new count.
@@ -165,18 +173,45 @@ operations.cached = cached
 
 function operations.read(channel, after, limit, count, age, history_size)
   local state, events, size, from = window(channel, tonumber(count), tonumber(age)), {}, 0, '(' .. after
+  local head = app .. 'head:' .. channel
+  local has_deleted = call('HLEN', head) > 3
   while #events < tonumber(limit) and size < 65536 do
     -- Few at first, since they may be large.
     local some = call('XRANGE', app .. 'events:' .. channel, from, '+', 'COUNT', math.min(limit - #events, #events + 1))
     if not some[1] then break end
     for _, each in ipairs(some) do
       if size >= 65536 then break end
-      table.insert(events, {tonumber(string.match(each[1], '%d+')), tonumber(each[2][2]), each[2][6], each[2][8]})
+      local seq = string.match(each[1], '%d+')
+      local kept = not has_deleted or call('HEXISTS', head, 'deleted:' .. seq) == 0
+      table.insert(events, {tonumber(seq), tonumber(each[2][2]), kept and each[2][6] or '', kept and each[2][8] or ''})
       size, from = size + #each[2][8], '(' .. each[1]
     end
   end
   forget_heads(tonumber(history_size), 3)
   return {state, events}
+end
+
+function operations.delete_event(channel, seq)
+  local head, event = app .. 'head:' .. channel, call('XRANGE', app .. 'events:' .. channel, seq, seq)[1]
+  if not event or call('EXISTS', head) == 0 then return end
+  call('HSET', head, 'deleted:' .. seq, '')
+  for _, field in ipairs({channel, named_field(channel, event[2][8])}) do
+    if call('HGET', app .. 'cache', field) == event[2][8] then uncache(field) end
+  end
+end
+
+function operations.delete_history(channel)
+  local key = app .. 'head:' .. channel
+  local head, left = call('HMGET', key, 'epoch', 'seq', 'era'), call('PTTL', key)
+  drop_events(channel)
+  if left > 0 then -- Without its marks.
+    call('UNLINK', key)
+    call('HSET', key, 'epoch', head[1], 'seq', head[2], 'era', head[3])
+    call('PEXPIRE', key, left)
+    note_if_idle(channel)
+  end
+  uncache(channel)
+  for _, field in ipairs(call('ZRANGE', app .. 'cache:names:' .. channel, 0, -1)) do uncache(field) end
 end
 
 local result = operations[ARGV[6]](unpack(ARGV, 7, math.min(#ARGV, 16)))

@@ -1,4 +1,5 @@
--- A channel's events are a stream whose ids are their numbers. `head:` has its epoch and last number.
+-- A channel's events are a stream whose ids are their numbers. `head:` has its epoch and last number, and a
+-- field `deleted:NUMBER` for each that must not be read, since an entry of a stream cannot be changed.
 -- `history` has each stream's size, and their sum under ''. `history:expiry` orders the streams by
 -- when their oldest event expires. `history:idle` has the heads with neither events nor subscribers, by when
 -- they expire.
@@ -38,20 +39,21 @@ local function forget_heads(max_size, steps)
   return true
 end
 
+local function drop_events(channel)
+  local size = call('HGET', app .. 'history', channel)
+  if size then add(app .. 'history', '', -size) end
+  call('HDEL', app .. 'history', channel)
+  call('ZREM', app .. 'history:expiry', channel)
+  call('UNLINK', app .. 'events:' .. channel)
+end
+
 -- An era is one Redis server's time as the master. The next may have started from an older copy, which
 -- would give out numbers again, so it gets another epoch.
 local function position(channel, keep)
   local key = app .. 'head:' .. channel
   local head = call('HMGET', key, 'epoch', 'seq', 'era')
   if head[3] ~= era then
-    if not head[2] then
-      -- Its events have outlived their numbering.
-      local size = call('HGET', app .. 'history', channel)
-      if size then add(app .. 'history', '', -size) end
-      call('HDEL', app .. 'history', channel)
-      call('ZREM', app .. 'history:expiry', channel)
-      call('UNLINK', app .. 'events:' .. channel)
-    end
+    if not head[2] then drop_events(channel) end -- They have outlived their numbering.
     head = {string.sub(redis.sha1hex(era .. clock[1] .. clock[2]), 1, 10), head[2] or 0}
     call('HSET', key, 'epoch', head[1], 'seq', head[2], 'era', era)
   end
@@ -69,12 +71,15 @@ local function drop_oldest(channel, most, excess)
   local key, held = app .. 'events:' .. channel, tonumber(call('HGET', app .. 'history', channel) or 0)
   if most > 1 then most = math.min(most, math.floor(65536 * call('XLEN', key) / (held + 1))) end -- They may be large.
   local events, size, kept = call('XRANGE', key, '-', '+', 'COUNT', math.max(most, 1) + 1), 0, nil
+  local head = app .. 'head:' .. channel
+  local has_deleted = call('HLEN', head) > 3
   for at, event in ipairs(events) do
     if at > 1 and (at > most or (size >= excess and not is_stale(event))) then
       kept = event
       break
     end
     size = size + #event[2][8] + ROW_OVERHEAD
+    if has_deleted then call('HDEL', head, 'deleted:' .. string.match(event[1], '%d+')) end
   end
   if kept then
     call('XTRIM', key, 'MINID', kept[1])
@@ -114,7 +119,7 @@ local function drop_future_events(steps)
   return true
 end
 
--- Returns the bytes that it added.
+-- Returns the bytes that it added, and the event's epoch and number.
 local function append(channel, sender, payload, count, age)
   local key, size = app .. 'events:' .. channel, #payload + ROW_OVERHEAD
   local epoch = position(channel, WEEK + age)
@@ -130,7 +135,7 @@ local function append(channel, sender, payload, count, age)
   if surplus > 0 then drop_oldest(channel, math.min(surplus, 16), math.huge) end
   for _, each in ipairs({key, app .. 'history', app .. 'history:expiry'}) do keep_for(each, WEEK + age) end
   tell(channel, {'numbered/1', epoch, seq, sender, payload})
-  return size
+  return size, epoch, seq
 end
 
 -- The epoch, the first number that can be recovered, and the last number.

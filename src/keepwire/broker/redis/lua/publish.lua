@@ -1,6 +1,7 @@
 -- ARGV[3..]: idempotency key, and the app's sizes for history, cache and keys; then for each event: channel,
--- name, sender, payload, history count, history age, cache time.
--- Returns 0 if the key has been seen or else 1, and how many keys and cached events had to give way.
+-- name, sender, payload, history count, history age, cache time, whether it is cached by name.
+-- Returns 0 if the key has been seen or else 1, how many keys and cached events had to give way, and for each
+-- numbered event its index, epoch and number.
 local KEY_OVERHEAD, KEY_SECONDS = 220, 300
 local digest, history_size, cache_size, keys_size = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
 
@@ -21,16 +22,19 @@ local function list_key()
   return evicted
 end
 
-local keys_evicted, cache_evicted, added = 0, 0, 0
+local keys_evicted, cache_evicted, added, positions = 0, 0, 0, {}
 if digest ~= '' then
-  if not call('SET', app .. 'key:' .. digest, tostring(now), 'NX', 'EX', KEY_SECONDS) then return {0, 0, 0} end
+  if not call('SET', app .. 'key:' .. digest, tostring(now), 'NX', 'EX', KEY_SECONDS) then return {0, 0, 0, {}} end
   keys_evicted = list_key()
 end
-for at = 7, #ARGV, 7 do
-  local channel, name, sender, payload, count, age, ttl = unpack(ARGV, at, at + 6)
+for at = 7, #ARGV, 8 do
+  local channel, name, sender, payload, count, age, ttl, by_name = unpack(ARGV, at, at + 7)
   if ttl ~= '0' then cache_evicted = cache_evicted + cache(channel, payload, tonumber(ttl), cache_size) end
+  if ttl ~= '0' and by_name == '1' then cache_evicted = cache_evicted + cache_by_name(channel, payload, tonumber(ttl), cache_size) end
   if count ~= '0' then
-    added = added + append(channel, sender, payload, tonumber(count), tonumber(age))
+    local size, epoch, seq = append(channel, sender, payload, tonumber(count), tonumber(age))
+    added = added + size
+    table.insert(positions, {(at - 7) / 8, epoch, seq})
   else
     -- If it once had history, an event without a number must not look like no event at all.
     call('DEL', app .. 'head:' .. channel)
@@ -43,4 +47,4 @@ if added > 0 then
   trim_history(history_size, steps)
   forget_heads(history_size, steps)
 end
-return {1, keys_evicted, cache_evicted}
+return {1, keys_evicted, cache_evicted, positions}

@@ -171,12 +171,37 @@ def compare_throughput(sink_port, options, card):
     print()
 
 
+def send_new(url, bodies):
+    start = time.monotonic()
+    statuses = uvloop.run(send_all(url, iter(bodies)))
+    return statuses, len(bodies) * BATCH / (time.monotonic() - start)
+
+
+def compare_new_series(options, card):
+    """Each arm has a VictoriaMetrics of its own, to which the series are new too."""
+    bodies, rates, statuses = (
+        batches(options.series // BATCH // 2),
+        {"keepwire": [], "no relay": []},
+        Counter(),
+    )
+    for name in alternating(list(rates), 2):
+        with VictoriaMetrics("-memory.allowedBytes=1GB") as victoria, intake_server(victoria.url) as server:
+            direct = f"{victoria.url}/api/v1/write?extra_label=kw_tenant={APP.id}"
+            answers, rate = send_new(server.write_url if name == "keepwire" else direct, bodies)
+        statuses += answers
+        rates[name].append(rate)
+    for name, values in rates.items():
+        show_rounds(f"{name}: new series a second into VictoriaMetrics", values)
+    card.at_most("requests that did not pass whole", statuses.total() - statuses[204], 0)
+
+
 def measure_memory(sink_url, options, card):
     warm_up, *bodies = batches(1 + options.series // BATCH)
     with intake_server(sink_url, options.series + BATCH) as server:
         uvloop.run(send_all(server.write_url, iter([warm_up] * 20)))
         before, cpu = server.intake.memory_info().rss, cpu_seconds(server.intake)
-        statuses = uvloop.run(send_all(server.write_url, iter(bodies)))
+        statuses, rate = send_new(server.write_url, bodies)
+        card.at_least("new series a second", rate, 200_000)
         show("new series a second of CPU", round(len(bodies) * BATCH / (cpu_seconds(server.intake) - cpu)))
         statuses += uvloop.run(send_all(server.write_url, iter(bodies)))
         tracked = server._ask("intake.sock", {"command": "app", "app": APP.id})["active_series"] - BATCH
@@ -280,6 +305,7 @@ if __name__ == "__main__":
             compare_throughput(sink_port, options, card)
         if options.series:
             measure_memory(f"http://127.0.0.1:{sink_port}", options, card)
+            compare_new_series(options, card)
         if options.storm_seconds:
             with intake_server(f"http://127.0.0.1:{sink_port}") as server:
                 uvloop.run(weather_a_storm(server, options, card))

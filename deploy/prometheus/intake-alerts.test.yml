@@ -93,3 +93,41 @@ tests:
         exp_alerts:
           - exp_labels: { app_id: "1", cause: max_series, severity: warning }
             exp_annotations: { summary: "Some of app 1's telemetry is left out: max_series" }
+
+  - interval: 1m
+    input_series:
+      - { series: 'keepwire_intake_active_streams{app_id="1"}', values: 95x30 }
+      - { series: 'keepwire_intake_max_streams{app_id="1"}', values: 100x30 }
+      - { series: 'keepwire_intake_active_streams{app_id="2"}', values: 50x30 }
+      - { series: 'keepwire_intake_max_streams{app_id="2"}', values: 100x30 }
+      - { series: 'keepwire_intake_tables_bytes{instance="a"}', values: 46x30 }
+      - { series: 'keepwire_intake_tables_limit_bytes{instance="a"}', values: 100x30 }
+      # The second agent has only moved to another node.
+      - { series: 'keepwire_intake_token_due_timestamp_seconds{app_id="1", token="a", name="db1"}', values: 600x30 }
+      - { series: 'keepwire_intake_token_due_timestamp_seconds{app_id="1", token="b", name="db2", instance="a"}', values: 600x30 }
+      - { series: 'keepwire_intake_token_due_timestamp_seconds{app_id="1", token="b", name="db2", instance="b"}', values: 600+60x30 }
+      - { series: 'keepwire_intake_token_refusals{app_id="1", token="a", name="db1"}', values: 12x30 }
+      - { series: 'keepwire_intake_token_refusals{app_id="1", token="b", name="db2"}', values: 60x30 }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: KeepwireStreamBudgetNearlyFull
+        exp_alerts:
+          - exp_labels: { app_id: "1", severity: warning }
+            exp_annotations: { summary: "App 1 uses over 90% of its active log streams" }
+      - eval_time: 20m
+        alertname: KeepwireIntakeTablesFilling
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations: { summary: "The intake on a may soon lack memory for its largest account's new series" }
+      - eval_time: 10m
+        alertname: KeepwireAgentQuiet
+      - eval_time: 20m
+        alertname: KeepwireAgentQuiet
+        exp_alerts:
+          - exp_labels: { app_id: "1", token: a, name: db1, severity: warning }
+            exp_annotations: { summary: "App 1's agent db1 has gone quiet" }
+      - eval_time: 20m
+        alertname: KeepwireAgentStorming
+        exp_alerts:
+          - exp_labels: { app_id: "1", token: b, name: db2, severity: warning }
+            exp_annotations: { summary: "App 1's agent db2 is refused 30 times a minute or more" }

@@ -57,6 +57,38 @@ groups:
         annotations:
           summary: "App {{ $labels.app_id }} has used over 90% of today's new series"
 
+      - alert: KeepwireStreamBudgetNearlyFull
+        expr: max by (app_id) (keepwire_intake_active_streams / (keepwire_intake_max_streams > 0)) > 0.9
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "App {{ $labels.app_id }} uses over 90% of its active log streams"
+
+      - alert: KeepwireIntakeTablesFilling
+        expr: keepwire_intake_tables_bytes / keepwire_intake_tables_limit_bytes > 0.45
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The intake on {{ $labels.instance }} may soon lack memory for its largest account's new series"
+
+      - alert: KeepwireAgentQuiet
+        expr: max by (app_id, token, name) (keepwire_intake_token_due_timestamp_seconds) < time()
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "App {{ $labels.app_id }}'s agent {{ $labels.name }} has gone quiet"
+
+      - alert: KeepwireAgentStorming
+        expr: max by (app_id, token, name) (keepwire_intake_token_refusals) >= 30
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "App {{ $labels.app_id }}'s agent {{ $labels.name }} is refused 30 times a minute or more"
+
       - alert: KeepwireTelemetryLeftOut
         expr: sum by (app_id, cause) (rate(keepwire_intake_left_out_total{cause!="drop_rule"}[5m])) > 0
         for: 15m

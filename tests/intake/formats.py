@@ -1,15 +1,19 @@
 """Bodies for every write path, made without the intake's own code."""
 
+import base64
 import json
+import re
 import struct
 import time
 from typing import NamedTuple
 
 import cramjam
+from google.protobuf.json_format import MessageToJson
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+JSON = {"Content-Type": "application/json"}
 PROTOBUF = {"Content-Type": "application/x-protobuf"}
 REMOTE_WRITE = PROTOBUF | {"Content-Encoding": "snappy", "X-Prometheus-Remote-Write-Version": "0.1.0"}
 
@@ -55,8 +59,10 @@ def gauge(name, **labels):
     return {"name": name, "gauge": {"data_points": [{"as_double": 1, "attributes": attributes(**labels)}]}}
 
 
-def otlp_logs(text):
-    group = {"scope_logs": [{"log_records": [{"body": {"string_value": text}}]}]}
+def otlp_logs(*records, **resource):
+    """A record is its text, or all of its fields."""
+    records = [{"body": {"string_value": each}} if isinstance(each, str) else each for each in records]
+    group = {"resource": {"attributes": attributes(**resource)}, "scope_logs": [{"log_records": records}]}
     return ExportLogsServiceRequest(resource_logs=[group]).SerializeToString()
 
 
@@ -69,8 +75,28 @@ def otlp_traces(name):
     return ExportTraceServiceRequest(resource_spans=[group]).SerializeToString()
 
 
-def json_line(text):
-    return json.dumps({"_msg": text}).encode() + b"\n"
+def as_json(request, kind=ExportTraceServiceRequest):
+    """OTLP's JSON, which has ids in hexadecimal."""
+    text = MessageToJson(kind.FromString(request), use_integers_for_enums=True)
+    return re.sub(r'(?<=Id": ")[^"]+', lambda found: base64.b64decode(found[0]).hex(), text).encode()
+
+
+def json_line(text, **fields):
+    return json.dumps({"_msg": text, **fields}).encode() + b"\n"
+
+
+def bulk(text, **fields):
+    return b'{"create":{}}\n' + json.dumps({"message": text, **fields}).encode() + b"\n"
+
+
+def loki_json(text, **labels):
+    return json.dumps({"streams": [{"stream": labels, "values": [[str(time.time_ns()), text]]}]}).encode()
+
+
+def loki_protobuf(text, **labels):
+    written = ", ".join(f"{name}={json.dumps(value)}" for name, value in labels.items())
+    entry = field(1, b"\x08" + varint(int(time.time()))) + field(2, text.encode())
+    return field(1, field(1, f"{{{written}}}".encode()) + field(2, entry))
 
 
 class Path(NamedTuple):

@@ -93,6 +93,9 @@ class Client:
     def get(self, path):
         return call(self.address, "GET", path, None, {"Authorization": f"Bearer {self.token}"})
 
+    def head(self, path):
+        return call(self.address, "HEAD", path, None, {"Authorization": f"Bearer {self.token}"})
+
     def send(self, path, name):
         return self.post(path.url, path.body(name), path.headers)
 

@@ -1,4 +1,4 @@
-"""The back ends: a real VictoriaMetrics, and a strict mock of those that no package provides."""
+"""The back ends: a real VictoriaMetrics, and a strict mock that shows what is sent and fails on demand."""
 
 import gzip
 import http.client
@@ -137,6 +137,8 @@ class MockStore(ThreadingHTTPServer):
         account, project = seen.headers.get_all("AccountID"), seen.headers.get_all("ProjectID")
         assert len(account) == len(project) == 1 and max(int(account[0]), int(project[0])) < 2**32
         tenant = f"{account[0]}:{project[0]}"
+        if path.startswith("/delete/"):
+            return 400, "unsupported path requested"
         if path.startswith("/insert/"):
             assert method == "POST"
             return self._insert(tenant, seen)
@@ -159,8 +161,9 @@ class MockStore(ThreadingHTTPServer):
 
     def _insert(self, tenant, seen):
         encoding = seen.headers["Content-Encoding"]
-        body = gzip.decompress(seen.body) if encoding == "gzip" else seen.body
-        if encoding not in (None, "gzip"):
+        unpack = {None: bytes, "gzip": gzip.decompress, "zstd": cramjam.zstd.decompress}.get(encoding)
+        body = bytes(unpack(seen.body)) if unpack else b""
+        if not unpack:
             return 400, "unsupported encoding"
         if seen.path == "/insert/jsonline":
             self.stored["logs", tenant] += [json.loads(line) for line in body.splitlines()]

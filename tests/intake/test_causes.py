@@ -30,6 +30,7 @@ STATUSES = {  # For remote write, and for OTLP.
     "account_suspended": (403, 403),
     "plan_expired": (403, 403),
     "rate": (503, 429),
+    "samples_per_day": (503, 429),
     "busy": (503, 503),
     "slow_body": (503, 503),
     "store_down": (503, 503),
@@ -129,6 +130,7 @@ def relay(tmp_path_factory):
         "account_suspended": {"account": "suspended"},
         "plan_expired": {"account": "expired"},
         "rate": {"intake_rate": "1/h"},
+        "samples_per_day": {"samples_per_day": 0},
     }
     with ExitStack() as stack:
         store, patch = stack.enter_context(FailingStore()), stack.enter_context(pytest.MonkeyPatch.context())
@@ -165,18 +167,21 @@ def agents(relay):
             )
             for case in CASES
             for signal in ("metrics", "logs", "traces")
+            if case[0] != "samples_per_day"  # It would wait out the minute that it is told to.
         }
         yield {"prometheus": prometheus, "vmagent": vmagent, "sdk": exports}
 
 
 def test_no_cause_of_a_refused_write_is_missing_here():
     of_reads = {"bad_query", "query_range", "too_many_queries", "query_timeout"}
-    assert TABLE.keys() - of_reads - {"not_found", "bad_method"} == STATUSES.keys()
+    like_samples = {"log_bytes_per_day", "trace_bytes_per_day"}
+    assert {TABLE[cause] for cause in like_samples} == {TABLE["samples_per_day"]}
+    assert TABLE.keys() - of_reads - like_samples - {"not_found", "bad_method"} == STATUSES.keys()
 
 
 @pytest.mark.parametrize("signal", ["metrics", "logs", "traces"])
 def test_the_sdk_sends_again_only_what_may_pass_within_seconds(relay, agents, signal):
-    for cause, way in CASES:
+    for cause, way in {lane[:2] for lane in agents["sdk"]}:
         lane, status = (cause, way, signal), STATUSES[cause][1]
         agents["sdk"][lane].result(LONG)
         assert relay.answers[lane] == {(status, cause)}, lane

@@ -5,10 +5,11 @@ import re
 import subprocess
 
 import pytest
+import yaml
 from playwright.sync_api import expect
 
 from tests.console.support import PASSWORD, client_of, ok, refusal
-from tests.intake.formats import many, series
+from tests.intake.formats import json_line, many, series
 from tests.intake.rig import Client, IntakeServer
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.server import ADMIN_TOKEN
@@ -23,7 +24,9 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 @pytest.fixture(scope="module")
 def server(backends):
-    with IntakeServer(backends, {"fixed": {"max_series": 1}}) as server:
+    with IntakeServer(
+        backends | {"public_url": "https://intake.example.com/"}, {"fixed": {"max_series": 1}}
+    ) as server:
         yield server
 
 
@@ -68,10 +71,13 @@ def test_a_tenant_cannot_raise_its_limits_or_see_the_back_ends(tenant):
         "max_new_series",
         "max_queries",
         "max_tokens",
+        "log_bytes_per_day",
+        "max_streams",
         "intake_tokens",
     ):
         assert refusal(tenant.patch(f"apps/{tenant.app}", json={setting: None})) == (403, "operator_only")
     assert [tenant.post(f"apps/{tenant.app}/tokens").status_code for _ in range(6)] == [201] * 5 + [409]
+    assert refusal(tenant.delete("intake/apps/1")) == (403, "operator_only")
     assert refusal(tenant.get("intake")) == (403, "operator_only")
 
 
@@ -117,13 +123,54 @@ def test_metrics_hold_all_that_the_alert_rules_use(server):
     assert "intake" not in result.stderr and "error" not in result.stderr
 
 
+def test_each_agent_can_be_named_and_one_that_storms_or_goes_quiet_stands_out(server, tenant, operator):
+    url = f"apps/{tenant.app}"
+    ok(operator.patch(url, json={"quiet_after": "1h"}))
+    made = {
+        name: ok(tenant.post(f"{url}/tokens", json={"name": f" {name} "})) for name in ("db", "web", "new")
+    }
+    db, web = (Client(server, tenant.app, made[name]["token"]) for name in ("db", "web"))
+    assert (db.write().status, db.get("/heartbeat").status) == (204, 200)
+    for _ in range(90):
+        web.post("/api/v1/write", b"corrupt", {"User-Agent": "vmagent"})
+    ok(tenant.patch(f"{url}/tokens/{made['web']['id']}", json={"name": "shop"}))
+
+    def agents():
+        return {agent["name"]: agent for agent in ok(tenant.get(f"{url}/telemetry"))["agents"]}
+
+    seen = agents()
+    assert {name: agent["state"] for name, agent in seen.items()} == {"db": "active", "shop": "storming"}
+    assert (seen["db"]["last_heartbeat"], seen["db"]["last_refusal"]) == (seen["db"]["last_used"], None)
+    assert (seen["shop"]["program"], seen["shop"]["last_refusal"]["cause"]) == ("vmagent", "corrupt")
+    assert 30 < seen["shop"]["requests_per_minute"] <= 90
+    assert (
+        f'token_refusals{{app_id="{tenant.app}",name="shop",token="{made["web"]["id"]}"}}'
+        in server.console_get("/metrics")
+    )
+    ok(operator.patch(url, json={"quiet_after": "1ms"}))
+    wait_until(lambda: agents()["db"]["state"] == "quiet")
+    ok(tenant.delete(f"{url}/tokens/{made['db']['id']}"))
+    assert (list(agents()), len(ok(tenant.get(url))["token_names"])) == (["shop"], 2)
+
+
+def test_the_agents_settings_have_the_public_address_and_are_those_in_the_manual(tenant):
+    manual, found = (
+        (ROOT / "docs/agents.md").read_text(),
+        ok(tenant.get(f"apps/{tenant.app}/telemetry/agents")),
+    )
+    assert found["url"] == "https://intake.example.com"
+    shown = re.findall(r"^## (.*?)\n\n```(\w+)\n(.*?)```", manual, re.MULTILINE | re.DOTALL)
+    assert shown == [(agent["name"], agent["language"], agent["text"]) for agent in found["agents"]]
+    assert all(yaml.safe_load(text) for _, language, text in shown if language == "yaml")
+
+
 def test_the_alert_rules_fire_when_they_should():
     command = [require("promtool"), "test", "rules", "intake-alerts.test.yml"]
     result = subprocess.run(command, cwd=ROOT / "deploy/prometheus", capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_the_telemetry_tab_shows_the_figures_and_applies_a_previewed_rule(server, tenant, page):
+def test_the_telemetry_tab_shows_the_figures_and_applies_a_previewed_rule(server, tenant, operator, page):
     expect.set_options(timeout=PATIENCE * 1000)
 
     def card(title):
@@ -138,14 +185,22 @@ def test_the_telemetry_tab_shows_the_figures_and_applies_a_previewed_rule(server
     )
     page.goto(f"http://{server.console_address}/#/apps/{tenant.app}/telemetry")
     press("New token")
+    page.get_by_role("dialog").get_by_label("Name").fill(MARKUP)
     press("Create token")
-    app = Client(server, tenant.app, page.get_by_role("dialog").locator("pre").inner_text())
+    app = Client(server, tenant.app, page.get_by_role("dialog").locator("pre").first.inner_text())
+    page.get_by_role("dialog").get_by_label("Agent", exact=True).select_option(label="Vector")
+    expect(page.get_by_role("dialog")).to_contain_text(f"strategy: bearer, token: {app.token}")
     press("Done")
+    app.post("/insert/jsonline?_stream_fields=pod", json_line("x" * 2000, pod="a"))
     app.write(series(MARKUP), many("etcd_wait_bucket", 25))
     app.post("/api/v1/write", b"corrupt")
     expect(card("Intake")).to_contain_text("Active series20 of 20")
     expect(card("Refused requests")).to_contain_text("Corrupt17 B")
-    expect(card("Left out")).to_contain_text("Max series6")
+    expect(card("Left out")).to_contain_text('Max series6etcd_wait_bucket{n="19"}')
+    expect(card("Intake")).to_contain_text(re.compile("Active log streams1 of 100,000.*Logs today2 KB"))
+    expect(card("Tokens")).to_contain_text(
+        re.compile(f"{re.escape(MARKUP)}.*Active.*Corrupt, .*not valid snappy")
+    )
     expect(card("Heaviest metrics")).to_contain_text(f"etcd_wait_bucket19{MARKUP}1")
     expect(card("Fastest-changing labels")).to_contain_text("n25")
 
@@ -156,3 +211,14 @@ def test_the_telemetry_tab_shows_the_figures_and_applies_a_previewed_rule(server
     press("Apply")
     expect(card("Drop rules")).to_contain_text("@kubernetes")
     expect(card("Intake")).to_contain_text("Active series1 of 20")
+
+    ok(operator.patch(f"apps/{tenant.app}", json={"quiet_after": "1ms"}))
+    page.goto(f"http://{server.console_address}/#/")
+    expect(card("Agents that are quiet or storming")).to_contain_text(f"{tenant.app}{MARKUP}Quiet")
+    press("Purge a deleted app")
+    page.get_by_label("The app's id").fill(tenant.app)
+    press("Purge")
+    expect(page.get_by_role("dialog")).to_contain_text("delete it first")
+    ok(operator.delete(f"apps/{tenant.app}"))
+    press("Purge")
+    expect(page.get_by_role("dialog")).to_contain_text(re.compile("still stored.*MetricsDeleted.*TracesKept"))

@@ -91,7 +91,7 @@ def test_an_upgrade_keeps_connections_samples_series_counts_and_rates(server, st
     assert len(store.stored["metrics", busy.place]) == sent
     report = wait_until(lambda: answered(busy))
     assert (report["active_series"], report["new_series_today"]) == (sent, sent)
-    assert report["taken"] == {"samples": sent, "log_lines": 501}
+    assert (report["taken"]["samples"], report["taken"]["log_lines"]) == (sent, 501)
     assert full.left_out(series("up", n=9), many("up", 3)) == "max_series=1"
     assert full.report()["left_out"] == {"max_series": 2}
     assert hasty.write().cause == "rate"
@@ -131,7 +131,7 @@ def test_a_failed_upgrade_gives_everything_back_to_the_old_intake(server, store)
     report = app.report()
     assert (report["active_series"], report["taken"]) == (
         sent,
-        {"samples": sent, "log_lines": 2 * len(lines)},
+        {"samples": sent, "log_lines": 2 * len(lines), "log_bytes": 6 * len(lines)},
     )
     server.wait_ready()
 

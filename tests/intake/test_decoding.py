@@ -6,13 +6,31 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keepwire.tools.intake import attributes, compression, lines, otlp, remote_write, spans
+from keepwire.tools.intake import spans
+from keepwire.tools.intake.formats import (
+    compression,
+    elasticsearch,
+    json_lines,
+    loki,
+    otlp,
+    remote_write,
+    text,
+    traces,
+)
+from keepwire.tools.intake.formats import otlp_logs as otlp_log_lots
+from keepwire.tools.intake.formats.logs import Options
+from keepwire.tools.intake.formats.otlp_labels import Labeller
+from keepwire.tools.intake.formats.otlp_metrics import Translation
+from keepwire.tools.intake.left_out import LeftOut
 from keepwire.tools.intake.refusals import Refused
 from keepwire.tools.intake.routes import find
 from tests.intake.formats import (
+    as_json,
     field,
     gauge,
     json_line,
+    loki_json,
+    loki_protobuf,
     many,
     otlp_logs,
     otlp_metrics,
@@ -28,21 +46,49 @@ HISTOGRAM = {"name": "e", "exponential_histogram": {"data_points": [POWERS]}}
 def check_series(request):
     for part in remote_write.parts(request, 100):
         label_sets = remote_write.label_sets(part, 100, 100)[1]
-        for label_set in label_sets:
-            remote_write.labels_of(label_set, 30)
+        together = remote_write.LabelSets(label_sets)
+        together.values_at([0 if remote_write.labels_of(shape, 30) else None for shape in together.shapes()])
+        list(remote_write.each_with_extra(part, {b"n": b"x"}, 30))
         remote_write.count_samples(remote_write.only(part, [True] * len(label_sets)))
+
+
+def translate(body):
+    return list(Translation(Labeller((), {}, 29), LeftOut(), 1, 100).series(body))
+
+
+def bulk_lots(body, options, left_out, limit):
+    return elasticsearch.Bulk(left_out).lots(body, options, limit)
+
+
+def logs_by(lots, *stream_fields):
+    def decode(body):
+        left_out = LeftOut()
+        list(lots(body, Options({"_stream_fields": stream_fields}), left_out, 100))
+        if left_out.counts:
+            raise Refused("corrupt", left_out.explanation())
+
+    return decode
 
 
 DECODERS = {
     "remote write": (many("up", 2), check_series),
-    "text": (b'up{a="b\\n",c="d"} 1 2\n', lambda body: list(lines.text_series(body, 1, 100))),
-    "json": (json_line("é"), lambda body: lines.json_lines(body, 100)),
+    "text": (
+        b'up{a="b\\n",c="d"} 1 2\n',
+        lambda body: list(text.series(body, {b"a": b"e"}, LeftOut(), 1, 100)),
+    ),
+    "json": (b'{"_msg":"\xc3\xa9\\ud83d","a":{"b":1},"_time":"1"}\n', logs_by(json_lines.lots, "a.b")),
+    "array": (b'[{"_msg":"x"},\n{"_stream":"{a=\\"b\\"}"}]', logs_by(json_lines.lots)),
+    "bulk": (b'{"index":{}}\n' + json_line("x"), logs_by(bulk_lots)),
+    "loki json": (loki_json("x", a="b"), logs_by(loki.json_lots)),
+    "loki protobuf": (loki_protobuf("x", a="b"), logs_by(loki.protobuf_lots)),
+    "otlp json": (as_json(otlp_traces("x")), lambda body: otlp.from_json(body, "traces", 100)),
+    "logs by field": (otlp_logs("hello", host="a"), logs_by(otlp_log_lots.lots, "host")),
     "metrics": (
         otlp_metrics(gauge("up", a="b"), HISTOGRAM, c="d"),
-        lambda b: list(otlp.metric_series(b, 1, 100)),
+        translate,
     ),
-    "logs": (otlp_logs("hello"), lambda body: otlp.count_records(body, 100)),
-    "traces": (otlp_traces("hello"), lambda body: attributes.with_values(body, 100)),
+    "logs": (otlp_logs("hello"), logs_by(otlp_log_lots.lots)),
+    "traces": (otlp_traces("hello"), lambda body: traces.with_values(body, 100)),
     "zstd": (zstd(many("up", 2)), lambda body: compression.decompress(body, "zstd", 1000)),
     "snappy": (snappy(many("up", 2)), lambda body: compression.decompress(body, "snappy", 1000)),
 }
@@ -79,11 +125,11 @@ def test_any_times_are_read_or_refused(given):
 
 
 def test_a_resource_in_pieces_has_the_limit_of_a_whole_one():
-    piece = field(1, field(1, field(1, b"k") + field(2, field(1, b"v" * 100_000))))
+    piece = field(1, field(1, field(1, b"k") + field(2, field(1, b"v" * 4000)))) * 25
     scope = field(2, field(2, field(1, b"up") + field(5, field(1, b""))))
-    assert len(list(otlp.metric_series(field(1, piece * 2 + scope), 1, 100))) == 1
+    assert len(translate(field(1, piece * 2 + scope))) == 1
     with pytest.raises(Refused, match="a resource or a data point may take"):
-        list(otlp.metric_series(field(1, piece * 3 + scope), 1, 100))
+        translate(field(1, piece * 3 + scope))
 
 
 def test_a_large_request_is_cut_between_series_and_one_huge_series_is_refused():
@@ -96,5 +142,12 @@ def test_a_large_request_is_cut_between_series_and_one_huge_series_is_refused():
 def test_a_huge_span_or_too_many_attributes_to_mend_are_refused():
     for span in (field(5, bytes(2**21)), field(9, b"") * 1000):
         with pytest.raises(Refused) as refusal:
-            attributes.with_values(field(1, field(2, field(2, span))), 100)
+            traces.with_values(field(1, field(2, field(2, span))), 100)
         assert refusal.value.cause == "too_large"
+
+
+def test_a_resource_that_names_its_service_twice_is_refused():
+    named = field(1, field(1, field(1, b"service.name") + field(2, field(1, b"shop"))))
+    assert traces.count_spans(field(1, named + field(2, field(2, b"") * 2)), 100) == 2
+    with pytest.raises(Refused, match="twice"):
+        traces.count_spans(field(1, named * 2), 100)

@@ -148,14 +148,14 @@ def test_a_corrupt_body_gets_400(client, way, path):
 
 
 @every_path
-def test_a_format_that_we_cannot_read_gets_415(client, path):
+def test_a_format_that_we_cannot_read_gets_415(client, path, way):
     unreadable = [{"Content-Encoding": "br"}]
     if is_remote_write(path):
         unreadable += [
             {"Content-Type": "application/x-protobuf;proto=io.prometheus.write.v2.Request"},
             {"X-Prometheus-Remote-Write-Version": "2.0.0"},
         ]
-    elif path.url.startswith("/v1/"):
+    elif path.url.startswith("/v1/") and way == "auth_request":
         unreadable += [{"Content-Type": "application/json"}]
     for headers in unreadable:
         answer = client("plain").post(path.url, path.body("up"), path.headers | headers)

@@ -8,8 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keepwire.settings.tenancy import App
+from keepwire.tenants.policy import AccountQuota, AppPolicy
+from keepwire.tools.intake.budgets import Room
 from keepwire.tools.intake.churn import Churn
-from keepwire.tools.intake.ledger import Budget, Ledger
+from keepwire.tools.intake.ledger import Ledger
 from keepwire.tools.intake.series import LIFETIME, PERIOD, Series
 from keepwire.tools.intake.shared import Shared
 from tests.support.redis import Redis
@@ -22,8 +25,7 @@ def metric_of(series):
 
 
 def see(table, ids):
-    for place in table.touch(ids)[0]:
-        table.add(ids[place], metric_of(ids[place]))
+    table.add({ids[place]: metric_of(ids[place]) for place in table.touch(ids)[0]})
 
 
 steps = st.one_of(
@@ -84,13 +86,14 @@ def test_churn_ages_after_a_clock_was_far_ahead():
 @pytest.mark.slow
 async def test_shared_series_age_after_a_clock_was_far_ahead():
     with Redis() as redis:
-        shared, ledger = Shared(redis.url), Ledger(1)
+        shared, tracker = Shared(redis.url), Ledger(1).series
+        policy = AppPolicy(App(id="7", key="key", secret="secret"), AccountQuota(), False)
         await shared.connect()
-        ledger.series.advance(START + 10**8)
-        assert await shared.admit("7", ledger, [1], Budget(1, 9)) == [None]
-        for now, cause in ((START, "max_series"), (START + 7200, None)):
-            ledger.series.advance(now)
-            assert await shared.admit("7", ledger, [2], Budget(1, 9)) == [cause]
+        tracker.advance(START + 10**8)
+        assert await shared.admit(policy, tracker, [1], Room(1, 9)) == ({}, 1)
+        for now, answer in ((START, ({2: False}, 0)), (START + 7200, ({}, 1))):
+            tracker.advance(now)
+            assert await shared.admit(policy, tracker, [2], Room(1, 9)) == answer
         shared._wire.drop("the test is over")
 
 

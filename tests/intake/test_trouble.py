@@ -5,8 +5,9 @@ import threading
 
 import pytest
 
-from keepwire.tools.intake import bodies, turns, writes
+from keepwire.tools.intake import bodies, turns
 from keepwire.tools.intake.backends import Backends
+from keepwire.tools.intake.decoding import Decoding
 from tests.intake import programs
 from tests.intake.formats import PATHS
 from tests.intake.rig import Client, app, intake_in_thread
@@ -69,14 +70,14 @@ def test_without_the_list_of_tenants_an_unknown_token_gets_503(client, addresses
 
 
 def test_writes_behind_a_long_decode_get_503_before_their_agents_give_up(client, monkeypatch):
-    decoding, finish, records = threading.Event(), threading.Event(), writes.Writer._records
+    decoding, finish, records = threading.Event(), threading.Event(), Decoding._unpack
 
     def slowly(*arguments):
         decoding.set()
         finish.wait(PATIENCE)
         return records(*arguments)
 
-    monkeypatch.setattr(writes.Writer, "_records", slowly)
+    monkeypatch.setattr(Decoding, "_unpack", slowly)
     monkeypatch.setattr(turns, "_TIMEOUT", 0.02)
     answers = []
     threading.Thread(target=lambda: answers.append(client.send(PATHS[3], "slow"))).start()

@@ -9,7 +9,8 @@ import pytest
 from keepwire.settings.intake import Intake
 from keepwire.settings.tenancy import App
 from keepwire.tenants.policy import AccountQuota, AppPolicy
-from keepwire.tools.intake import turns, writes
+from keepwire.tools.intake import turns
+from keepwire.tools.intake.decoding import Decoding
 from keepwire.tools.intake.ledger import Ledger
 from keepwire.tools.intake.refusals import Refused
 from tests.intake.formats import PATHS
@@ -35,13 +36,13 @@ def serve(stack, tmp_path, mock_backends, store):
 
 def test_an_accounts_apps_together_hold_one_decode(serve, monkeypatch):
     service, heavy, neighbour = serve(max_decodes=4)
-    finish, records = threading.Event(), writes.Writer._records
+    finish, records = threading.Event(), Decoding._unpack
 
     def slowly(*arguments):
         finish.wait()
         return records(*arguments)
 
-    monkeypatch.setattr(writes.Writer, "_records", slowly)
+    monkeypatch.setattr(Decoding, "_unpack", slowly)
     monkeypatch.setattr(turns, "_TIMEOUT", PATIENCE)
     with ThreadPoolExecutor(4) as pool:
         try:
@@ -69,12 +70,13 @@ def test_an_account_that_has_used_its_share_of_cpu_can_send_only_remote_write(se
 async def test_a_debt_is_paid_off_by_time_and_only_then_forgotten():
     table = turns.Turns(Intake(logs_url="http://127.0.0.1:1"))
     tenant = AppPolicy(App(id="1", key="key", secret="secret"), AccountQuota(), False), Ledger(0)
-    async with table.take(*tenant) as share:
+    async with table.take(*tenant) as turn:
+        share = turn.share
         share.paid_at = time.monotonic() + 3600
     table.forget_idle()
     with pytest.raises(Refused, match="its share"):
-        async with table.take(*tenant) as share:
-            share.check()
+        async with table.take(*tenant) as turn:
+            turn.share.check()
     share.paid_at -= 7200
     share.check()
     table.forget_idle()

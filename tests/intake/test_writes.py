@@ -159,11 +159,17 @@ def test_lines_as_any_system_saves_them(app, store, encoding, newline):
 @pytest.mark.parametrize(
     "line", ["up", "up one", 'up{a="1" 1', "up{a=1} 1", 'up{a="1",a="2"} 1', "up 1 nan", "{} 1"]
 )
-def test_a_bad_line_of_text_is_named_and_nothing_is_stored(app, line):
-    before = app.report()["taken"]
-    answer = app.post(TEXT, f"good 1\n{line}\n".encode())
-    assert (answer.status, answer.body[:7]) == (400, b"line 2 ")
-    assert app.report()["taken"] == before
+def test_a_bad_line_of_text_is_named_and_the_rest_is_stored(app, line):
+    before = app.report()["taken"].get("samples", 0)
+    answer = app.post(TEXT, f"good 1\n{line}\nbetter 2".encode())
+    assert (answer.status, answer.headers["X-Keepwire-Left-Out"]) == (204, "bad_line=1")
+    report = app.report()
+    assert (report["taken"]["samples"], report["examples"]["bad_line"]["name"]) == (
+        before + 2,
+        f"line 2: {line}",
+    )
+    alone = app.post(TEXT, f"# HELP\n{line}\n".encode())
+    assert (alone.status, alone.body[:7]) == (400, b"line 2 ")
 
 
 def test_log_lines_that_the_store_would_skip_are_counted(app, store, name):
@@ -172,7 +178,7 @@ def test_log_lines_that_the_store_would_skip_are_counted(app, store, name):
         "/insert/jsonline", b"[1]\nnot json\n" + wide + b"\n" + json_line("x" * 300_000) + json_line(name)
     )
     assert (answer.status, answer.headers["X-Keepwire-Left-Out"]) == (200, "bad_line=4")
-    assert store.seen[-1].body == json_line(name).strip()
+    assert json.loads(store.seen[-1].body) == {"_msg": name}
 
 
 def test_log_options_pass_and_a_clients_tenant_and_debug_switch_do_not(app, store, name):
@@ -227,7 +233,11 @@ def test_otlp_points_of_every_kind_become_series(app, metric, victoria):
         return [row for row in rows if row["metric"]["__name__"] == metric + suffix]
 
     labels = {"flag": "true", "ratio": "0.00001", "list": '[1,"a"]', "host": "point", "zone": "a"}
-    assert of(".sum")[0]["metric"] == labels | {"__name__": f"{metric}.sum", "kw_tenant": app.id}
+    assert of(".sum")[0]["metric"] == labels | {
+        "__name__": f"{metric}.sum",
+        "kw_tenant": app.id,
+        "resource.host": "resource",
+    }
     assert values(of(".h_bucket"), "le") == {"0.5": 1, "10": 3, "+Inf": 6}
     assert values(of(".e_bucket"), "vmrange") == {
         "0.000e+00...0.000e+00": 1,
@@ -275,8 +285,8 @@ def test_otlp_reports_what_was_left_out_as_a_partial_success(server, victoria):
         "/v1/metrics", otlp_metrics({"name": "etcd_wait", "histogram": {"data_points": [point]}}), PROTOBUF
     )
     partial = ExportMetricsServiceResponse.FromString(answer.body).partial_success
-    assert (answer.status, partial.rejected_data_points) == (200, 2)
-    assert partial.error_message == "series left out: drop_rule=2"
+    assert (answer.status, partial.rejected_data_points) == (200, 1)
+    assert partial.error_message == 'left out: drop_rule=2, such as etcd_wait_bucket{le="1"}'
     assert set(values(victoria.wait_for(app.selector, 2), "__name__")) == {"etcd_wait_count", "etcd_wait_sum"}
 
 
@@ -315,11 +325,13 @@ def test_what_was_stored_is_metered(server, store):
     for path in PATHS[1:]:
         app.send(path, "up")
     taken = {"samples": 4, "log_lines": 3, "spans": 1}
+    taken["log_bytes"] = sum(len(seen.body) for seen in store.seen if "traces" not in seen.path)
+    taken["trace_bytes"] = len(PATHS[-1].body("up"))
     assert app.report()["taken"] == taken
     wait_until(
         lambda: (
             [row["amounts"] for row in json.loads(server.console_get(f"/api/v1/usage?app={app.id}"))]
-            == [taken | {"messages": 0, "peak_connections": 0}]
+            == [taken | {"new_streams": 1, "messages": 0, "peak_connections": 0}]
         ),
         60,
     )

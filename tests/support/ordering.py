@@ -8,6 +8,7 @@ import pytest
 # Roughly by wall time. Add a file that takes more than half a minute.
 LONGEST = [
     "packaging/test_install.py",
+    "intake/test_logs.py",
     "holder/test_kills.py",
     "node/test_upgrade_new_fails.py",
     "holder/test_restart.py",

@@ -66,5 +66,5 @@ export type AppStats = {
 export type DayOfUsage = {
   day: string;
   app: string;
-  amounts: { messages: number; peak_connections: number };
+  amounts: { messages: number; peak_connections: number; [unit: string]: number };
 };

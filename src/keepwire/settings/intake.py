@@ -4,11 +4,23 @@ import hashlib
 import re
 import warnings
 from collections.abc import Callable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, StringConstraints, WrapValidator, model_validator
 
-from keepwire.settings.values import MB, Count, Delay, HttpUrl, Port, Seconds, Section, Size, Text, TextList
+from keepwire.settings.values import (
+    KB,
+    MB,
+    Count,
+    Delay,
+    HttpUrl,
+    Port,
+    Seconds,
+    Section,
+    Size,
+    Text,
+    TextList,
+)
 
 TokenKind = Literal["write", "read"]
 TOKEN_SETTINGS: dict[TokenKind, str] = {"write": "intake_tokens", "read": "read_tokens"}
@@ -22,6 +34,8 @@ DAILY_BUDGETS = {
     "new_streams": "max_new_streams",
 }
 
+_DEFAULT_MEMORY = 4096 * MB
+_PROGRAM = 140 * MB  # Python, the libraries and their caches.
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _ESCAPE = re.compile(r"\\[^1-9]")
 _WIDE_ESCAPES = {r"\u", r"\U", r"\N"}
@@ -84,10 +98,21 @@ TokenNames = Annotated[dict[str, TokenName], Field(max_length=200), AfterValidat
 DropRules = Annotated[TextList, Field(max_length=50), AfterValidator(check_drop_rules)]
 
 
+class MemoryPlan(NamedTuple):
+    """How the intake's `max_memory` is divided, in bytes. A tenth is left for the allocator's waste."""
+
+    least: int  # The smallest `max_memory` that the other settings allow.
+    decodes: int  # How many may run at once.
+    requests: int
+    heads: int
+    tables: int
+
+
 class Intake(Section):
     host: Text = "127.0.0.1"
     port: Port = 6003
     tls: bool = False
+    public_url: HttpUrl | None = None  # As agents reach it.
     grace: Delay | None = None  # For telemetry, in place of each account's own.
     rate_status: Literal[429, 503] = 503  # On the Prometheus paths. Prometheus discards its data on 429.
 
@@ -100,6 +125,7 @@ class Intake(Section):
     metrics_cluster: bool = False
     backend_timeout: Seconds = 25
 
+    max_memory: Size | None = None
     max_body_size: Size = 16 * MB
     max_decoded_size: Size = 32 * MB
     max_request_items: Count = 500_000  # Series, lines, log records or spans.
@@ -108,6 +134,18 @@ class Intake(Section):
     decode_share: float = Field(0.5, gt=0, le=1)  # Of a core, for one account's text, OTLP and logs.
     max_connections: Count = 4096
     max_app_requests: Count = 128
+
+    @property
+    def memory(self) -> MemoryPlan:
+        largest = max(self.max_body_size, self.max_decoded_size)
+        fixed = _PROGRAM + self.max_connections * (96 if self.tls else 16) * KB
+        decode = self.max_body_size + 7 * self.max_decoded_size + 200 * self.max_request_items
+        requests, heads, tables = 4 * largest + 16 * MB, 16 * MB, 32 * MB
+        least = (fixed + decode + requests + heads + tables) * 10 // 9
+        spare = ((self.max_memory or max(_DEFAULT_MEMORY, 2 * least)) - least) * 9 // 10
+        more_decodes = max(min(self.max_decodes - 1, spare * 2 // 5 // decode), 0)
+        part = (spare - more_decodes * decode) // 20
+        return MemoryPlan(least, 1 + more_decodes, requests + 4 * part, heads + part, tables + 15 * part)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -118,4 +156,9 @@ class Intake(Section):
                 raise ValueError(f"{signal}_read_url needs {signal}_url")
         if self.metrics_cluster and not self.metrics_read_url:
             raise ValueError("metrics_cluster needs metrics_url (vminsert) and metrics_read_url (vmselect)")
+        if self.max_memory and self.max_memory < (least := self.memory.least):
+            raise ValueError(
+                f"max_memory must be at least {least // MB + 1}MB, or else lower max_decoded_size, "
+                "max_body_size, max_request_items or max_connections"
+            )
         return self

@@ -7,7 +7,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from keepwire.limits.rate import Check
+from keepwire.limits.rate import Check, Rate
 from keepwire.protocol.inbound import Rewind, rewind
 from keepwire.protocol.patterns import matches
 from keepwire.settings.tenancy import Account, App, ChannelRule, Plan, WhenSlow
@@ -15,7 +15,7 @@ from keepwire.settings.tenancy import Account, App, ChannelRule, Plan, WhenSlow
 _NO_PLAN = Plan(name="none")
 _DAY = 86400
 # A plan's setting that stands in for an app's of the same name, and caps one that the app has itself.
-CAPS = ("max_event_size",)
+CAPS = ("max_event_size", "intake_rate", "max_tokens", "max_queries", "max_query_range", "query_timeout")
 
 
 class Action(Enum):
@@ -94,7 +94,7 @@ class AppPolicy:
         self.quota.connections -= self.connections - self.elsewhere
         quota.connections += self.connections - self.elsewhere
         self.quota, self.stored = quota, stored
-        self.settings = app = _under_plan(app, quota.plan)
+        self.settings = app = under_plan(app, quota.plan)
         plan, account = quota.plan, quota.identity
         # Whose share of the worker's time and memory the app uses.
         self.owner = f"account:{account}" if account else f"app:{self.identity}"
@@ -114,7 +114,7 @@ class AppPolicy:
 
     def is_of(self, app: App) -> bool:
         """Whether an update with it, under the same plan, would change nothing."""
-        capped = _under_plan(app, self.quota.plan)
+        capped = under_plan(app, self.quota.plan)
         return self.settings is app if capped is app else self.settings == capped
 
     def refusal(self, action: Action, now: float) -> Refusal | None:
@@ -170,12 +170,16 @@ class AppPolicy:
         return (_first_match(self._matcher, channel) if self.rules else None) or self._other_channels
 
 
-def _under_plan(app: App, plan: Plan) -> App:
+def _generosity(limit: float | Rate) -> float:
+    return limit.limit / limit.seconds if isinstance(limit, Rate) else limit
+
+
+def under_plan(app: App, plan: Plan) -> App:
     changes = {}
     for name in CAPS:
         if (cap := getattr(plan, name)) is not None:
             own = getattr(app, name) if name in app.model_fields_set else None
-            changes[name] = cap if own is None else min(own, cap)
+            changes[name] = cap if own is None else min(own, cap, key=_generosity)
     return app.model_copy(update=changes) if changes else app
 
 

@@ -35,7 +35,7 @@ from keepwire.tenants import (
 from keepwire.tenants.catalog import Catalog
 from keepwire.tenants.consequences import CARELESS, Care
 from keepwire.tenants.errors import Conflict, Invalid, NotFound, StoreDown
-from keepwire.tenants.policy import AccountQuota, AppPolicy
+from keepwire.tenants.policy import AccountQuota, AppPolicy, under_plan
 from keepwire.tenants.roster import RosterFile, roster_path
 from keepwire.tenants.store import Store
 
@@ -143,7 +143,7 @@ class Registry:
             app = self._apps.get(db, app_id)
             accounts = self._accounts.find(db, name=app.account) if app.account else []
             plans = [plan for each in accounts if each.plan for plan in self._plans.find(db, name=each.plan)]
-            most = min([app.max_tokens, *(plan.max_tokens for plan in plans if plan.max_tokens is not None)])
+            most = (under_plan(app, plans[0]) if plans else app).max_tokens
             if len(getattr(app, setting)) >= most:
                 raise Conflict(f"this app may have no more {kind} tokens (max_tokens = {most})")
             names = {"token_names": app.token_names | {token: label}} if label else {}

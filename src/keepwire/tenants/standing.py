@@ -45,7 +45,7 @@ class Live(NamedTuple):
     """What only running processes know, by the app's identity."""
 
     connections: Mapping[str, int] | None = None
-    quotas: Iterable[tuple[str, str, int, int]] = ()  # With the name, what is used, and the limit.
+    quotas: Iterable[tuple[str, str, int, int]] = ()  # Or by owner. With the name, the use and the limit.
 
 
 def state_of(account: Account, now: float) -> State:
@@ -116,6 +116,9 @@ class Standings:
                     )
                     counts[policy.owner] += connections or 0
         for owner, standing in found.items():
+            standing.quotas += (
+                Quota._make((*each, None)) for each in further[owner] if standing.terms.account
+            )
             standing.connections = None if live.connections is None else counts[owner]
             standing.quotas[:0] = _quotas(standing.terms.plan, standing.today, standing.connections, None)
         return found

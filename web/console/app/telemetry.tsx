@@ -1,42 +1,70 @@
-// What an app sends through the intake, what is turned away, and its drop rules and tokens.
+// What an app sends through the intake, what is turned away, and what it drops.
 import { useState } from "preact/hooks";
-import { call, change, isOperator, path, useLive, useResource } from "../api";
+import { call, isOperator, path, useLive } from "../api";
+import { Edit, save } from "../edit";
 import { type Field, Form } from "../form";
-import { bytes, count, words } from "../format";
+import { ago, bytes, count, words } from "../format";
 import type { App, Counts, Values } from "../types";
-import { Card, Confirm, Copy, Dialog, Loaded, Meter, Notice, ReadOnly, Table } from "../ui";
+import { Card, Confirm, Dialog, Loaded, Meter, Notice, ReadOnly, Table } from "../ui";
+import { type Agent, AgentSettings, Tokens } from "./agents";
 import type { TabProps } from "./page";
 
 type Metric = { name: string; series: number };
+type Use = { used: number; limit: number | null };
+type Uses = Record<"samples" | "log_bytes" | "trace_bytes" | "new_streams", Use>;
+type Changing = { name: string; values: number };
 type Report = {
   samples_per_second: number;
   active_series: number;
   max_series: number;
   new_series_today: number;
   max_new_series: number;
+  active_streams: number;
+  max_streams: number;
+  new_streams_today: number;
+  max_new_streams: number;
+  today: Uses;
+  account: (Uses & { active_streams: Use }) | null;
+  agents: Agent[];
+  examples: Record<string, { time: number; name: string }>;
   left_out: Counts;
   refusals: Counts;
   refused_bytes: Counts;
   metrics: Metric[];
-  labels: { name: string; values: number }[];
+  labels: Changing[];
+  stream_fields: Changing[];
   unusable_rules: string[];
 };
 type Preview = { rule: string; series: number; of: number; metrics: Metric[] };
-type Token = { id: string; kind: "write" | "read" };
 
 const LIMITS: Field[] = [
   { name: "intake_rate", label: "Requests from a token" },
   { name: "max_series", label: "Active series", placeholder: "The plan's, or a million" },
   { name: "max_new_series", label: "New series a day", placeholder: "Three times the active" },
+  { name: "samples_per_day", label: "Samples a day", placeholder: "The plan's, or no limit" },
+  { name: "log_bytes_per_day", label: "Logs a day", kind: "size", placeholder: "The plan's, or no limit" },
+  { name: "trace_bytes_per_day", label: "Traces a day", kind: "size", placeholder: "The plan's, or no limit" },
+  { name: "max_streams", label: "Active log streams", placeholder: "The plan's, or 100,000" },
+  { name: "max_new_streams", label: "New log streams a day", placeholder: "Three times the active" },
   { name: "max_queries", label: "Queries at once" },
   { name: "max_query_range", label: "Range of a query", kind: "time" },
   { name: "query_timeout", label: "Duration of a query", kind: "time" },
   { name: "max_tokens", label: "Tokens of each kind" },
+  { name: "quiet_after", label: "An agent is quiet after", kind: "time" },
+];
+const ATTRIBUTES: Field[] = [
+  {
+    name: "drop_attributes",
+    label: "Attributes to drop",
+    kind: "list",
+    hint: "Of OTLP metrics, such as process.*. Series that differ only in these become one.",
+  },
 ];
 
 export function Telemetry({ app, url }: TabProps) {
   const report = useLive<Report>(`${url}/telemetry`);
   if (report.error?.status === 404) return <Notice>This server takes no telemetry.</Notice>;
+  const account = report.data?.account;
   return (
     <>
       <Card title="Intake">
@@ -46,32 +74,68 @@ export function Telemetry({ app, url }: TabProps) {
               <Meter label="Samples a second" used={now.samples_per_second} />
               <Meter label="Active series" used={now.active_series} limit={now.max_series} />
               <Meter label="New series today" used={now.new_series_today} limit={now.max_new_series} />
+              <Meter label="Active log streams" used={now.active_streams} limit={now.max_streams} />
+              <Meter label="New log streams today" used={now.new_streams_today} limit={now.max_new_streams} />
+              <Today {...now.today} />
             </div>
           )}
         </Loaded>
       </Card>
-      {report.data && <Findings {...report.data} />}
+      {account && Object.values(account).some((use) => use.limit !== null) && (
+        <Card title="Shared by the account's apps">
+          <div class="meters">
+            <Meter label="Active log streams" {...account.active_streams} />
+            <Meter label="New log streams today" {...account.new_streams} />
+            <Today {...account} />
+          </div>
+        </Card>
+      )}
       {app.read_only && <ReadOnly noun="app" />}
+      <Tokens app={app} url={url} agents={report.data?.agents} />
+      {report.data && <Findings {...report.data} />}
+      <Card title="Set up an agent">
+        <AgentSettings url={url} />
+      </Card>
       <DropRules app={app} url={url} unusable={report.data?.unusable_rules ?? []} />
-      <Tokens app={app} url={url} />
+      <Card title="Attributes">
+        <Edit url={url} values={app} fields={ATTRIBUTES} locked={app.read_only} />
+      </Card>
       <Card title="Limits">
         {!isOperator() && <Notice>Only the operator can change these.</Notice>}
-        <Form
-          fields={LIMITS}
-          values={app}
-          submit="Save"
-          done="Saved"
-          onSubmit={(edits) => change("PATCH", url, edits)}
-          locked={app.read_only || !isOperator()}
-        />
+        <Edit url={url} values={app} fields={LIMITS} locked={app.read_only || !isOperator()} />
       </Card>
     </>
   );
 }
 
-function Findings(report: Report) {
+function Today({ samples, log_bytes, trace_bytes }: Uses) {
   return (
     <>
+      <Meter label="Samples today" {...samples} />
+      <Meter label="Logs today" {...log_bytes} format={bytes} />
+      <Meter label="Traces today" {...trace_bytes} format={bytes} />
+    </>
+  );
+}
+
+function Findings(report: Report) {
+  const example = (cause: string) => {
+    const latest = report.examples[cause];
+    return latest && <code title={ago(latest.time)}>{latest.name}</code>;
+  };
+  return (
+    <>
+      <Card title="Left out">
+        <Table
+          rows={Object.entries(report.left_out)}
+          empty="Nothing has been left out."
+          columns={[
+            ["Cause", ([cause]) => <span title={cause}>{words(cause)}</span>],
+            ["Series or lines", ([, times]) => count(times), "number"],
+            ["Latest example", ([cause]) => example(cause)],
+          ]}
+        />
+      </Card>
       <div class="halves">
         <Card title="Refused requests">
           <Table
@@ -84,33 +148,32 @@ function Findings(report: Report) {
             ]}
           />
         </Card>
-        <Card title="Left out">
-          <Table
-            rows={Object.entries(report.left_out)}
-            empty="Nothing has been left out."
-            columns={[
-              ["Cause", ([cause]) => <span title={cause}>{words(cause)}</span>],
-              ["Samples or lines", ([, times]) => count(times), "number"],
-            ]}
-          />
-        </Card>
-      </div>
-      <div class="halves">
         <Card title="Heaviest metrics">
           <Metrics rows={report.metrics} empty="No series is active." />
         </Card>
+      </div>
+      <div class="halves">
         <Card title="Fastest-changing labels">
-          <Table
-            rows={report.labels}
-            empty="No series is new in the last hour."
-            columns={[
-              ["Label", (row) => <code>{row.name}</code>],
-              ["Values in new series", (row) => count(row.values), "number"],
-            ]}
-          />
+          <Fastest rows={report.labels} noun="Label" of="series" />
+        </Card>
+        <Card title="Fastest-changing stream fields">
+          <Fastest rows={report.stream_fields} noun="Field" of="streams" />
         </Card>
       </div>
     </>
+  );
+}
+
+function Fastest({ rows, noun, of }: { rows: Changing[]; noun: string; of: string }) {
+  return (
+    <Table
+      rows={rows}
+      empty={`No ${of} are new in the last hour.`}
+      columns={[
+        [noun, (row) => <code>{row.name}</code>],
+        [`Values in new ${of}`, (row) => count(row.values), "number"],
+      ]}
+    />
   );
 }
 
@@ -128,13 +191,13 @@ function Metrics({ rows, empty }: { rows: Metric[]; empty: string }) {
 }
 
 function DropRules({ app, url, unusable }: { app: App; url: string; unusable: string[] }) {
-  const save = (rules: string[]) => change("PATCH", url, { drop_metrics: rules });
+  const use = (rules: string[]) => save(url, app, { drop_metrics: rules });
   const remove = (rule: string) => (
-    <Confirm label="Remove" action={() => save(app.drop_metrics.filter((each) => each !== rule))}>
+    <Confirm label="Remove" action={() => use(app.drop_metrics.filter((each) => each !== rule))}>
       Metrics that match {rule} will be stored again, and will count against the budget.
     </Confirm>
   );
-  const apply = (rule: string) => save([...new Set([...app.drop_metrics, rule])]);
+  const apply = (rule: string) => use([...new Set([...app.drop_metrics, rule])]);
   const attempt = (
     <Dialog label="Try a rule">
       {(close) => <NewRule url={url} apply={app.read_only ? undefined : apply} close={close} />}
@@ -183,58 +246,6 @@ function NewRule(props: { url: string; apply?(rule: string): Promise<unknown>; c
           <button onClick={close}>Close</button>
         </div>
       )}
-    </>
-  );
-}
-
-function Tokens({ app, url }: TabProps) {
-  const tokens = useResource<Token[]>(`${url}/tokens`);
-  const revoke = (token: Token) => (
-    <Confirm label="Revoke" action={() => change("DELETE", url + path`/tokens/${token.id}`)}>
-      The {token.kind} token {token.id} stops working at once.
-    </Confirm>
-  );
-  const create = <Dialog label="New token">{(close) => <NewToken url={url} close={close} />}</Dialog>;
-  return (
-    <Card title="Tokens" actions={!app.read_only && create}>
-      <Loaded from={tokens}>
-        {(rows) => (
-          <Table
-            rows={rows}
-            id={(token) => token.id}
-            empty="No tokens yet. Agents need one to write, and Grafana one to read."
-            columns={[
-              ["Id", (token) => <code>{token.id}</code>],
-              ["May", (token) => token.kind],
-              ["", (token) => !app.read_only && revoke(token), "controls"],
-            ]}
-          />
-        )}
-      </Loaded>
-    </Card>
-  );
-}
-
-function NewToken({ url, close }: { url: string; close(): void }) {
-  const [secret, setSecret] = useState<string>();
-  if (!secret) {
-    const fields: Field[] = [{ name: "kind", label: "May", kind: "select", options: ["write", "read"] }];
-    const create = async (given: Values) =>
-      setSecret((await change<{ token: string }>("POST", `${url}/tokens`, given)).token);
-    return (
-      <Form fields={fields} values={{ kind: "write" }} submit="Create token" onSubmit={create} onCancel={close} />
-    );
-  }
-  return (
-    <>
-      <p>It is shown only now. Send it as a bearer token, or as the password of basic auth.</p>
-      <pre>{secret}</pre>
-      <div class="buttons">
-        <Copy text={secret} what="token" />
-        <button class="primary" onClick={close}>
-          Done
-        </button>
-      </div>
     </>
   );
 }

@@ -1,8 +1,8 @@
 // What an account or an app has used, against what it may.
 import { path, useLive, useResource } from "../api";
-import { count, utcDay } from "../format";
+import { bytes, count, utcDay } from "../format";
 import type { Account, Activity, App, AppSummary, DayOfUsage, Plan } from "../types";
-import { Card, Loaded, Meter, Table } from "../ui";
+import { Card, type Column, Loaded, Meter, Table } from "../ui";
 
 const messagesIn = (days?: DayOfUsage[]) => days?.reduce((sum, day) => sum + day.amounts.messages, 0);
 
@@ -55,6 +55,15 @@ export function Usage({
   );
 }
 
+const TELEMETRY = [
+  ["Samples", "samples", count],
+  ["Log lines", "log_lines", count],
+  ["Logs", "log_bytes", bytes],
+  ["New log streams", "new_streams", count],
+  ["Spans", "spans", count],
+  ["Traces", "trace_bytes", bytes],
+] as const;
+
 export function UsageByDay({ account }: { account: string }) {
   const usage = useResource<DayOfUsage[]>(path`usage?account=${account}&since=${utcDay(29)}`, 5000);
   const apps = useResource<AppSummary[]>(path`apps?account=${account}`, 30_000).data;
@@ -70,6 +79,9 @@ export function UsageByDay({ account }: { account: string }) {
               ["App", (row) => apps?.find((app) => app.id === row.app)?.name ?? row.app],
               ["Messages", (row) => count(row.amounts.messages), "number"],
               ["Peak connections", (row) => count(row.amounts.peak_connections), "number"],
+              ...TELEMETRY.filter(([, unit]) => days.some((day) => unit in day.amounts)).map(
+                ([title, unit, format]): Column<DayOfUsage> => [title, (row) => format(row.amounts[unit] ?? 0), "number"],
+              ),
             ]}
           />
         )}

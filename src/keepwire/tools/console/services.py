@@ -1,6 +1,7 @@
 """The parts that routes work with."""
 
 from collections import Counter
+from functools import partial
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -13,6 +14,7 @@ from keepwire.tools.console.authenticator import Authenticator
 from keepwire.tools.console.charts import Charts, Recorder
 from keepwire.tools.console.credentials import Credentials
 from keepwire.tools.console.sampler import Sampler
+from keepwire.tools.console.telemetry import intake_quotas
 from keepwire.tools.console.watch import Watch
 from keepwire.tools.console.workers import ClusterWorkers, Workers
 
@@ -31,6 +33,8 @@ class Services:
             self.sampler = Sampler(self.workers)
         self.idempotency_keys = Keys(self.registry.store)
         self.watch = Watch(settings, self.registry.store, self.sampler)
+        if settings.intake:
+            self.watch.sources.append(partial(intake_quotas, settings))
         self.charts = Charts(settings.data_dir)
         self.recorder = Recorder(self.sampler, self.charts, self.watch.standings.account_of)
         self.refusals: Counter[str] = Counter()

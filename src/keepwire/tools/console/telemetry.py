@@ -16,6 +16,10 @@ _APP_GAUGES = {
     "max_series": "The budget of active series",
     "new_series_today": "Series admitted since 00:00 UTC",
     "max_new_series": "The budget of new series a day",
+    "active_streams": "Log streams with a line in the last hour",
+    "max_streams": "The budget of active log streams",
+    "new_streams_today": "Log streams admitted since 00:00 UTC",
+    "max_new_streams": "The budget of new log streams a day",
 }
 _APP_COUNTERS = {
     "taken": ("unit", "What the back ends took"),
@@ -31,11 +35,11 @@ _BACKEND_GAUGES = {
 }
 
 
-async def ask_intake(settings: Settings, request: Json) -> Json:
+async def ask_intake(settings: Settings, request: Json, patience: float = ANSWER_TIMEOUT) -> Json:
     """A failure has "error"."""
     path, cause = settings.data_dir / "run" / "intake.sock", "it is busy"
     try:
-        async with asyncio.timeout(ANSWER_TIMEOUT):
+        async with asyncio.timeout(patience):
             while True:
                 try:
                     return await ask_async(path, request)
@@ -44,6 +48,11 @@ async def ask_intake(settings: Settings, request: Json) -> Json:
                 await asyncio.sleep(0.1)  # In an upgrade, its successor is about to answer.
     except TimeoutError:
         return {"error": f"the intake does not answer: {cause}"}
+
+
+async def intake_quotas(settings: Settings) -> list[tuple[str, str, int, int]]:
+    """The budgets that usage does not show, for the operator's webhooks. Empty while the intake is away."""
+    return [tuple(quota) for quota in (await ask_intake(settings, {"command": "quotas"})).get("quotas", ())]
 
 
 async def intake_metrics(settings: Settings) -> bytes:
@@ -64,6 +73,9 @@ class _Families(Collector):
         if "error" not in stats:
             self._gauge("connections", "Open connections", stats["connections"])
             self._gauge("held_bytes", "Bodies in memory", stats["held_bytes"])
+            if tables := stats.get("tables"):  # In an upgrade, the intake may be of an earlier release.
+                self._gauge("tables_bytes", "Memory set aside for known series and streams", tables["used"])
+                self._gauge("tables_limit_bytes", "The part of max_memory that is for them", tables["limit"])
             self._count("save_failures", "Failures to save or read known series", stats["save_failures"])
             if redis := stats["redis"]:
                 self._gauge("redis_up", "Whether series and rates are shared", redis["up"])
@@ -74,7 +86,10 @@ class _Families(Collector):
             for app in stats["apps"]:
                 self._add_counts(app, app["app_id"])
                 for name, meaning in _APP_GAUGES.items():
-                    self._gauge(name, meaning, app[name], app_id=app["app_id"])
+                    if name in app:
+                        self._gauge(name, meaning, app[name], app_id=app["app_id"])
+                for agent in app.get("agents", ()):
+                    self._add_agent(agent, app)
         return iter(self._families.values())
 
     def _add_backend(self, backend: Json) -> None:
@@ -83,12 +98,26 @@ class _Families(Collector):
             if backend[key] is not None:
                 self._gauge(f"backend_{name}", meaning, backend[key], backend=backend["name"])
 
+    def _add_agent(self, agent: Json, app: Json) -> None:
+        labels = {"app_id": app["app_id"], "token": agent["id"], "name": agent["name"] or agent["id"]}
+        self._gauge("token_requests", "A token's requests a minute", agent["requests_per_minute"], **labels)
+        refusals = agent["refusals_per_minute"]
+        self._gauge(
+            "token_refusals", "Its refusals a minute, but for those that are our fault", refusals, **labels
+        )
+        self._gauge("token_last_used_timestamp_seconds", "Its last request", agent["last_used"], **labels)
+        if agent["kind"] == "write":
+            due = agent["last_used"] + app["quiet_after"]
+            self._gauge(
+                "token_due_timestamp_seconds", "When it counts as quiet, unless it is used", due, **labels
+            )
+
     def _add_counts(self, counts: Json, app_id: str) -> None:
         for name, (label, meaning) in _APP_COUNTERS.items():
             for key, value in counts[name].items():
                 self._count(name, meaning, value, app_id=app_id, **{label: key})
 
-    def _gauge(self, name: str, meaning: str, value: float, **labels: str) -> None:
+    def _gauge(self, name: str, meaning: str, value: float, /, **labels: str) -> None:
         family = self._families.setdefault(name, GaugeMetricFamily(f"keepwire_intake_{name}", meaning))
         family.add_sample(family.name, labels, float(value))
 

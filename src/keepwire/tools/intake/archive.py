@@ -1,4 +1,4 @@
-"""The file that carries known series through an upgrade, a restart or a crash.
+"""The file that carries known series, streams and agents through an upgrade, a restart or a crash.
 
 In an upgrade two intakes serve for a moment, and either may be the one that stays. So each writes the file
 as it leaves, and one that finds the file written by another adds that to what it knows.
@@ -13,8 +13,9 @@ import msgspec
 
 from keepwire.logs import log
 from keepwire.system import files
+from keepwire.tools.intake.agents import Agent
 from keepwire.tools.intake.churn import Churn
-from keepwire.tools.intake.ledger import Counts, Ledgers
+from keepwire.tools.intake.ledger import Counts, Example, Ledgers
 from keepwire.tools.intake.series import SavedSeries
 
 CountRows = list[tuple[str, str, int]]
@@ -24,6 +25,11 @@ class _SavedApp(msgspec.Struct):
     series: SavedSeries
     churn: Churn
     untold: CountRows  # Counts that the other process lacks. Empty except in the save at exit.
+    streams: SavedSeries | None = None
+    stream_churn: Churn | None = None
+    owner: str = ""
+    agents: dict[str, Agent] = {}
+    examples: dict[str, Example] = {}
 
 
 class _Saved(msgspec.Struct):
@@ -60,7 +66,16 @@ class Archive:
             apps = {}
             for identity, ledger in self._ledgers:
                 untold = ledger.counts - self._told.get(identity, Counter()) if last else Counter()
-                apps[identity] = _SavedApp(ledger.series.save(), ledger.churn, as_rows(untold))
+                apps[identity] = _SavedApp(
+                    ledger.series.known.save(),
+                    ledger.series.churn,
+                    as_rows(untold),
+                    ledger.streams.known.save(),
+                    ledger.streams.churn,
+                    ledger.owner,
+                    dict(ledger.agents),
+                    ledger.examples,
+                )
                 await asyncio.sleep(0)
             content = msgspec.msgpack.encode(_Saved(1, self._ledgers.seed, apps))
             try:
@@ -89,8 +104,16 @@ class Archive:
     async def _merge_app(self, identity: str, app: _SavedApp, first: bool) -> None:
         ledger = self._ledgers[identity]
         if first:
-            ledger.churn = app.churn
+            ledger.series.churn, ledger.streams.churn = app.churn, app.stream_churn or Churn()
         else:
             ledger.counts.update(as_counts(app.untold))
-        await ledger.series.merge(app.series)
-        ledger.use_rules(())  # Makes the gate apply the app's drop rules to the merged series.
+        ledger.owner = ledger.owner or app.owner
+        ledger.examples = app.examples | ledger.examples
+        for token, agent in app.agents.items():
+            ledger.agents[token].merge(agent)
+        await ledger.series.known.merge(app.series)
+        if app.streams:
+            await ledger.streams.known.merge(app.streams)
+        ledger.rules = ()  # Makes the gate apply the app's drop rules to the merged series.
+        ledger.series.forget_verdicts()
+        self._ledgers.weigh(ledger)

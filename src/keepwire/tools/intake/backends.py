@@ -5,9 +5,10 @@ of the client's is passed on unless it was asked for by name.
 """
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import aiohttp
@@ -21,6 +22,8 @@ from keepwire.tools.intake.routes import Read, Signal, Write
 TENANT_LABEL = "kw_tenant"
 Pairs = Iterable[tuple[str, str]]
 
+_DELETE = "/api/v1/admin/tsdb/delete_series"
+_SLICE = 256 * 1024
 _ABOUT_THE_CONTENT = (400, 413, 422)
 # These are 400s too. After a quote or a bracket come the client's own words, which may say anything.
 _WRONG_ADDRESS = re.compile(r'[^"[]*(unsupported path|unsupported URL|cannot parse path|auth error)')
@@ -43,6 +46,23 @@ class BackendTenant(NamedTuple):
             return cls(int(identity), 0)
         digest = hashlib.sha256(identity.encode()).digest()
         return cls(int.from_bytes(digest[:4]), int.from_bytes(digest[4:8]) | 1)
+
+
+class _Upload(aiohttp.BytesPayload):
+    """aiohttp closes a connection only once it has sent all, which it never has if the back end is stuck."""
+
+    async def write_with_length(self, writer: Any, content_length: int | None) -> None:
+        transport, body, self._value = writer.transport, memoryview(self._value), b""
+        try:
+            transport.set_write_buffer_limits(0)
+            for start in range(0, len(body), _SLICE):
+                await writer.write(bytes(body[start : start + _SLICE]))
+            await writer.drain()
+        except BaseException:
+            transport.abort()
+            raise
+        finally:
+            body.release()
 
 
 class Backends:
@@ -70,11 +90,11 @@ class Backends:
         url, policy = self._address(identity, route, parameters)
         try:
             async with self.session.post(
-                url, data=body, headers={**headers, **policy}, allow_redirects=False
+                url, data=_Upload(body), headers={**headers, **policy}, allow_redirects=False
             ) as answer:
                 if answer.status not in (200, 204):
                     raise await failure(answer, route.signal, "backend_rejected")
-                await answer.read()
+                await answer.content.read(1024)
         except aiohttp.ClientError as error:
             raise unavailable(route.signal, type(error).__name__) from None
 
@@ -86,6 +106,24 @@ class Backends:
         headers = {"Content-Type": "application/x-www-form-urlencoded", **policy}
         form = urlencode(list(parameters), errors="replace").encode()
         return await self.session.post(url, data=form, headers=headers, allow_redirects=False)
+
+    async def purge(self, identity: str, signal: Signal) -> aiohttp.ClientResponse:
+        """Asks the back end to delete all that an app has stored."""
+        base = self.bases.get(f"{signal}_read") or self.bases[signal]
+        (account, project), headers = BackendTenant.of(identity), {}
+        if signal != "metrics":
+            path, form = "/delete/run_task", {"filter": "*"}
+            headers = {"AccountID": str(account), "ProjectID": str(project)}
+        elif self._cluster:
+            path, form = f"/delete/{account}:{project}/prometheus{_DELETE}", {"match[]": '{__name__!=""}'}
+        else:
+            path, form = (
+                _DELETE,
+                {"match[]": f"{{{TENANT_LABEL}={json.dumps(identity, ensure_ascii=False)}}}"},
+            )
+        return await self.session.post(
+            URL(base + path, encoded=True), data=form, headers=headers, allow_redirects=False
+        )
 
     def _address(self, identity: str, route: Write | Read, parameters: Pairs) -> tuple[URL, dict[str, str]]:
         reading, query, headers = isinstance(route, Read), list(parameters), {}

@@ -13,6 +13,13 @@ from xxhash import xxh3_64_intdigest
 
 _KEPT = 256
 _MAX_LABELS = 100
+_LONGEST_NAME = 256
+_HASH_WEIGHT, _NAME_WEIGHT = 60, 500
+
+
+def weight_of_labels(count: int) -> int:
+    """The most that noting so many can add."""
+    return _HASH_WEIGHT * min(count, _KEPT * _MAX_LABELS) + _NAME_WEIGHT * min(count, _MAX_LABELS)
 
 
 class Churn(msgspec.Struct):
@@ -21,6 +28,11 @@ class Churn(msgspec.Struct):
     hour: int = 0
     current: dict[bytes, list[int]] = {}
     previous: dict[bytes, list[int]] = {}
+
+    @property
+    def weight(self) -> int:
+        hours = self.current, self.previous
+        return sum(_NAME_WEIGHT * len(hour) + _HASH_WEIGHT * sum(map(len, hour.values())) for hour in hours)
 
     def advance(self, now: float) -> None:
         if (hour := int(now // 3600)) != self.hour:
@@ -31,7 +43,7 @@ class Churn(msgspec.Struct):
         for name, value in labels:
             smallest, hashed = self.current.get(name), xxh3_64_intdigest(value)
             if smallest is None:
-                if len(self.current) < _MAX_LABELS:
+                if len(self.current) < _MAX_LABELS and len(name) <= _LONGEST_NAME:
                     self.current[name] = [hashed]
             elif len(smallest) < _KEPT or hashed < smallest[-1]:
                 place = bisect_left(smallest, hashed)

@@ -1,4 +1,4 @@
-"""The intake's connections: a bound on their number, and their passage to the next process in an upgrade.
+"""The intake's connections: bounds on their number and memory, and their passage through an upgrade.
 
 Between requests a connection holds no state, so its descriptor is all that has to move. Closing it instead
 would race with the client's next request. A TLS connection does hold state, so it is closed after all.
@@ -10,11 +10,13 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from aiohttp import StreamReader, web
 
+from keepwire.limits.budget import Budget
 from keepwire.logs import log
+from keepwire.settings.intake import Intake
 from keepwire.settings.server import Settings
 from keepwire.system.sockets import bind_unix, connect_unix
 from keepwire.tools.intake.ledger import Counts
@@ -47,15 +49,24 @@ class Connection(web.RequestHandler):
         self._body: StreamReader | None = None  # Of the request that began last.
         self._begun = 0
         self._head_size = 0  # What has come since that body ended.
+        self._last_head_weight = 0
 
     def begin(self, request: web.BaseRequest) -> None:
         self.idle, self._body = False, request.content
         self._begun += 1
         if self._begun == self._request_count:
             self._head_size = 0
+        # aiohttp keeps a head, in several forms, until the next one comes.
+        size = len(request.raw_path) + sum(
+            [len(name) + len(value) + 40 for name, value in request.raw_headers]
+        )
+        self._last_head_weight = 5 * size
+        self._pool.weigh(self, self._last_head_weight + self._head_size)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        # An answer is not done while any of it is in memory.
+        cast(asyncio.Transport, transport).set_write_buffer_limits(0)
         self._pool.add(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:
@@ -72,6 +83,10 @@ class Connection(web.RequestHandler):
         if self._head_size > _MAX_HEAD and not one_is_due:
             self._pool.counts["refusals", "bad_http"] += 1
             self._pool.drop(self)
+        else:
+            self._pool.weigh(
+                self, self._last_head_weight + self._head_size + 2 * min(self._head_size, _MAX_HEAD)
+            )
 
     def log_exception(self, *args: Any, **kw: Any) -> None:
         """aiohttp would log the bytes of a malformed request, and they may hold a token."""
@@ -81,10 +96,11 @@ class Connection(web.RequestHandler):
 class Connections:
     server: web.Server
 
-    def __init__(self, limit: int, run_dir: Path, counts: Counts) -> None:
+    def __init__(self, settings: Intake, run_dir: Path, counts: Counts) -> None:
         self.counts = counts
         self.draining = False
-        self._limit = limit
+        self._limit = settings.max_connections
+        self._heads: Budget[Connection] = Budget(settings.memory.heads)
         self._all: set[Connection] = set()
         # Those that may be closed to make room, each oldest first. The rest are serving a tenant.
         self._refused: dict[Connection, None] = {}
@@ -124,8 +140,17 @@ class Connections:
             self.drop(evicted)
 
     def remove(self, connection: Connection) -> None:
+        self.weigh(connection, 0)
         self._all.discard(connection)
         self.protect(connection)
+
+    def weigh(self, connection: Connection, weight: int) -> None:
+        """Notes the memory that it takes before a token says whose it is. The heaviest gives way."""
+        if connection in self._all:
+            self._heads.add(connection, weight - self._heads.held.get(connection, 0))
+        if weight and self._heads.over:
+            self.counts["refusals", "max_memory"] += 1
+            self.drop(self._heads.largest())
 
     def protect(self, connection: Connection) -> None:
         self._refused.pop(connection, None)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import cast
 from urllib.parse import quote
 
@@ -12,19 +13,23 @@ from aiohttp import web
 from keepwire.limits.bucket import Bucket
 from keepwire.logs import log
 from keepwire.settings.intake import Intake, TokenKind
-from keepwire.tools.intake import bodies, otlp, routes
+from keepwire.tools.intake import bodies, routes
 from keepwire.tools.intake.access import Access, Grant
+from keepwire.tools.intake.agents import Agent
 from keepwire.tools.intake.backends import Backends, BackendTenant
 from keepwire.tools.intake.connections import Connection, Connections
+from keepwire.tools.intake.decoding import JSON, PROTOBUF, is_json
+from keepwire.tools.intake.formats import otlp
 from keepwire.tools.intake.ledger import NOBODY, Ledger, Ledgers
 from keepwire.tools.intake.reads import Reader
 from keepwire.tools.intake.refusals import Refused, status_and_headers
-from keepwire.tools.intake.routes import Read, Write
-from keepwire.tools.intake.writes import PROTOBUF, Writer, check_format
+from keepwire.tools.intake.routes import Fixed, Read, Route, Write
+from keepwire.tools.intake.writes import BUDGETED, Writer, check_format
 
 # No status makes every agent back off, but all wait for an answer. So refusals beyond this rate are delayed.
 _REFUSAL_PACE = Bucket(per_second=2, burst=100)
 _HOLD = 1.0
+_READER_PATIENCE = 30.0
 _VALIDATE = "/validate-token"
 
 
@@ -33,7 +38,8 @@ class _RequestContext:
     request: web.BaseRequest
     connection: Connection
     ledger: Ledger
-    route: Write | Read | None = None
+    route: Route | None = None
+    agent: Agent | None = None
 
 
 @dataclass
@@ -61,15 +67,21 @@ class Front:
         self.connections.release(context.connection, refused=refused is not None)
         if refused:
             response = await self._refuse(context, refused)
-        if self.connections.draining or not request.content.is_eof():
+        if await self._send(context, response):
+            context.connection.idle = request.content.is_eof()
+        return response
+
+    async def _send(self, context: _RequestContext, response: web.StreamResponse) -> bool:
+        if self.connections.draining or not context.request.content.is_eof():
             response.force_close()
         try:
-            await response.prepare(request)
-            await response.write_eof()
-        except ConnectionError:
-            return response
-        context.connection.idle = request.content.is_eof()
-        return response
+            async with asyncio.timeout(_READER_PATIENCE):
+                await response.prepare(context.request)
+                await response.write_eof()
+        except (ConnectionError, TimeoutError):
+            self.connections.drop(context.connection)
+            return False
+        return True
 
     async def _serve(self, context: _RequestContext) -> web.StreamResponse:
         request, path = context.request, context.request.rel_url.raw_path
@@ -83,31 +95,65 @@ class Front:
         grant = self._identify(context)
         if route is None:
             raise Refused("not_found", "the intake has no such path")
-        role: TokenKind = "write" if isinstance(route, Write) else "read"
+        role: TokenKind = (
+            route.role if isinstance(route, Fixed) else "read" if isinstance(route, Read) else "write"
+        )
         self.access.check(grant, role)
         self.backends.require(route.signal)
-        if route is routes.REMOTE_WRITE and request.method == "GET":
-            # Vector's health check, or a vmagent asking whether it may send zstd.
+        if isinstance(route, Fixed):
+            await bodies.discard(request, self.settings.max_body_size)
+            return web.json_response(
+                route.body, headers=routes.ELASTICSEARCH_HEADERS if role == "write" else None
+            )
+        if isinstance(route, Write) and request.method in ("GET", "HEAD"):
+            # A health check, or a vmagent asking whether it may send zstd.
             return web.Response(text="1" if "get_vm_proto_version" in request.query else "OK\n")
+        if isinstance(route, Write) and route.labels and request.method == "DELETE":
+            return web.Response(status=202)  # It asks that a push be repeated no more, and none ever is.
         if request.method not in (("POST", "PUT") if role == "write" else ("GET", "POST")):
             raise Refused("bad_method", f"this path takes {'POST' if role == 'write' else 'GET or POST'}")
-        ledger = context.ledger
+        return await self._pass_on(context, route, grant)
+
+    async def _pass_on(
+        self, context: _RequestContext, route: Write | Read, grant: Grant
+    ) -> web.StreamResponse:
+        request, ledger, role = context.request, context.ledger, grant.role
         if ledger.requests[role] >= self.settings.max_app_requests:
             raise Refused("busy", f"this app has {self.settings.max_app_requests} requests in progress")
         ledger.requests[role] += 1
         self.connections.protect(context.connection)
         try:
             with bodies.MemoryLease(self.memory, ledger) as lease:
+                lease.check_account()
                 if isinstance(route, Read):
-                    return await self.reader.read(request, route, grant.policy.settings, ledger, lease)
+                    may_go_on = partial(self._may_go_on, request)
+                    return await self.reader.read(
+                        request, route, grant.policy.settings, ledger, lease, may_go_on
+                    )
                 await self.access.take_turn(grant)
-                return await self.writer.write(request, route, grant.policy, ledger, lease)
+                response = await self.writer.write(request, route, grant.policy, ledger, lease)
+                if route.format == "bulk":  # Its answer can be large, so it goes while it is paid for.
+                    await self._send(context, response)
+                return response
         finally:
             ledger.requests[role] -= 1
 
+    def _may_go_on(self, request: web.BaseRequest) -> bool:
+        """For a request that has no end of its own."""
+        try:
+            self.access.check(self.access.identify(request.headers["Authorization"]), "read")
+        except Refused:
+            return False
+        return not self.connections.draining
+
     def _identify(self, context: _RequestContext) -> Grant:
-        grant = self.access.identify(context.request.headers.get("Authorization", ""))
-        context.ledger = self.ledgers[grant.policy.identity]
+        headers = context.request.headers
+        grant = self.access.identify(headers.get("Authorization", ""))
+        context.ledger = self.ledgers.of(grant.policy)
+        context.agent = context.ledger.agents[grant.token]
+        context.agent.note_request(time.time(), headers.get("User-Agent", ""))
+        if context.request.rel_url.raw_path == "/heartbeat":
+            context.agent.last_heartbeat = context.agent.last_used
         return grant
 
     def _heartbeat(self, grant: Grant) -> web.Response:
@@ -135,6 +181,9 @@ class Front:
         self.access.check(grant, "write")
         await self.access.take_turn(grant)
         check_format(route, headers)
+        if route.format == "otlp" and is_json(headers):  # The back ends do not take it.
+            raise Refused("unsupported", "OTLP in JSON is not supported here; use the protocol http/protobuf")
+        self.writer.daily.check(grant.policy, BUDGETED[route.signal])
         bodies.check_length(_original_length(context.request), self.settings.max_body_size)
         account, project = BackendTenant.of(grant.policy.identity)
         identity = {
@@ -154,8 +203,10 @@ class Front:
         size = _original_length(request) if for_nginx else request.content.total_bytes
         ledger.counts["refusals", refused.cause] += 1
         ledger.counts["refused_bytes", refused.cause] += size
+        if context.agent:
+            context.agent.note_refusal(time.time(), refused)
         if (refusal_bucket := _REFUSAL_PACE.take(ledger.refusal_bucket, time.monotonic())) is None:
-            await asyncio.sleep(_HOLD)
+            await bodies.hold(request, _HOLD)
         else:
             ledger.refusal_bucket = refusal_bucket
 
@@ -166,9 +217,10 @@ class Front:
         if isinstance(route, Read):
             answer = {"status": "error", "errorType": refused.cause, "error": refused.message}
             return web.json_response(answer, status=status, headers=headers)
-        if route and route.format == "otlp" and request.headers.get("Content-Type") == PROTOBUF:
-            body = otlp.failure(refused.message)
-            return web.Response(status=status, body=body, content_type=PROTOBUF, headers=headers)
+        kind = JSON if is_json(request.headers) else request.headers.get("Content-Type")
+        if isinstance(route, Write) and route.format == "otlp" and kind in (JSON, PROTOBUF):
+            body = otlp.failure(refused.message, in_json=kind == JSON)
+            return web.Response(status=status, body=body, content_type=kind, headers=headers)
         return web.Response(status=status, text=f"{refused.message}\n", headers=headers)
 
 

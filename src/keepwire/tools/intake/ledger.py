@@ -1,95 +1,76 @@
-"""All that the intake holds about each app: its series, its counts and what it has in progress."""
+"""All that the intake holds about each app: its series and streams, its counts and its work in progress."""
 
 import asyncio
 import secrets
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from typing import NamedTuple
 
-import re2  # type: ignore[import-untyped]
+import msgspec
 
-from keepwire.settings.intake import READY_RULES
+from keepwire.limits.budget import Budget
 from keepwire.tenants.policy import AppPolicy
-from keepwire.tools.intake.churn import Churn
-from keepwire.tools.intake.series import Series
+from keepwire.tools.intake.agents import Agent
+from keepwire.tools.intake.left_out import LeftOut
+from keepwire.tools.intake.tracker import Tracker
 
-DEFAULT_MAX_SERIES = 1_000_000
 NOBODY = ""  # In place of an app's identity, for requests without a valid token.
+_EMPTY_WEIGHT = 16 * 1024
+_NOTE_WEIGHT = 2 * 1024  # Of an agent or an example.
 
 # Each is (family, name): ("taken", "samples"), or "left_out", "refusals" or "refused_bytes" and a cause.
 Counts = Counter[tuple[str, str]]
 
 
-class Budget(NamedTuple):
-    active: int
-    new_a_day: int
-
-    @classmethod
-    def of(cls, policy: AppPolicy) -> "Budget":
-        limits = policy.settings.max_series, policy.quota.plan.max_series
-        active = min((limit for limit in limits if limit is not None), default=DEFAULT_MAX_SERIES)
-        # After an hour's outage every series is new again, so there must be room for that.
-        return cls(
-            active, 3 * active if policy.settings.max_new_series is None else policy.settings.max_new_series
-        )
-
-
-class Rules:
-    """Tenants write these, so they run in RE2, in time linear in the name."""
-
-    def __init__(self, texts: tuple[str, ...]) -> None:
-        self.texts = texts
-        self.unusable: list[str] = []
-        self._patterns = []
-        options = re2.Options()
-        options.log_errors, options.never_capture, options.max_mem = False, True, 256 * 1024
-        for text in texts:
-            try:
-                self._patterns.append(re2.compile(READY_RULES.get(text, text).encode(), options))
-            except re2.error:
-                self.unusable.append(text)
-
-    def drop(self, metric: str) -> bool:
-        name = metric.encode()
-        return any(pattern.fullmatch(name) for pattern in self._patterns)
+class Example(msgspec.Struct):
+    time: float
+    name: str
 
 
 class Ledger:
     def __init__(self, seed: int) -> None:
-        self.series = Series(seed, time.time())
-        self.churn = Churn()
-        self.rules = Rules(())
-        self.barred: dict[int, str] = {}  # Series that can never pass, with the cause.
-        self.waiting: dict[int, str] = {}  # Series for which there was no room, with their metric.
-        self.shared: tuple[int, int] | None = None  # Active and new today in the whole cluster.
-        self.shared_at = 0.0
+        self.series = Tracker("series", seed)
+        self.streams = Tracker("streams", seed)
+        self.rules: tuple[str, ...] = ()  # The drop rules that the known series have been through.
+        self.owner = ""  # It stays when the app is deleted, so that its streams count until they expire.
 
         self.counts: Counts = Counter()
+        self.examples: dict[str, Example] = {}  # The latest of what was left out, by cause.
+        self.agents: defaultdict[str, Agent] = defaultdict(Agent)  # By token id.
         self.decoding = asyncio.Lock()
         self.requests: Counter[str] = Counter()  # In progress, by role.
         self.held_bytes = 0
         self.queries = 0
+        self.tails = 0
         self.query_ended = asyncio.Condition()
         self.refusal_bucket = 0.0  # For the token bucket that delays a storm of refusals.
         self._taken = 0
         self._marks = deque([(time.monotonic() - 1, 0)], maxlen=60)
 
-    def use_rules(self, texts: tuple[str, ...]) -> None:
-        self.rules = Rules(texts)
-        self.barred.clear()
-        self.waiting.clear()
+    @property
+    def trackers(self) -> tuple[Tracker, Tracker]:
+        return self.series, self.streams
+
+    @property
+    def weight(self) -> int:
+        notes = _NOTE_WEIGHT * (len(self.agents) + len(self.examples))
+        return _EMPTY_WEIGHT + notes + self.series.weight + self.streams.weight
 
     def take(self, unit: str, amount: int) -> None:
         self.counts["taken", unit] += amount
         if unit == "samples":
             self._taken += amount
 
+    def note(self, left_out: LeftOut) -> None:
+        for cause, count in left_out.counts.items():
+            self.counts["left_out", cause] += count
+            self.examples[cause] = Example(time.time(), left_out.examples[cause])
+
     def tick(self) -> None:
         """Call it once a second."""
         self._marks.append((time.monotonic(), self._taken))
-        self.series.advance(time.time())
-        self.churn.advance(time.time())
+        for tracker in self.trackers:
+            tracker.advance(time.time())
 
     def samples_a_second(self) -> float:
         then, taken = self._marks[0]
@@ -97,11 +78,13 @@ class Ledger:
 
 
 class Ledgers:
-    """An app has one from its first request until it is deleted."""
+    """An app has one from its first request until it is deleted. Their memory is shared out by owner."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: int) -> None:
         self.seed = secrets.randbits(64)
         self.by_app: dict[str, Ledger] = {}
+        self.memory: Budget[str] = Budget(memory, held_to_free=1)
+        self._charged: dict[Ledger, tuple[str, int]] = {}
 
     def __getitem__(self, identity: str) -> Ledger:
         if identity not in self.by_app:
@@ -111,3 +94,28 @@ class Ledgers:
 
     def __iter__(self) -> Iterator[tuple[str, Ledger]]:
         return iter(list(self.by_app.items()))
+
+    def of(self, policy: AppPolicy) -> Ledger:
+        ledger = self[policy.identity]
+        ledger.owner = policy.owner
+        return ledger
+
+    def remove(self, identity: str) -> None:
+        self._refund(self.by_app.pop(identity))
+
+    def has_room(self, ledger: Ledger, amount: int) -> bool:
+        """An owner may hold no more than it leaves free."""
+        self.weigh(ledger)
+        return self.memory.held[ledger.owner] + amount <= self.memory.limit - self.memory.used - amount
+
+    def weigh(self, ledger: Ledger) -> None:
+        self._refund(ledger)
+        self._charged[ledger] = charge = ledger.owner, ledger.weight
+        self.memory.add(*charge)
+
+    def active_streams_of(self, owner: str) -> int:
+        return sum(ledger.streams.known.active for ledger in self.by_app.values() if ledger.owner == owner)
+
+    def _refund(self, ledger: Ledger) -> None:
+        owner, weight = self._charged.pop(ledger, ("", 0))
+        self.memory.add(owner, -weight)

@@ -14,7 +14,7 @@ from keepwire.settings.values import MB
 from keepwire.tools.intake.service import Service
 
 NICENESS = 5
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def _reuse_freed_memory() -> None:
@@ -22,6 +22,7 @@ def _reuse_freed_memory() -> None:
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 * MB)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 32 * MB)
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # Or each thread would keep what it once needed.
 
 
 async def _serve(child: Child) -> None:

@@ -10,7 +10,7 @@ import random
 from typing import NamedTuple
 
 from keepwire.settings.intake import Intake
-from keepwire.tools.intake.routes import Read, Write
+from keepwire.tools.intake.routes import Route, Write
 
 
 class Refused(Exception):
@@ -35,6 +35,9 @@ TABLE = {
     "account_suspended": _Row(403, 403, _MINUTE),
     "plan_expired": _Row(403, 403, _MINUTE),
     "rate": _Row(503, 429, (1, 60)),
+    "samples_per_day": _Row(503, 429, (1, 60)),
+    "log_bytes_per_day": _Row(503, 429, (1, 60)),
+    "trace_bytes_per_day": _Row(503, 429, (1, 60)),
     "busy": _Row(503, 503, (1, 5)),
     "slow_body": _Row(503, 503, (1, 5)),
     "store_down": _Row(503, 503, (15, 60)),
@@ -54,18 +57,18 @@ TABLE = {
 _SHORT_WAIT = 5  # An OpenTelemetry SDK gives up at once if told to wait beyond its 10 s.
 
 
-def status_and_headers(
-    refused: Refused, route: Write | Read | None, settings: Intake
-) -> tuple[int, dict[str, str]]:
+def status_and_headers(refused: Refused, route: Route | None, settings: Intake) -> tuple[int, dict[str, str]]:
     row, form = TABLE[refused.cause], route.format if isinstance(route, Write) else None
     status = row.remote_write if form == "remote_write" else row.elsewhere
-    if refused.cause == "rate" and form in ("remote_write", "text"):
+    if refused.cause in ("rate", "samples_per_day") and form in ("remote_write", "text"):
         status = settings.rate_status
     headers = {"X-Keepwire-Cause": refused.cause}
     if row.retry_after:
         least, most = row.retry_after
         wait = min(max(math.ceil(refused.retry_after or random.randint(least, most)), least), most)
-        if status in (429, 503) and (form == "otlp" or (form, refused.cause) == ("jsonline", "rate")):
+        is_log_rate = refused.cause == "rate" and form in ("jsonline", "bulk", "loki")
+        is_for_today = refused.cause.endswith("_per_day")  # Then an SDK does best to give up.
+        if status in (429, 503) and (form == "otlp" or is_log_rate) and not is_for_today:
             wait = min(wait, _SHORT_WAIT)
         headers["Retry-After"] = str(wait)
     if status == 401:

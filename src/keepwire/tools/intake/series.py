@@ -1,4 +1,4 @@
-"""One app's active series, in about 90 bytes each.
+"""One app's active series, in about 90 bytes each. Log streams are kept the same way.
 
 A series is a 64-bit id that points at its cohort: the series of one metric that were last seen in the same
 five minutes. So a series is written to once in five minutes, counting by metric visits no series, and a
@@ -18,6 +18,16 @@ LIFETIME = 3600 // PERIOD  # Whole periods after the one in which a series was l
 _DAY = 86400
 _EXPIRED = -1
 _SLICE = 20_000
+_ID_WEIGHT = 160  # With its part of both tables, at the moment that the one grows into the other.
+
+
+def weight_of_name(name: str) -> int:
+    """With the two cohorts that it has while its series move from one period to the next."""
+    return 500 + len(name) * (1 if name.isascii() else 4)
+
+
+def weight_of_ids(newcomers: dict[int, str]) -> int:
+    return _ID_WEIGHT * len(newcomers) + sum(map(weight_of_name, set(newcomers.values())))
 
 
 class _Cohort:
@@ -42,11 +52,17 @@ class Series:
         self.active = 0
         self.new_today = 0
         self.period = self.day = 0
+        self._names_weight = 0  # Rises as cohorts are made, and is worked out afresh in a sweep.
         self._known: dict[int, _Cohort] = {}
         self._cohorts: list[_Cohort] = []
         self._current: dict[str, _Cohort] = {}
         self._fresh: set[_Cohort] = set()
         self.advance(now)
+
+    @property
+    def weight(self) -> int:
+        """The most memory that it takes, in bytes."""
+        return _ID_WEIGHT * len(self._known) + self._names_weight
 
     def advance(self, now: float) -> None:
         """Follows a clock that is set back too, or nothing would age until it had caught up again."""
@@ -76,15 +92,24 @@ class Series:
                 unknown.append(place)
             else:
                 cohort.size -= 1
-                self._join(series, cohort.metric)
+                cohort = known[series] = self._cohort_of(cohort.metric)
+                cohort.size += 1
                 renewed.append(series)
         return unknown, renewed
 
-    def add(self, series: int, metric: str) -> None:
-        if not self._is_active(series):
-            self._join(series, metric)
-            self.active += 1
-            self.new_today += 1
+    def add(self, newcomers: dict[int, str]) -> None:
+        """Takes ids with their metrics."""
+        if not self._known.keys().isdisjoint(newcomers.keys()):
+            newcomers = {
+                series: metric for series, metric in newcomers.items() if not self._is_active(series)
+            }
+        for metric, count in Counter(newcomers.values()).items():
+            if metric not in self._current:
+                self._names_weight += weight_of_name(metric)
+            self._cohort_of(metric).size += count
+        self._known.update(zip(newcomers, map(self._current.__getitem__, newcomers.values()), strict=True))
+        self.active += len(newcomers)
+        self.new_today += len(newcomers)
 
     def by_metric(self) -> Counter[str]:
         sizes: Counter[str] = Counter()
@@ -110,16 +135,17 @@ class Series:
     async def sweep(self) -> None:
         """Frees the ids of expired series, once they are a tenth of the table."""
         known = self._known
-        if len(known) <= self.active * 1.1:
-            return
-        ids = list(known)
+        ids = list(known) if len(known) > self.active * 1.1 else []
         for start in range(0, len(ids), _SLICE):
             for series in ids[start : start + _SLICE]:
                 if known[series].period == _EXPIRED:
                     del known[series]
             await asyncio.sleep(0)
         if not known:
-            known.clear()  # Deleting never shrinks the table.
+            known.clear()
+        elif len(known) < len(ids) / 2:  # Deleting never shrinks the table.
+            self._known = dict(known.items())
+        self._names_weight = sum(weight_of_name(cohort.metric) for cohort in set(self._known.values()))
 
     def save(self) -> SavedSeries:
         places = {cohort: place for place, cohort in enumerate(set(self._known.values()))}
@@ -152,6 +178,7 @@ class Series:
                     metric, period = saved.cohorts[place]
                     cohort = made[place] = _Cohort(metric, min(period, self.period))
                     self._cohorts.append(cohort)
+                    self._names_weight += weight_of_name(metric)
                 self._known[series] = cohort
                 cohort.size += 1
                 self.active += 1
@@ -164,14 +191,13 @@ class Series:
         cohort = self._known.get(series)
         return cohort is not None and cohort.period != _EXPIRED
 
-    def _join(self, series: int, metric: str) -> None:
+    def _cohort_of(self, metric: str) -> _Cohort:
         cohort = self._current.get(metric)
         if cohort is None:
             cohort = self._current[metric] = _Cohort(metric, self.period)
             self._cohorts.append(cohort)
             self._fresh.add(cohort)
-        cohort.size += 1
-        self._known[series] = cohort
+        return cohort
 
     def _expire(self, is_over: Callable[[_Cohort], bool]) -> None:
         for cohort in filter(is_over, self._cohorts):

@@ -8,6 +8,7 @@ import asyncio
 import base64
 import socket
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -23,23 +24,29 @@ from keepwire.system.sockets import bind_unix
 from keepwire.tenants.meter import Meter
 from keepwire.tools.intake import reports
 from keepwire.tools.intake.access import Access
+from keepwire.tools.intake.admission import Admission
 from keepwire.tools.intake.archive import Archive, as_counts
 from keepwire.tools.intake.backends import Backends
 from keepwire.tools.intake.bodies import Memory
+from keepwire.tools.intake.budgets import DailyBudgets
 from keepwire.tools.intake.connections import Connections
 from keepwire.tools.intake.front import Front
 from keepwire.tools.intake.gate import Gate
 from keepwire.tools.intake.health import Monitor
 from keepwire.tools.intake.ledger import NOBODY, Ledger, Ledgers
+from keepwire.tools.intake.left_out import LeftOut
+from keepwire.tools.intake.purge import purge
 from keepwire.tools.intake.reads import Reader
 from keepwire.tools.intake.reports import Json
 from keepwire.tools.intake.series import PERIOD
+from keepwire.tools.intake.stream_gate import active_streams_of_account
 from keepwire.tools.intake.writes import Writer
 
 if TYPE_CHECKING:
     from keepwire.tools.intake.shared import Shared
 
 _HANDOVER_TIMEOUT = 10.0
+_SHARE_AGENTS_EVERY = 5.0
 _SHARE_FOR_DRAINING = 0.7  # Of stop_grace. The rest is for saving.
 
 
@@ -51,13 +58,14 @@ class Service:
         self._windows = shared.limiter.alone if shared else SlidingWindows()
         self._access = Access(settings, shared.limiter if shared else self._windows)
         self._meter = Meter(settings, self._access.directory)
-        self._ledgers = Ledgers()
+        self._ledgers = Ledgers(intake.memory.tables)
         self._archive = Archive(run_dir / "series", self._ledgers)
         self._backends = Backends(intake)
         self._monitor = Monitor(self._backends)
-        self._writer = Writer(intake, self._backends, self._meter, shared)
-        self._memory = Memory(intake.max_body_size)
-        self._connections = Connections(intake.max_connections, run_dir, self._ledgers[NOBODY].counts)
+        self._writer = Writer(intake, self._backends, self._ledgers, DailyBudgets(self._meter), shared)
+        self._memory = Memory(intake)
+        self._connections = Connections(intake, run_dir, self._ledgers[NOBODY].counts)
+        self._agents_shared_at = 0.0
         self._previewing = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -69,7 +77,7 @@ class Service:
         jobs = [self._monitor.run(), self._control(), _every(1, self._tick), _every(PERIOD, self._tidy)]
         if self._shared:
             await self._shared.connect()
-            jobs.append(self._shared.stay_connected())
+            jobs += [self._shared.stay_connected(), _every(_SHARE_AGENTS_EVERY, self._share_agents)]
         self._tasks = [asyncio.create_task(job) for job in jobs]
         front = Front(
             self._intake,
@@ -103,15 +111,25 @@ class Service:
     async def _tidy(self) -> None:
         self._writer.turns.forget_idle()
         for identity, ledger in self._ledgers:
-            await ledger.series.sweep()
-            ledger.waiting.clear()
-            if (
-                identity != NOBODY
-                and identity not in self._access.directory.by_identity
-                and not ledger.series.active
-            ):
-                del self._ledgers.by_app[identity]
+            for tracker in ledger.trackers:
+                await tracker.known.sweep()
+                tracker.forget_verdicts()
+            self._ledgers.weigh(ledger)
+            if policy := self._access.directory.by_identity.get(identity):
+                for token in ledger.agents.keys() - reports.tokens_of(policy.settings):
+                    del ledger.agents[token]
+            elif identity != NOBODY and not any(tracker.known.active for tracker in ledger.trackers):
+                self._ledgers.remove(identity)
         await self._archive.save()
+
+    async def _share_agents(self) -> None:
+        """Tells the other nodes of those that are at work here."""
+        assert self._shared
+        since, self._agents_shared_at = self._agents_shared_at, time.time()
+        for identity, ledger in self._ledgers:
+            is_at_work = any(agent.last_used >= since - 1 for agent in ledger.agents.values())
+            if is_at_work and (policy := self._access.directory.by_identity.get(identity)):
+                await self._shared.exchange_agents(identity, ledger, list(reports.tokens_of(policy.settings)))
 
     async def _control(self) -> None:
         while True:
@@ -130,29 +148,59 @@ class Service:
                 return self._stats()
             case "handover":
                 return await self._hand_over()
-            case "app" | "preview" as command:
+            case "app" | "preview":
+                return await self._about_app(request)
+            case "quotas":
+                return {"quotas": await self._quotas()}
+            case "purge":
                 self._access.refresh()
-                if not (policy := self._access.directory.by_identity.get(request["app"])):
-                    return {"error": "the intake does not know that app yet"}
-                ledger = self._ledgers.by_app.get(policy.identity) or Ledger(self._ledgers.seed)
-                if not ledger.decoding.locked() and (policy.settings.intake_tokens or ledger.series.active):
-                    async with ledger.decoding:
-                        await Gate(self._intake, policy, ledger, self._shared).catch_up()
-                if command == "preview":
-                    async with self._previewing:  # One at a time, to leave threads for decoding.
-                        return await reports.preview(ledger, request["rule"])
-                return reports.detail(policy, ledger)
-        return {"error": "unknown command; expected stats, app or preview"}
+                if request["app"] in self._access.directory.by_identity:
+                    return {"error": "the intake still serves that app; try again"}
+                return {"backends": await purge(self._backends, request["app"])}
+        return {"error": "unknown command; expected stats, quotas, app, preview or purge"}
+
+    async def _about_app(self, request: Json) -> Json:
+        self._access.refresh()
+        if not (policy := self._access.directory.by_identity.get(request["app"])):
+            return {"error": "the intake does not know that app yet"}
+        tokens = reports.tokens_of(policy.settings)
+        is_in_use = tokens or policy.identity in self._ledgers.by_app
+        ledger = self._ledgers.of(policy) if is_in_use else Ledger(self._ledgers.seed)
+        series, streams = (
+            Admission(policy, self._ledgers, ledger, each, self._shared) for each in ledger.trackers
+        )
+        if is_in_use and not ledger.decoding.locked():
+            async with ledger.decoding:
+                await Gate(self._intake, series, LeftOut(), asyncio.to_thread).catch_up()
+                await streams.catch_up()
+        if request["command"] == "preview":
+            async with self._previewing:  # One at a time, to leave threads for decoding.
+                return await reports.preview(ledger, request["rule"])
+        if is_in_use and self._shared:
+            await self._shared.exchange_agents(policy.identity, ledger, list(tokens))
+        of_account = await active_streams_of_account(streams) if policy.quota.account else 0
+        return await reports.detail(policy, ledger, self._writer.daily, of_account)
+
+    async def _quotas(self) -> list[tuple[str, str, int, int]]:
+        """An app's identity or an account's name as an owner, the setting, what is used, and the limit."""
+        quotas, accounts, streams = [], {}, Counter[str]()
+        for identity, ledger in self._ledgers:
+            streams[ledger.owner] += ledger.streams.known.active
+            if policy := self._access.directory.by_identity.get(identity):
+                quotas += [(identity, *quota) for quota in reports.quotas(policy, ledger)]
+                if ledger.streams.known.active and (limit := policy.quota.plan.max_streams):
+                    accounts[policy.owner] = policy, ledger.streams, limit
+        for owner, (policy, tracker, limit) in accounts.items():
+            in_cluster = await self._shared.streams_of_account(policy, tracker) if self._shared else None
+            quotas.append((owner, "max_streams", in_cluster or streams[owner], limit))
+        return quotas
 
     def _stats(self) -> Json:
         policies, shared = self._access.directory.by_identity, self._shared
-        for _, ledger in self._ledgers:
-            # The cluster's counts go stale once an app's agents stop, or move to another node.
-            if time.monotonic() > ledger.shared_at + PERIOD:
-                ledger.shared = None
         return {
             "connections": len(self._connections),
             "held_bytes": self._memory.held,
+            "tables": {"used": self._ledgers.memory.used, "limit": self._ledgers.memory.limit},
             "save_failures": self._archive.failures,
             "redis": shared and {"up": shared.connected, "failures": shared.failures},
             "backends": msgspec.to_builtins(list(self._monitor.health.values())),

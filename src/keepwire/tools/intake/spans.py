@@ -8,10 +8,14 @@ import time
 from datetime import UTC, datetime
 from decimal import Decimal
 
+import msgspec
+
 from keepwire.tools.intake.refusals import Refused
 from keepwire.tools.intake.routes import Read, Signal
 
 _NANO = 10**9
+_NO_START = 1700
+_SLACK = 60  # The store reads "now" a little later than we do, and by its own clock.
 _MAX_STEPS = 11_000  # VictoriaLogs fills in empty steps in quadratic time, and no timeout stops it.
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400, "": 1}
 _NUMBER = re.compile(r"[0-9]{1,20}(\.[0-9]{1,20})?")
@@ -30,6 +34,9 @@ def bounded(route: Read, given: list[tuple[str, str]], longest: float) -> list[t
         end = times.setdefault("end", times.get("time", time.time_ns()))
         start = times.setdefault("start", max(end - int(longest * _NANO), _NANO))
         _check("the time range", (end - start) // _NANO, longest)
+    if "start_offset" in route.parameters:
+        offsets = [_parse_duration(name, single.get(name, "5s"), 0) for name in ("start_offset", "offset")]
+        _check("the offset", sum(offsets), longest)
     if route.signal == "metrics":
         step = _parse_duration("step", single.get("step", "5m"), 0)
         if "step" in single:
@@ -42,6 +49,24 @@ def bounded(route: Read, given: list[tuple[str, str]], longest: float) -> list[t
             raise Refused("query_range", f"the time range may have {_MAX_STEPS} steps; use a longer step")
     others = [(name, value) for name, value in given if name not in times]
     return others + [(name, _format_time(value, route.signal)) for name, value in times.items()]
+
+
+class FilterRange(msgspec.Struct):
+    """What VictoriaLogs makes of a query's `_time` filter. An open side is centuries away."""
+
+    start: datetime
+    end: datetime
+
+
+def check_filter(found: FilterRange, given_start: str, longest: float) -> None:
+    if found.start.year < _NO_START:
+        return
+    start, end = found.start.timestamp(), min(found.end.timestamp(), time.time())
+    if end - start > longest + _SLACK:
+        _check("the range of the _time filter", end - start, longest)
+    if start < datetime.fromisoformat(given_start).timestamp() - _SLACK:
+        reach = f"the last {longest / 3600:.6g} h"
+        raise Refused("query_range", f"the _time filter begins before {reach}; give start and end too")
 
 
 def _check(what: str, seconds: float, longest: float) -> None:

@@ -1,13 +1,13 @@
-"""Gives an empty value to each attribute of a trace that has none.
+"""Counts a request's spans, and keeps from VictoriaTraces what would crash it, again at each retry.
 
-OTLP allows such an attribute, but it crashes VictoriaTraces, for every tenant and again at each retry.
+OTLP allows an attribute without a value, which is one such thing. It gets an empty value.
 """
 
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from keepwire.tools.intake.protobuf import Schemas, Walker, build_messages, corrupt, field
+from keepwire.tools.intake.formats.protobuf import Schemas, Walker, build_messages, corrupt, field, too_many
 from keepwire.tools.intake.refusals import Refused
 
 _MAX_PARSED = 2 * 1024 * 1024  # The most that is parsed at once.
@@ -30,6 +30,19 @@ _SCHEMAS: Schemas = {
     "Values": [("values", 1, True, "Value")],
 }
 _MESSAGES = build_messages(_SCHEMAS, required={"value"})
+
+
+def count_spans(request: bytes, limit: int) -> int:
+    walker, count = Walker(limit), 0
+    for group in walker.each(memoryview(request), 1):
+        attributes = (each for resource in walker.each(group, 1) for each in walker.each(resource, 1))
+        # It names the spans' stream, and the store shares VictoriaLogs's fault with a field that comes twice.
+        if sum(bytes(key) == b"service.name" for each in attributes for key in walker.each(each, 1)) > 1:
+            raise Refused("corrupt", "a resource has the attribute service.name twice")
+        count += sum(1 for scope in walker.each(group, 2) for _ in walker.each(scope, 2))
+    if count > limit:
+        raise too_many(limit)
+    return count
 
 
 def with_values(request: bytes, limit: int) -> bytes:

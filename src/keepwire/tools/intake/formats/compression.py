@@ -21,6 +21,10 @@ def snappy(data: bytes) -> bytes:
     return bytes(cramjam.snappy.compress_raw(data))
 
 
+def zstd(data: bytes) -> bytes:
+    return bytes(cramjam.zstd.compress(data, level=1))
+
+
 def decompress(body: bytes, encoding: str, limit: int) -> bytes:
     try:
         data = _DECODERS[encoding](body, limit) if body and encoding != "identity" else body

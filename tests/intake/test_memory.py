@@ -1,7 +1,9 @@
 """What tenants and back ends can make the intake hold. benchmarks/intake_memory.py measures the whole."""
 
 import asyncio
+import http.client
 import socket
+import ssl
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +15,11 @@ from keepwire.settings.intake import Intake
 from keepwire.settings.values import MB
 from keepwire.tools.intake import tracker, turns
 from keepwire.tools.intake.formats import text
-from tests.intake.formats import PATHS, json_line, many, series
+from tests.intake.formats import PATHS, bulk, json_line, many, series
 from tests.intake.rig import Client, app, intake_in_thread
-from tests.support.waiting import eventually, wait_until
+from tests.intake.stores import MockStore, exchange
+from tests.support import tls
+from tests.support.waiting import PATIENCE, eventually, wait_until
 
 pytestmark = pytest.mark.slow
 SMALL = {
@@ -149,3 +153,23 @@ async def test_heads_without_a_token_share_a_bound_and_the_heaviest_gives_way(se
     assert (await asyncio.to_thread(fifth.send, PATHS[0], "up")).status == 204
     for each in sockets:
         each.abort()
+
+
+def test_large_bodies_and_answers_pass_over_tls_on_both_sides(start, stack, tmp_path):
+    """TLS transports treat the limits on their buffers in a way of their own."""
+    store, context = MockStore(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    files = tls.certificate(tmp_path)
+    context.load_cert_chain(*files["tls_cert"], *files["tls_key"])
+    store.socket = context.wrap_socket(store.socket, server_side=True)
+    stack.enter_context(store)
+    intake = {"logs_url": f"https://{store.address}", "tls": True}
+    one = start(intake, {"one": {}}, files, env={"SSL_CERT_FILE": str(tls.CA_FILE)})["one"]
+    trust = ssl.create_default_context(cafile=tls.CA_FILE)
+    connection = http.client.HTTPSConnection(one.address, timeout=PATIENCE, context=trust)
+    stack.callback(connection.close)
+    for count in (1, 30_000, 1):
+        answer = exchange(
+            connection, "POST", "/_bulk", bulk("x") * count, {"Authorization": f"Bearer {one.token}"}
+        )
+        assert (answer.status, len(answer.json()["items"])) == (200, count)
+    assert len(store.stored["logs", one.place]) == 30_002

@@ -59,7 +59,7 @@ export function Tokens({ app, url, agents }: { app: App; url: string; agents?: A
               ["State", (token) => (agents ? state(seen(token)) : UNKNOWN)],
               ["Last use", (token) => when(seen(token)?.last_used)],
               ["Heartbeat", (token) => when(seen(token)?.last_heartbeat), "wide"],
-              ["A minute", (token) => count(Math.round(seen(token)?.requests_per_minute ?? 0)), "number"],
+              ["Requests/min", (token) => count(Math.round(seen(token)?.requests_per_minute ?? 0)), "number wide"],
               ["Latest refusal", (token) => refusal(seen(token))],
               ["", (token) => !app.read_only && controls(token), "controls"],
             ]}
@@ -79,7 +79,13 @@ export function state(agent?: Agent) {
 
 export function refusal(agent?: Agent) {
   const last = agent?.last_refusal;
-  return last ? `${words(last.cause)}, ${ago(last.time)}: ${last.message}` : UNKNOWN;
+  if (!last) return UNKNOWN;
+  return (
+    <>
+      {words(last.cause)}, {ago(last.time)}
+      <span class="wide">: {last.message}</span>
+    </>
+  );
 }
 
 function NewToken({ url, close }: { url: string; close(): void }) {

@@ -54,7 +54,7 @@ class _Upload(aiohttp.BytesPayload):
     async def write_with_length(self, writer: Any, content_length: int | None) -> None:
         transport, body, self._value = writer.transport, memoryview(self._value), b""
         try:
-            transport.set_write_buffer_limits(0)
+            transport.set_write_buffer_limits(high=1, low=0)  # At 0, TLS would pause for good.
             for start in range(0, len(body), _SLICE):
                 await writer.write(bytes(body[start : start + _SLICE]))
             await writer.drain()

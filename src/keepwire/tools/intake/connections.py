@@ -65,8 +65,8 @@ class Connection(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        # An answer is not done while any of it is in memory.
-        cast(asyncio.Transport, transport).set_write_buffer_limits(0)
+        # An answer is not done while any of it is in memory. At 0, TLS would pause for good.
+        cast(asyncio.Transport, transport).set_write_buffer_limits(high=1, low=0)
         self._pool.add(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:

@@ -105,14 +105,18 @@ class Decoding:
         is_plain = self.route.format == "remote_write" and len(data) <= remote_write.PART_SIZE and not extra
         in_thread = asyncio.to_thread if self.route.format == "remote_write" else self.turn.share.spend
         next_part, bodies, size, samples = partial(next, parts, b""), [], 0, 0
+
+        async def give_way(parsed: int) -> None:
+            await self.turn.give_way(self.lease, len(body) + len(data) + size + parsed)
+
         while part := next_part() if is_plain else await in_thread(next_part):
-            if passed := await gate.filter(part):
+            if passed := await gate.filter(part, give_way):
                 samples += remote_write.count_samples(passed)
                 bodies.append(body if passed is data and encoding == "snappy" else compression.snappy(passed))
                 if (size := size + len(bodies[-1])) > limit:  # These are held in memory that all apps share.
                     raise remote_write.too_large(limit)
             if not is_plain:
-                await self.turn.give_way(self.lease, len(body) + len(data) + 2 * len(part) + size)
+                await give_way(2 * len(part))
         rejected = translation.rejected_points(gate.passed) if translation and self.left_out.counts else 0
         return Batch(bodies, _REMOTE_WRITE_HEADERS, {"samples": samples}, answer=self._otlp_answer(rejected))
 

@@ -30,6 +30,7 @@ _TENANT_LABEL = TENANT_LABEL.encode()
 _find_tenant_label = re2.compile(_TENANT_LABEL).search  # Several times as fast as `in`.
 RESERVED = frozenset({_TENANT_LABEL, b"vm_account_id", b"vm_project_id"})
 _BETWEEN_PAUSES = 2000
+_PARSED_SERIES = 200
 
 
 class _Shape(NamedTuple):
@@ -64,8 +65,8 @@ class Gate:
             if admission.shared:
                 await admission.shared.forget(admission.policy, tracker, gone)
 
-    async def filter(self, request: bytes) -> bytes:
-        """Returns the same object if every series passes."""
+    async def filter(self, request: bytes, give_way: Callable[[int], Awaitable[None]]) -> bytes:
+        """Returns the same object if every series passes. `give_way` is told the bytes kept meanwhile."""
         limit, seed = self._settings.max_request_items, self._tracker.known.seed
         together, label_sets = remote_write.label_sets(request, limit - len(self.passed), limit)
         ids = list(map(xxh3_64_intdigest, label_sets, repeat(seed)))
@@ -80,6 +81,7 @@ class Gate:
             places = unknown[start : start + _BETWEEN_PAUSES]
             causes |= await self._judge({ids[place]: label_sets[place] for place in places})
             await asyncio.sleep(0)
+            await give_way(3 * len(request) + _PARSED_SERIES * len(ids))
         if not causes:
             self.passed += b"\1" * len(ids)
             return request

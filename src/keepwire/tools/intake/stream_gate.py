@@ -1,5 +1,6 @@
 """Decides which log streams pass: the app's budget, and the one that its account's apps share."""
 
+import asyncio
 import sys
 from itertools import compress, repeat
 
@@ -41,6 +42,7 @@ class StreamGate:
         for start in range(0, len(unknown), _AT_ONCE):
             newcomers = {ids[place]: streams[place] for place in unknown[start : start + _AT_ONCE]}
             causes |= {newcomers[each]: cause for each, cause in (await self._admit(newcomers)).items()}
+            await asyncio.sleep(0)
         if not causes:
             self.lines += sum(lot.sizes) if lot.sizes else len(lot.items)
             return lot.items

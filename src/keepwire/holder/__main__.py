@@ -25,6 +25,22 @@ _REQUEST_SECONDS = 5.0
 _TICK = 0.25
 
 
+class _Listener:
+    def __init__(self, path: Path) -> None:
+        self.socket = bind_unix(path, 0o600, kind=socket.SOCK_SEQPACKET)
+        files.give_to_folders_owner(path)
+        self._path, self._file = path, path.stat()
+        self.owner = self._file.st_uid
+
+    @property
+    def is_reachable(self) -> bool:
+        """Not once the data folder has been replaced, as by a backup."""
+        try:
+            return os.path.samestat(self._path.stat(), self._file)
+        except OSError:
+            return False
+
+
 def _answer(parcels: Parcels, request: dict[str, Any], fds: list[int]) -> dict[str, Any]:
     match request, fds:
         case {"command": "status"}, []:
@@ -67,22 +83,26 @@ def main() -> None:
     path = data_dir / "run" / SOCKET_NAME
     try:
         files.make_folder(path.parent)
-        listener = bind_unix(path, 0o600, kind=socket.SOCK_SEQPACKET)
-        files.give_to_folders_owner(path)
+        listener = _Listener(path)
     except OSError as error:
         sys.exit(f"keepwire: {f'{error.filename}: ' if error.filename else ''}{error.strerror}")
-    owner = path.stat().st_uid
     log.info("ready to hold", data_dir=str(data_dir), hold_time=parcels.hold_time)
     systemd.notify("READY=1")
     while not stopped.is_set():
-        if select.select([listener], [], [], _TICK)[0]:
+        if select.select([listener.socket], [], [], _TICK)[0]:
             try:
-                threading.Thread(target=_serve, args=(listener.accept()[0], owner, parcels)).start()
+                client = listener.socket.accept()[0]
+                threading.Thread(target=_serve, args=(client, listener.owner, parcels)).start()
             except OSError as error:
                 log.occasionally("cannot accept", error=error.strerror)
                 stopped.wait(_TICK)
         parcels.end_overdue()
-    path.unlink(missing_ok=True)
+        if not listener.is_reachable:
+            with suppress(OSError):  # Until a server has made the folder again.
+                listener, earlier = _Listener(path), listener
+                earlier.socket.close()
+    if listener.is_reachable:
+        path.unlink(missing_ok=True)
     log.info("stopping", parcels=len(parcels.describe()))
     log.flush(0.1)
     os._exit(0)  # Which closes what it holds, unless a server that is starting has all of it already.

@@ -19,6 +19,7 @@ from keepwire.system.errors import UpgradeError
 from keepwire.system.packets import close_all
 
 _REJOIN_SECONDS = 15.0
+_READY_SECONDS = 2.0
 
 
 def held_workers(holder: Holder) -> list[dict[str, Any]]:
@@ -47,22 +48,15 @@ class Holding:
 
     async def give(self, children: list[Process]) -> bool:
         """Whether any worker's connections are held. One that has not given them must then be drained."""
-        workers = [each for each in children if each.is_worker and each.ready]
-        if not workers or self.describe() is None:
+        if self.describe() is None:
             return False
-        until = monotonic() + self._settings["stop_grace"] * 0.75
-        try:
-            await self._prepare(workers, [each for each in children if not each.is_worker], until)
-            listeners.deposit(self.holder, self._state)
-            await self._all(workers, "pause", "paused", until - monotonic())
-            await self._all(workers, "commit", "retired", until - monotonic())
-        except UpgradeError as error:
-            log.error("the holder did not take the connections, so they drain", cause=str(error))
-        held = [each for each in workers if "retired" in each.received]
-        if held:
-            log.info("held", connections=sum(each.received["retired"]["connections"] for each in held))
+        grace, workers = self._settings["stop_grace"], [each for each in children if each.is_worker]
+        until = monotonic() + grace * 0.75
+        await self._wait_until_ready(workers, min(_READY_SECONDS, grace / 4))
+        if workers := [each for each in workers if each.ready]:
+            await self._hand_over(workers, [each for each in children if not each.is_worker], until)
         with suppress(UpgradeError):
-            # A worker may have been killed between the holder's commit and its own report.
+            # A start may have left them there, or a worker been killed between the commit and its report.
             if held_workers(self.holder):
                 return True
             listeners.drop(self.holder)
@@ -70,7 +64,7 @@ class Holding:
 
     async def take_back(self, children: dict[str, Process]) -> None:
         """Starts the workers, if any state is held. Raises UpgradeError if they leave it with the holder."""
-        if not (parcels := held_workers(self.holder)):
+        if not (parcels := self._waiting_parcels()):
             return
         count, workers = self._settings["workers"], list[Process]()
         try:
@@ -92,12 +86,40 @@ class Holding:
             log.error("a worker failed as it took the held connections", cause=str(error))
         for worker in workers:
             worker.order("serve")
-        await self._processes.until(lambda: all(each.ready or each.exit_reason for each in workers), 2.0)
+        await self._wait_until_ready(workers, _READY_SECONDS)
         with suppress(UpgradeError):
             if not held_workers(self.holder):
                 listeners.drop(self.holder)
                 for worker in [each for each in workers if each.exit_reason]:
                     del children[worker.name]  # Its connections are gone, so it may as well start afresh.
+
+    async def _hand_over(self, workers: list[Process], programs: list[Process], until: float) -> None:
+        try:
+            if not self.committed:  # Then whatever it has is from before this server, and out of date.
+                for parcel in held_workers(self.holder):
+                    self.holder.drop(parcel)
+            await self._prepare(workers, programs, until)
+            listeners.deposit(self.holder, self._state)
+            await self._all(workers, "pause", "paused", until - monotonic())
+            await self._all(workers, "commit", "retired", until - monotonic())
+        except UpgradeError as error:
+            log.error("the holder did not take the connections, so they drain", cause=str(error))
+        held = [each for each in workers if "retired" in each.received]
+        if held:
+            log.info("held", connections=sum(each.received["retired"]["connections"] for each in held))
+
+    def _waiting_parcels(self) -> list[dict[str, Any]]:
+        try:
+            return held_workers(self.holder)
+        except UpgradeError as error:
+            if self._state.store_is_due:  # It had connections a moment ago, so another start may get them.
+                raise
+            log.warning("starting without the holder", cause=str(error))
+            return []
+
+    async def _wait_until_ready(self, workers: list[Process], timeout: float) -> None:
+        """A worker has the connections a moment before it says so."""
+        await self._processes.until(lambda: all(each.ready or each.exit_reason for each in workers), timeout)
 
     async def _prepare(self, workers: list[Process], programs: list[Process], until: float) -> None:
         for worker in workers:
@@ -126,17 +148,20 @@ class Holding:
     async def _all(self, workers: list[Process], order: str | None, report: str, timeout: float) -> None:
         """Gives every worker the order, and waits for each one's report."""
 
-        def has_failed(worker: Process) -> bool:
-            return report not in worker.received and bool(worker.exit_reason or "failed" in worker.received)
+        def failure(worker: Process) -> str | None:
+            """Not that of an upgrade which the stop has cut short."""
+            failed = worker.received.get("failed", {})
+            return failed["error"] if failed.get("holding") else None
 
         for worker in workers if order else ():
             worker.order(order or "")
         await self._processes.until(
-            lambda: all(report in each.received or has_failed(each) for each in workers), timeout
+            lambda: all(report in each.received or each.exit_reason or failure(each) for each in workers),
+            timeout,
         )
         for worker in workers:
-            if "failed" in worker.received:
-                raise UpgradeError(worker.received["failed"]["error"])
+            if error := failure(worker):
+                raise UpgradeError(error)
             if report not in worker.received:
                 what = worker.exit_reason or f"did not answer within {timeout:.0f} s"
                 raise UpgradeError(f"{worker.name} {what}:\n{worker.crash_output}".rstrip(":\n"))

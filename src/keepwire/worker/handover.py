@@ -63,7 +63,8 @@ class Giving:
             if not isinstance(error, UpgradeError | TimeoutError):
                 log.exception("cannot hand over")
             cause = str(error) or "timed out while getting ready to commit"
-            self._child.tell("failed", error=cause, refused=isinstance(error, _Refused))
+            refused = isinstance(error, _Refused)
+            self._child.tell("failed", error=cause, refused=refused, holding=steps == self._hold)
         finally:
             self._leave_unless_owner(giver)
             giver.close()

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.api import App
 from tests.support.client import Client, RawSocket
+from tests.support.http_clients import Xhr
 from tests.support.in_process import InProcessNode
 from tests.support.redis import Redis
 from tests.support.server import Server
@@ -69,15 +70,34 @@ def two_nodes():
         yield [one, two]
 
 
+def _node_for(link):
+    @pytest.fixture(scope="module", name=link)
+    def node():
+        apps = [app | {"compression": True} for app in CONFIG["apps"]]
+        with InProcessNode({"apps": apps}) as node:
+            yield [node]
+
+    return node
+
+
+LINKS = ("compressed", "xhr", "xhr_streaming")  # One node each, whose clients use that link.
+_compressed, _xhr, _xhr_streaming = map(_node_for, LINKS)
+
+
 @pytest.fixture(
     params=[
         "one_node",
-        *(pytest.param(each, marks=pytest.mark.slow) for each in ("portable_node", "two_nodes")),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("portable_node", "two_nodes", *LINKS)),
     ]
 )
-def nodes(request):
+def layout(request):
+    return request.param
+
+
+@pytest.fixture
+def nodes(request, layout):
     """The layouts are fixtures of their own, or pytest would stop one whenever a test wants the next."""
-    return request.getfixturevalue(request.param)
+    return request.getfixturevalue(layout)
 
 
 class Site:
@@ -85,7 +105,8 @@ class Site:
 
     apps = APPS
 
-    def __init__(self, nodes, closing):
+    def __init__(self, nodes, closing, layout):
+        self._fallback = layout if layout.startswith("xhr") else None
         self.nodes = nodes
         self._turn = cycle(nodes)
         self._closing = closing
@@ -94,8 +115,15 @@ class Site:
         return self.nodes[-1].api(APPS[app])
 
     async def connect(self, app="main", *, raw=False, **options):
+        if self._fallback and not raw and not options:
+            address = next(self._turn).address
+            return self._closing(await Xhr.connect(address, APPS[app], self._fallback))
         kind = RawSocket if raw else Client
         return self._closing(await kind.connect(next(self._turn).address, APPS[app], **options))
+
+    async def websocket(self, app="main"):
+        """For a test of WebSockets themselves."""
+        return await self.connect(app, headers={})
 
     async def open(self, app="main", **options):
         """A client that has read nothing yet."""
@@ -136,10 +164,10 @@ class Site:
 
 
 @pytest.fixture
-def site(nodes, closing, capsys, caplog):
+def site(nodes, layout, closing, capsys, caplog):
     """Also fails a test during which a node met an exception or lost its worker."""
     offsets = {node: len(node.logs) for node in nodes if isinstance(node, Server)}
-    yield Site(nodes, closing)
+    yield Site(nodes, closing, layout)
     logs = [node.logs[offset:] for node, offset in offsets.items()]
     logs += [capsys.readouterr().err, *map(caplog.handler.format, caplog.get_records("call"))]
     assert "Traceback" not in "".join(logs), "".join(logs)

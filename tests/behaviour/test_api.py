@@ -77,7 +77,6 @@ class TestPublishing:
             ({"channel": None, "channels": []}, "channel"),
             ({"channel": None, "channels": [5]}, "channels"),
             ({"channel": None, "channels": [f"c{n}" for n in range(101)]}, "100"),
-            ({"socket_id": "abc"}, "socket id"),
         ],
     )
     async def test_a_bad_event_is_refused_with_its_cause(self, api, change, word):
@@ -93,7 +92,6 @@ class TestPublishing:
             b"{",
             b"[]",
             EVENT.replace(b"{}", b"\xff"),
-            EVENT.replace(b"{}", b"\\ud800"),
             pytest.param(EVENT[:-1] + b',"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}", id="too-deep"),
         ],
     )
@@ -134,10 +132,6 @@ class TestReading:
     @pytest.mark.parametrize(
         ("path", "info"),
         [
-            ("channels", "user_count"),
-            ("channels/a", "user_count"),
-            ("channels/a", "cache"),
-            ("channels/a", "colour"),
             ("channels/a/users", None),
             ("channels/a b", None),
         ],

@@ -60,7 +60,7 @@ async def test_a_name_may_have_200_of_the_allowed_characters(site, api, name):
     assert await api.get(f"channels/{channel}") == {"occupied": True}
 
 
-@pytest.mark.parametrize("channel", ["a b", "caf\u00e9", "#reserved", "a\n", "a/b", "x" * 201, ""])
+@pytest.mark.parametrize("channel", ["a b", "a:", "#reserved", "a#1", "a\n", "{a}", '"', "x" * 201, ""])
 async def test_a_bad_name_gets_an_error_and_the_socket_stays(site, channel):
     client = await site.connect()
     await client.send("pusher:subscribe", {"channel": channel})

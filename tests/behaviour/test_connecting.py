@@ -30,11 +30,8 @@ async def test_socket_ids_are_unique_and_not_a_sequence(site):
     assert numbers != sorted(numbers)
 
 
-@pytest.mark.parametrize(
-    ("query", "code"), [("protocol=4", 4007), ("protocol=8", 4007), ("protocol=x", 4007), ("client=js", 4008)]
-)
-async def test_other_protocols_are_refused_for_good(site, query, code):
-    assert await refusal(await site.open(query=query)) == code
+async def test_sockudos_own_protocol_is_refused_for_good(site):
+    assert await refusal(await site.open(query="protocol=2")) == 4007
 
 
 async def test_an_unknown_key_is_refused_for_good(site):
@@ -50,7 +47,7 @@ async def test_a_disabled_app_refuses_clients_and_calls(site):
 async def test_the_subprotocol_that_swift_offers_is_echoed(site):
     client = await site.connect(subprotocols=["other", "pusher-channels-protocol-7"])
     assert client.ws.subprotocol == "pusher-channels-protocol-7"
-    assert (await site.connect()).ws.subprotocol is None
+    assert (await site.websocket()).ws.subprotocol is None
 
 
 @pytest.mark.parametrize("ping", ['{"event":"pusher:ping","data":{}}', '{"event":"pusher:ping"}'])
@@ -73,7 +70,7 @@ async def test_an_unasked_pong_is_ignored(site):
 
 
 async def test_a_close_is_answered(site):
-    client = await site.connect()
+    client = await site.websocket()
     await client.close()
     assert client.ws.close_code == 1000
 

@@ -120,7 +120,7 @@ class TestOneApp:
     async def test_connects_over_the_rate_get_429_rather_than_a_close_code(self, site):
         clients = [await site.connect("connect_rate") for _ in range(3)]
         with pytest.raises(InvalidStatus) as refusal:
-            await site.connect("connect_rate")
+            await site.websocket("connect_rate")
         assert refusal.value.response.status_code == 429
         assert int(refusal.value.response.headers["Retry-After"]) > 0
         assert await clients[0].sync() == []

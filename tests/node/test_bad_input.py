@@ -25,7 +25,6 @@ class TestMessages:
             '{"event":"pusher:subscribe"}',
             '{"event":"pusher:subscribe","data":[]}',
             '{"event":"pusher:subscribe","data":{"channel":5}}',
-            '{"event":"pusher:subscribe","data":{"channel":"\\ud800"}}',
             '{"event":"pusher:subscribe","data":{"channel":"private-a","auth":5}}',
             '{"event":"pusher:unsubscribe","data":{}}',
             '{"event":"pusher:signin","data":{"auth":"","user_data":{}}}',
@@ -55,10 +54,10 @@ class TestMessages:
         await client.send_text(PING.ljust(LIMIT))
         await client.expect("pusher:pong")
 
-    async def test_a_binary_message_gets_an_error(self, server, connect):
+    async def test_a_binary_message_that_is_not_text_gets_an_error(self, server, connect):
         client = await connect(server)
-        await client.ws.send(PING.encode())
-        assert "binary" in (await client.expect("pusher:error"))["data"]["message"]
+        await client.ws.send(b"\xff")
+        assert "UTF-8" in (await client.expect("pusher:error"))["data"]["message"]
 
     async def test_a_fragmented_message_is_served(self, server, connect):
         client = await connect(server)

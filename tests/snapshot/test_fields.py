@@ -34,6 +34,7 @@ DERIVED = {
         FRESH: "_ticks _tick_due _timer",
         IDLE: "_expelling _dismissing",
     },
+    "Passage": {WIRING: "_settings index", "tests/node/test_links.py carries it": "fd"},
     "Shares": {WIRING: "_total", FRESH: "_lags _marks"},
     "Admin": {WIRING: "_name _ports"},
     "Directory": {WIRING: "_settings"},
@@ -69,6 +70,7 @@ DERIVED = {
     "StreamTable": {
         WIRING: "settings poller",
         "tests/tls/test_moving.py carries it": "unfinished_records",
+        "tests/node/test_links.py carries it": "by_key",
         "rebuilt from each stream's `due`": "wheel",
     },
     "Backlog": {WIRING: "max_bytes max_frames", FRESH: "_recent"},

@@ -94,6 +94,7 @@ def hold(
     if sys.platform != "linux":
         fail("the holder needs Linux")
     folder = _folder(config, data_dir).absolute()
+    os.environ["MALLOC_ARENA_MAX"] = "1"  # Or each of its threads would keep what it had freed.
     os.execv(sys.executable, [sys.executable, "-P", "-m", "keepwire.holder", str(folder), str(hold_time)])
 
 

@@ -39,17 +39,20 @@ def encode_close(code: int, reason: str) -> bytes:
     return encode(code.to_bytes(2) + reason.encode()[:123].decode(errors="ignore").encode(), CLOSE)
 
 
-def parse(buffer: bytes | bytearray, at: int, room: int) -> tuple[bool, int, bytes, int] | None:
+def parse(
+    buffer: bytes | bytearray, at: int, room: int, extension_bits: int = 0
+) -> tuple[bool, int, bytes, int] | None:
     """The client's frame at `at` as (final, opcode, payload, where it ends), or None if it is incomplete.
 
-    A data frame longer than `room` is refused as soon as it declares its length.
+    A data frame longer than `room` is refused as soon as it declares its length. The first frame of a message
+    may have `extension_bits`, which stay in its opcode.
     """
     if len(buffer) - at < 2:
         return None
     first, second = buffer[at], buffer[at + 1]
     final, opcode, size = first >= 0x80, first & 0x0F, second & 0x7F
-    if first & 0x70:
-        raise FrameError("reserved bits are set, but no extension was agreed")
+    if first & 0x70 and (first & 0x70 & ~extension_bits or opcode not in (TEXT, BINARY)):
+        raise FrameError("reserved bits are set, which no agreed extension allows there")
     if opcode not in _OPCODES:
         raise FrameError(f"opcode {opcode} is reserved")
     if second < 0x80:
@@ -67,7 +70,8 @@ def parse(buffer: bytes | bytearray, at: int, room: int) -> tuple[bool, int, byt
     if len(buffer) < start + size:
         return None
     mask = int.from_bytes((buffer[mask_at:start] * (size // 4 + 1))[:size])
-    return final, opcode, (int.from_bytes(buffer[start : start + size]) ^ mask).to_bytes(size), start + size
+    payload = (int.from_bytes(buffer[start : start + size]) ^ mask).to_bytes(size)
+    return final, first & 0x7F, payload, start + size
 
 
 def parse_close(payload: bytes) -> int:

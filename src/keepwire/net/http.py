@@ -53,6 +53,7 @@ class HttpError(Exception):
         super().__init__(message)
         self.status = status
         self.cause = cause
+        self.retry_after = retry_after
         self._headers = {"X-Keepwire-Cause": cause, "X-Content-Type-Options": "nosniff", **headers}
         if retry_after is not None:
             self._headers["Retry-After"] = max(1, math.ceil(retry_after))
@@ -132,7 +133,9 @@ def parse_head(buffer: bytes | bytearray) -> tuple[Head, str, int] | None:
         _check_unfinished(buffer)
         return None
     parts = buffer[:end].decode("latin-1").split(" ", 2)
-    if len(parts) < 3 or not (parts[1].startswith("/") and parts[1].isascii() and parts[1].isprintable()):
+    if len(parts) < 3 or not (
+        parts[1].startswith(("/", "*")) and parts[1].isascii() and parts[1].isprintable()
+    ):
         raise HttpError(400, "bad_http", "this is not valid HTTP: expected METHOD /path HTTP/1.1")
     method, target, rest = parts
     if method != "POST" or len(rest) > _KNOWN_HEAD_SIZE or rest.count("\n") > _KNOWN_HEAD_LINES:

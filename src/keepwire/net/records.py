@@ -37,13 +37,31 @@ class HttpRecord(StreamRecord, tag="visitor"):
     idle_since: float
 
 
-class WebSocketRecord(StreamRecord):
-    """Travels only as part of a session's record."""
+class LinkRecord(StreamRecord, kw_only=True):
+    """Travels only as part of a session's record, whose kind says which link it is."""
 
-    fragments: bytes
-    fragment_opcode: int
-    fragment_count: int
     heard_at: float
+    fragments: bytes = b""  # These three are a WebSocket's.
+    fragment_opcode: int = 0
+    fragment_count: int = 0
+    positions: dict[str, str] = {}  # This is an event stream's, if it has several channels.
+
+
+class MailboxRecord(Struct, gc=False, tag="mailbox"):
+    """Comes before each record of a stream that is a mailbox."""
+
+    id: int
+    key: bytes
+    server: int
+    mid_line: bool
+    recent: tuple[str, ...]
+
+
+class CollectorRecord(StreamRecord, tag="collector"):
+    key: bytes | None
+    streaming: bool
+    chunked: bool
+    length: int
 
 
 class OpeningRecord(StreamRecord, tag="opening"):

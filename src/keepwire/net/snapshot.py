@@ -6,18 +6,22 @@ from sys import maxsize
 from typing import Any
 
 from keepwire.net.outbox import Droppable, DropPolicy
-from keepwire.net.records import FrameRecord, OutboxRecord, StreamRecord, TlsRecord
+from keepwire.net.records import FrameRecord, MailboxRecord, OutboxRecord, StreamRecord, TlsRecord
 from keepwire.net.stream import Handler, Stream, StreamTable
+from keepwire.net.xhr import Mailbox
+
+_Earlier = FrameRecord | TlsRecord | MailboxRecord
+PASSAGE_ID = 0  # No stream has it. A release that does not know it leaves that descriptor alone.
 
 
 class StreamCapture:
     """The old worker's side. It remembers what it has sent, so that each round has only the changes."""
 
-    def __init__(self, table: StreamTable) -> None:
+    def __init__(self, table: StreamTable, passage: int | None = None) -> None:
         self._table = table
         self._activity: dict[int, object] = {}  # Of each stream that was sent. None if it was not at rest.
         self._frames: dict[int, bytes] = {}  # Holding them keeps their ids from being reused.
-        self._descriptors: dict[int, int] = {}
+        self._descriptors = {} if passage is None else {PASSAGE_ID: passage}
 
     def begin_round(self) -> tuple[list[int], Iterator[Stream | None]]:
         """The ids of those that have closed, and for every other stream, itself if it has changed."""
@@ -30,12 +34,12 @@ class StreamCapture:
             for each in streams.values()
         )
 
-    def capture(self, stream: Stream) -> tuple[list[FrameRecord | TlsRecord], dict[str, Any]]:
+    def capture(self, stream: Stream) -> tuple[list[_Earlier], dict[str, Any]]:
         """The records that must travel first, and the stream's own fields of its record."""
-        first: list[FrameRecord | TlsRecord] = []
+        first: list[_Earlier] = [stream.record()] if isinstance(stream, Mailbox) else []
         if stream.id not in self._activity:
             self._descriptors[stream.id] = stream.fd
-            if type(stream) is not Stream:
+            if type(stream) not in (Stream, Mailbox):
                 first.append(TlsRecord(stream.id))
         at_rest = stream.direct >= 0 and not stream.busy
         self._activity[stream.id] = type(stream.handler).activity(stream) if at_rest else None
@@ -79,9 +83,13 @@ class StreamRestore:
         self.by_id: dict[int, Stream] = {}  # By the id in its record.
         self._busy: set[int] = set()
         self.kinds: dict[int, type[Stream]] = {}  # Of those that are not plain.
+        self.mailboxes: dict[int, MailboxRecord] = {}
 
     def add_descriptors(self, ids: Iterable[int], fds: Iterable[int]) -> None:
         self._descriptors.update(zip(ids, fds, strict=True))
+
+    def take_passage(self) -> int | None:
+        return self._descriptors.pop(PASSAGE_ID, None)
 
     def add_frame(self, record: FrameRecord) -> None:
         self._frames[record.id] = (
@@ -92,9 +100,11 @@ class StreamRestore:
         """Replaces any earlier form of the stream. The caller then gives it its handler."""
         earlier = self.by_id.get(record.id)
         fd = earlier.detach() if earlier else self._descriptors.pop(record.id)
-        kind = self.kinds.get(record.id, Stream)
+        kind = Mailbox if record.id in self.mailboxes else self.kinds.get(record.id, Stream)
         stream = self.by_id[record.id] = kind(self._table, self._first_id + record.id, fd, record.address)
         Handler(stream)
+        if isinstance(stream, Mailbox):
+            stream.restore(self.mailboxes.pop(record.id))
         if record.owner:
             stream.set_owner(self._table.scheduler.share_of(record.owner), regardless=True)
         if record.closing:

@@ -95,6 +95,7 @@ class StreamTable:
         self.scheduler = scheduler
         self.poller = open_poller(settings.poller)
         self.by_fd: dict[int, Stream] = {}
+        self.by_key: dict[bytes, Stream] = {}  # Those that requests must be able to find.
         self.wheel: Wheel[Stream] = Wheel(scheduler.now)
         self.backlog: Backlog[Stream] = Backlog(settings)
         # Anyone may open a WebSocket, so their messages must not use up the room for back ends' requests.
@@ -180,6 +181,13 @@ class Stream:
         else:
             table.spare[self] = None
         return covered
+
+    def export_tls(self) -> tuple[bytes, bytes] | None:
+        """What another process needs beside the descriptor, while nothing is queued. Then `detach` it."""
+        return None
+
+    def adopt_tls(self, exported: tuple[bytes, bytes] | None) -> None:
+        pass
 
     def hold(self, budget: "Holdings[Stream]", size: int) -> None:
         """Counts input that its handler keeps. This stream or another may be closed to make room."""

@@ -2,7 +2,7 @@
 
 import re
 from itertools import accumulate
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from msgspec import DecodeError, Meta, Raw, Struct
 from msgspec.json import Decoder, encode
@@ -17,6 +17,11 @@ NULL = Raw(b"null")
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _REWIND = re.compile(rf"([0-9]{{1,9}})({'|'.join(_SECONDS)})?")
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+# A run of JSON that is whole, and then perhaps half of a pair of surrogates.
+_ESCAPES = re.compile(
+    rb"(?i)((?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).?)*+)(\\ud[89a-f].{0,2})?", re.DOTALL
+)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
@@ -58,11 +63,12 @@ class _MemberUpdate(Struct, gc=False):
 
 class Publish(Struct, gc=False):
     name: str
-    data: str = ""
+    data: Any = ""  # Anything but a string is sent as its JSON.
     channel: str | None = None
     channels: list[str] | None = None
-    socket_id: str | None = None
+    socket_id: str | float | None = None
     info: str | None = None
+    idempotency_key: str | None = None
 
 
 class Batch(Struct, gc=False):
@@ -106,9 +112,19 @@ def decode(decoder: "Decoder[T]", text: bytes | str | Raw, what: str) -> T:
     try:
         return decoder.decode(text)
     except (DecodeError, UnicodeError) as error:
+        given = text.encode(errors="replace") if isinstance(text, str) else bytes(text)
+        if _SURROGATE.search(given) and (mended := _ESCAPES.sub(_without_halves, given)) != given:
+            return decode(decoder, mended, what)
         raise Invalid(f"{what} is not valid: {error}") from None
     except RecursionError:
         raise _too_deep(what) from None
+
+
+def check_utf8(payload: bytes) -> None:
+    try:
+        payload.decode()
+    except UnicodeDecodeError:
+        raise Invalid("the message is not UTF-8") from None
 
 
 def message(payload: bytes) -> Message:
@@ -144,9 +160,14 @@ def user(user_data: str) -> User:
     data = _decode_shallow(_USER, user_data.encode(), "user_data")
     user_id = _user_id(data.id)
     if isinstance(data.id, int):  # Clients refuse a sign-in whose id is not a string.
-        user_data = encode({**_OBJECT.decode(user_data), "id": user_id}).decode()
+        user_data = encode({**decode(_OBJECT, user_data, "user_data"), "id": user_id}).decode()
     watchlist = list(dict.fromkeys(map(_user_id, data.watchlist or ())))
     return User(Member(user_id, bytes(data.user_info)), watchlist, user_data)
+
+
+def _without_halves(found: re.Match[bytes]) -> bytes:
+    """JavaScript can cut a text inside an emoji. Many clients' parsers would fail on the half."""
+    return found[1] + rb"\ufffd" if found[2] else found[1]
 
 
 def _user_id(given: str | int) -> str:

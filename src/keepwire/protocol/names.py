@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 MAX_NAME = 200
 USER_CHANNEL = "#server-to-user-"
-_CHANNEL = re.compile(r"(?:#server-to-user-[^\x00-\x1f]{1,184}|[A-Za-z0-9_\-=@,.;]{1,200})")
+# What is signed may be `SOCKET:CHANNEL:` or `SOCKET:CHANNEL:{...}`, so no name may end like those.
+# To Sockudo a # restricts who may join, which must not come to mean nothing.
+_CHANNEL = re.compile(r'#server-to-user-[^\x00-\x1f]{1,184}|[^\s\x00-\x1f\x7f-\x9f"{}#]{1,200}(?<!:)')
 _SOCKET_ID = re.compile(r"[0-9]{1,30}\.[0-9]{1,30}")
 
 
@@ -45,7 +47,7 @@ def check_channel(name: str) -> None:
     if not _CHANNEL.fullmatch(name):
         raise Invalid(
             f"{name[:MAX_NAME]!r} is not a channel name: "
-            f"expected 1 to {MAX_NAME} letters, digits or any of _ - = @ , . ;"
+            f"expected 1 to {MAX_NAME} characters, without spaces, quotes, braces, # or a final colon"
         )
 
 
@@ -57,6 +59,10 @@ def check_event(name: str) -> None:
         raise Invalid("event names that start with pusher: or pusher_internal: are reserved")
 
 
-def check_socket_id(socket_id: str) -> None:
-    if not _SOCKET_ID.fullmatch(socket_id):
-        raise Invalid(f"{socket_id[:70]!r} is not a socket id: expected digits.digits")
+def is_channel(name: str) -> bool:
+    return _CHANNEL.fullmatch(name) is not None
+
+
+def socket_id(given: object) -> str | None:
+    """Echo sends "undefined" until it has connected. That is no reason to lose an event."""
+    return given if isinstance(given, str) and _SOCKET_ID.fullmatch(given) else None

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 MAX_CLOCK_SKEW = 600
+MAX_TOKEN_AGE = 30 * 86400  # So that a time in milliseconds does not make a token that lasts for ever.
 Pairs = list[tuple[str, str]]
 # How every SDK writes a publish. One that passes in this form needs no parsing; any other takes the long way.
 _USUAL_PUBLISH = re.compile(
@@ -52,16 +53,30 @@ def _is_signed(signature: str, secrets: Sequence[str], text: str) -> bool:
 
 def check_auth(auth: str, key: str, secrets: Sequence[str], texts: Sequence[str]) -> None:
     """Checks a client's `key:signature` against any of the texts that it may have signed."""
-    given_key, colon, signature = auth.partition(":")
+    given_key, colon, signature = auth.rpartition(":")
+    if given_key in (key, "") and any(_is_signed(signature, secrets, text) for text in texts):
+        return
     if not colon:
         raise SignatureError(
             "auth_missing", 'expected "auth" as key:signature, from the app\'s auth endpoint'
         )
     if given_key != key:
         raise SignatureError("wrong_key", 'the key in "auth" is not the one that this socket connected with')
-    if not any(_is_signed(signature, secrets, text) for text in texts):
-        message = f"invalid signature: expected the HMAC-SHA256 hex digest of {texts[0][:500]!r}"
+    message = f"invalid signature: expected the HMAC-SHA256 hex digest of {texts[0][:500]!r}"
+    raise SignatureError("bad_signature", message)
+
+
+def check_token(token: str, secrets: Sequence[str], channels: Sequence[str], now: float) -> None:
+    """An event stream's `EXPIRES.SIGNATURE`. No other signed text starts as its does."""
+    expires, _, signature = token.partition(".")
+    if not (expires.isdecimal() and len(expires) < 20):
+        raise SignatureError("auth_missing", "a private channel needs ?token=EXPIRES.SIGNATURE")
+    if not _is_signed(signature, secrets, text := f"sse {expires} {' '.join(channels)}"):
+        message = f"invalid token: expected the HMAC-SHA256 hex digest of {text[:500]!r}"
         raise SignatureError("bad_signature", message)
+    if not now <= int(expires) <= now + MAX_TOKEN_AGE:
+        message = f"the token must expire within 30 days of the server's clock, now {int(now)}"
+        raise SignatureError("token_expired", message)
 
 
 def parse_query(query: str) -> Pairs:

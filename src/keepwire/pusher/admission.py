@@ -14,6 +14,7 @@ from keepwire.limits.overload import Shed
 from keepwire.net.http import HttpError, Request
 from keepwire.protocol.patterns import origin_allowed
 from keepwire.protocol.signing import parse_query
+from keepwire.pusher import mistakes
 from keepwire.pusher.gateway import Gateway, Phase, refusal_error
 from keepwire.pusher.steps import result_of
 from keepwire.tenants.policy import Action
@@ -23,9 +24,27 @@ class Rejection(HttpError):
     """Its status is a close code."""
 
 
-async def admit(gateway: Gateway, request: Request, path: str, query: str) -> AppState:
+def find_app(gateway: Gateway, request: Request, key: str, query: str = "") -> AppState:
+    """Raises Rejection."""
+    policy = gateway.directory.by_key.get(key := unquote(key))
+    if policy is None:
+        raise Rejection(4001, "unknown_app", mistakes.about_key(gateway.directory, key))
+    app = gateway.hub.apps.of(policy)
+    request.owner = app.monitor
+    # Pusher's versions differ in nothing that a server must know, and many clients name none.
+    if "protocol=2" in query and dict(parse_query(query)).get("protocol") == "2":
+        raise Rejection(4007, "bad_protocol", "protocol 2 is Sockudo's own; this server speaks Pusher's, 7")
+    if origins := policy.settings.allowed_origins:
+        # A browser names no origin in a GET to the page's own.
+        origin = request.head.text(b"origin") or "/".join(request.head.text(b"referer").split("/")[:3])
+        if not origin_allowed(origins, origin):
+            raise Rejection(4009, "origin", f"the origin {origin[:200]!r} is not in allowed_origins")
+    return app
+
+
+async def admit(gateway: Gateway, request: Request, app: AppState) -> None:
     """Raises Rejection or HttpError. Open the session at once, before another client takes its place."""
-    app, broker = _find_app(gateway, request, path, query), gateway.hub.broker
+    broker = gateway.hub.broker
     if not request.connection.claim(app.share):
         raise HttpError(
             503, "descriptor_limit", "this account has all of the connections that the server can give it", 15
@@ -42,26 +61,6 @@ async def admit(gateway: Gateway, request: Request, path: str, query: str) -> Ap
     finally:
         if reserved:
             broker.release_connection(app)
-    return app
-
-
-def _find_app(gateway: Gateway, request: Request, path: str, query: str) -> AppState:
-    if not path.startswith("/app/"):
-        raise Rejection(4005, "not_found", "expected the path /app/KEY; is path_prefix set?")
-    policy = gateway.directory.by_key.get(unquote(path[len("/app/") :].removesuffix("/")))
-    if policy is None:
-        raise Rejection(4001, "unknown_app", "no app has this key")
-    app = gateway.hub.apps.of(policy)
-    request.owner = app.monitor
-    protocol = dict(parse_query(query)).get("protocol")
-    if not protocol:
-        raise Rejection(4008, "bad_protocol", "the query has no protocol version")
-    if protocol not in ("5", "6", "7"):
-        raise Rejection(4007, "bad_protocol", "the protocol version must be 5, 6 or 7")
-    origins = policy.settings.allowed_origins
-    if origins and not origin_allowed(origins, origin := request.head.text(b"origin")):
-        raise Rejection(4009, "origin", f"the origin {origin[:200]!r} is not in allowed_origins")
-    return app
 
 
 def _check_room(gateway: Gateway, app: AppState) -> None:

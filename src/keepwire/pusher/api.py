@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -15,7 +16,7 @@ from keepwire.net.http_link import Answer
 from keepwire.protocol import inbound
 from keepwire.protocol.names import Invalid
 from keepwire.protocol.signing import SignatureError, check_request, parse_query
-from keepwire.pusher import history, publishing, queries
+from keepwire.pusher import history, mistakes, publishing, queries
 from keepwire.pusher.call import Call, Json
 from keepwire.pusher.gateway import Gateway, refusal_error
 from keepwire.pusher.steps import Refused, run
@@ -71,6 +72,7 @@ def _usual_publish(call: Call) -> list[Event] | None:
     if (
         request.head.method != "POST"
         or b"idempotency-key" in request.head.headers
+        or b"x-idempotency-key" in request.head.headers
         or len(request.body) > _ONE_STEP
         or policy.has_rates
         or gateway.shedding.tenants
@@ -81,7 +83,7 @@ def _usual_publish(call: Call) -> list[Event] | None:
         return None
     try:
         wanted = inbound.PUBLISH.decode(request.body)
-        if wanted.info or (wanted.channels and len(wanted.channels) > 1):
+        if wanted.info or wanted.idempotency_key or (wanted.channels and len(wanted.channels) > 1):
             return None
         return publishing.checked(policy.settings, wanted)
     except (ValueError, RecursionError, HttpError):  # `_answer` meets it again, and says what is wrong.
@@ -125,17 +127,26 @@ def authenticate(gateway: Gateway, request: Request, path: str, query: str, body
     else:
         policy = gateway.directory.by_id.get(app_id)
     if policy is None:
-        raise HttpError(404, "unknown_app", "there is no such app")
+        raise HttpError(404, "unknown_app", mistakes.about_app_id(gateway.directory, app_id))
     app, now = gateway.hub.apps.of(policy), time.time()
     request.owner = app.monitor
+    method, key, secrets = request.head.method, policy.settings.key, policy.secrets(now)
     try:
-        params = check_request(
-            request.head.method, signed_path, query, body, policy.settings.key, policy.secrets(now), now
-        )
+        params = check_request(method, signed_path, query, body, key, secrets, now)
     except SignatureError as error:
-        raise HttpError(401, error.cause, str(error)) from None
+        for other in _other_spellings(gateway.settings.path_prefix, path):
+            with suppress(SignatureError):
+                params = check_request(method, other, query, body, key, secrets, now)
+                break
+        else:
+            raise HttpError(401, error.cause, str(error)) from None
     request.connection.claim(app.share)
     return Call(gateway, app, request, route, subject, item, params)
+
+
+def _other_spellings(prefix: str, path: str) -> set[str]:
+    """Some back ends sign the path with the prefix, or while it is still percent-encoded."""
+    return {path, prefix + path, prefix + unquote(path)} - {unquote(path)}
 
 
 @lru_cache(maxsize=256)

@@ -170,7 +170,10 @@ class Command:
                 raise _refused("not_that_user", "only a socket signed in as that user may join", 401)
         elif kind.signed:
             text = f"{self._client.socket_id}:{name}"
-            self._check_auth(request.auth or "", [f"{text}:{data}"] if data else [text, f"{text}:"])
+            texts = [text, f"{text}:"] if not data else []
+            if data and not names.is_channel(f"{name}:{data}"):  # Or that channel's signature would do.
+                texts.insert(0, f"{text}:{data}")
+            self._check_auth(request.auth or "", texts or [f"{text}:{{...}}"])
         if not kind.presence:
             return None
         if data:

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from msgspec import json
+
 from keepwire.hub.broker import Event, Occupancy
 from keepwire.net.http import HttpError
 from keepwire.protocol import inbound, names
@@ -20,7 +22,7 @@ async def events(call: Call) -> Json:
     body = call.request.body
     request = inbound.decode(inbound.PUBLISH, body, "the body") if body else _from_query(call)
     to_send = checked(call.app.policy.settings, request)
-    await _publish(call, to_send)
+    await _publish(call, to_send, request.idempotency_key)
     if not request.info:
         return {}
     described = await _describe(call, [(event, request.info) for event in to_send])
@@ -31,20 +33,21 @@ async def batch_events(call: Call) -> Json:
     app, batch = call.app.policy.settings, inbound.decode(inbound.BATCH, call.request.body, "the body").batch
     if len(batch) > app.max_batch:
         raise Invalid(f"a batch may have {app.max_batch} events, and this has {len(batch)}")
-    if any(request.channels is not None for request in batch):
-        raise Invalid('each event of a batch has one "channel", not "channels"')
-    to_send = []
+    items = []
     for request in batch:
-        to_send += checked(app, request)
+        items.append(checked(app, request))
         await call.pause()
-    await _publish(call, to_send)
+    if sum(map(len, items)) > max(MAX_CHANNELS, app.max_batch):
+        raise Invalid(f"the events of a batch may have {max(MAX_CHANNELS, app.max_batch)} channels in all")
+    if list(filter(None, (_check_key(request.idempotency_key) for request in batch))):
+        for request, to_send in zip(batch, items, strict=True):
+            await _publish(call, to_send, request.idempotency_key or "")
+    else:
+        await _publish(call, [event for to_send in items for event in to_send])
     if not any(request.info for request in batch):
         return {}
-    return {
-        "batch": await _describe(
-            call, [(event, each.info or "") for event, each in zip(to_send, batch, strict=True)]
-        )
-    }
+    wanted = [(to_send[0], request.info or "") for to_send, request in zip(items, batch, strict=True)]
+    return {"batch": await _describe(call, wanted)}
 
 
 async def channel_event(call: Call) -> Json:
@@ -76,22 +79,23 @@ async def update_member(call: Call) -> Json:
 def checked(app: App, request: Publish) -> list[Event]:
     names.check_event(request.name)
     data, limit = request.data, app.max_event_size
+    if type(data) is not str:
+        data = json.encode(data).decode()
     if len(data) > limit // 4 and (size := len(data.encode())) > limit:
         raise HttpError(
             413, "event_too_large", f"the event's data has {size} bytes; max_event_size is {limit}"
         )
-    if request.socket_id:
-        names.check_socket_id(request.socket_id)
+    sender = names.socket_id(request.socket_id) if request.socket_id else None
     channels = request.channels or ([] if request.channel is None else [request.channel])
     if len(channels) == 1:
         names.check_channel(channels[0])
-        return [Event(channels[0], request.name, data, request.socket_id or None)]
+        return [Event(channels[0], request.name, data, sender)]
     if not 0 < len(channels) <= MAX_CHANNELS:
         raise Invalid(f'expected "channel", or "channels" with 1 to {MAX_CHANNELS} names')
     to_send = []
     for channel in dict.fromkeys(channels):
         names.check_channel(channel)
-        to_send.append(Event(channel, request.name, data, request.socket_id or None))
+        to_send.append(Event(channel, request.name, data, sender))
     return to_send
 
 
@@ -104,10 +108,16 @@ def _from_query(call: Call) -> Publish:
     )
 
 
-async def _publish(call: Call, to_send: list[Event]) -> None:
-    head, key = call.request.head, None
-    if b"idempotency-key" in head.headers and len(key := head.text(b"idempotency-key")) > _MAX_KEY:
+def _check_key(key: str | None) -> str | None:
+    if key and len(key) > _MAX_KEY:
         raise Invalid(f"an Idempotency-Key may have {_MAX_KEY} characters")
+    return key or None
+
+
+async def _publish(call: Call, to_send: list[Event], key: str | None = None) -> None:
+    """A `key` from the body comes before a header's."""
+    head = call.request.head
+    key = _check_key(head.text(b"idempotency-key") or head.text(b"x-idempotency-key") if key is None else key)
     if len(to_send) > 1 and call.app.policy.rules:
         for event in to_send:  # Matching can be costly, and the broker will find it cached.
             call.app.policy.rule(event.channel)
@@ -129,6 +139,8 @@ def attributes(channel: str, info: str, occupancy: Occupancy, position: Position
     wanted, result = info.replace(" ", "").split(","), Json()
     if position and not {"position", "epoch", "seq"}.isdisjoint(wanted):
         result |= position._asdict()
+    if "occupied" in wanted:
+        result["occupied"] = occupancy.subscriptions > 0
     if "user_count" in wanted and names.kind_of(channel).presence:
         result["user_count"] = occupancy.users
     if "subscription_count" in wanted:

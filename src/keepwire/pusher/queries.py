@@ -4,9 +4,9 @@ import math
 import time
 from functools import partial
 
-from msgspec import json
+from msgspec import Raw, json
 
-from keepwire.hub.broker import Cached
+from keepwire.hub.broker import MEMBERS_A_PAGE, Cached
 from keepwire.protocol import names
 from keepwire.protocol.names import Invalid
 from keepwire.pusher.call import Call, Json
@@ -16,9 +16,6 @@ from keepwire.pusher.steps import result_of
 
 async def channels(call: Call) -> list[bytes]:
     prefix, info = call.param("filter_by_prefix"), call.param("info")
-    wanted = _wanted(call, "user_count", "subscription_count")
-    if "user_count" in wanted and not prefix.startswith("presence-"):
-        raise Invalid("user_count needs filter_by_prefix=presence-")
     pieces, seen, cursor = [b'{"channels":{'], set[str](), None
     async with call.gateway.turns.listing(call.app):
         while True:
@@ -38,24 +35,31 @@ async def channels(call: Call) -> list[bytes]:
 async def channel(call: Call) -> Json:
     name, broker = call.subject, call.gateway.hub.broker
     names.check_channel(name)
-    kind, wanted = names.kind_of(name), _wanted(call, "user_count", "subscription_count", "cache")
-    if "user_count" in wanted and not kind.presence:
-        raise Invalid("only a presence channel has a user_count")
-    if "cache" in wanted and not kind.cache:
-        raise Invalid("only a cache channel has a cache")
     (found,) = await result_of(partial(broker.occupancy, call.app, [name]))
     result = {"occupied": found.subscriptions > 0, **attributes(name, call.param("info"), found)}
-    if "cache" in wanted:
+    if "cache" in call.param("info").replace(" ", "").split(",") and names.kind_of(name).cache:
         result |= _cache(await result_of(partial(broker.cached, call.app, name)))
     return result
 
 
-async def users(call: Call) -> Json:
-    names.check_channel(call.subject)
-    if not names.kind_of(call.subject).presence:
+async def users(call: Call) -> Json | list[bytes]:
+    broker, name = call.gateway.hub.broker, call.subject
+    names.check_channel(name)
+    if not names.kind_of(name).presence:
         raise Invalid("only a presence channel has users")
-    ids = await result_of(partial(call.gateway.hub.broker.member_ids, call.app, call.subject))
-    return {"users": [{"id": user_id} for user_id in ids]}
+    ids = await result_of(partial(broker.member_ids, call.app, name))
+    if call.param("with_user_info") not in ("1", "true"):
+        return {"users": [{"id": user_id} for user_id in ids]}
+    pieces = list[bytes]()
+    async with call.gateway.turns.listing(call.app):
+        for at in range(0, len(ids), MEMBERS_A_PAGE):
+            if page := await result_of(
+                partial(broker.members, call.app, name, ids[at : at + MEMBERS_A_PAGE])
+            ):
+                entries = [{"id": each.id, "user_info": Raw(each.info)} for each in page]
+                pieces.append((b"," if pieces else b"") + json.encode(entries)[1:-1])
+            await call.pause()
+    return [b'{"users":[', *pieces, b"]}"]
 
 
 async def stats(call: Call) -> Json:
@@ -66,13 +70,6 @@ async def stats(call: Call) -> Json:
 
 async def connections(call: Call) -> Json:
     return {"connections": (await stats(call))["connections"]}
-
-
-def _wanted(call: Call, *known: str) -> list[str]:
-    wanted = [name for name in call.param("info").replace(" ", "").split(",") if name]
-    if unknown := [name for name in wanted if name not in known]:
-        raise Invalid(f"info has {unknown[0][:50]!r}; expected any of {', '.join(known)}")
-    return wanted
 
 
 def _cache(cached: Cached | None) -> Json:

@@ -6,26 +6,43 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib.resources import files
+from urllib.parse import unquote
 
 from keepwire.logs import log
 from keepwire.net.http import HttpError, Request, response
 from keepwire.net.http_link import Answer
+from keepwire.net.passage import Passage
+from keepwire.net.stream import StreamTable
 from keepwire.net.websocket import Handshake
 from keepwire.protocol import outbound
-from keepwire.pusher import api
-from keepwire.pusher.admission import Rejection, admit
+from keepwire.pusher import api, fallback, mistakes
+from keepwire.pusher.admission import Rejection, admit, find_app
+from keepwire.pusher.event_stream import open_event_stream
+from keepwire.pusher.fallback import Fallback
 from keepwire.pusher.gateway import Gateway
 from keepwire.pusher.session import Session
 from keepwire.pusher.steps import run
 
 _OK = response(b"OK\n", content_type="text/plain")
 _NOT_READY = response(b"not ready\n", 503, "text/plain")
+# For a balancer's probe, and for a browser's question before a fallback's request.
+_OPTIONS = response(
+    b"",
+    content_type="text/plain",
+    headers={
+        "Access-Control-Allow-Origin": "*",
+        "Access-Control-Allow-Headers": "Content-Type, Last-Event-ID, Cache-Control",
+        "Access-Control-Max-Age": 7200,
+    },
+)
+_EVENT_STREAM = re.compile(r"/app/([^/]*)/sse/?")
 _API_PATHS = ("/apps/", "/users/")
 _SUBPROTOCOL = re.compile(rb"(?:^|,)\s*(pusher-channels-protocol-[567])\s*(?:,|$)")
 
 
 class PublicRouter:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, streams: StreamTable, passage: Passage) -> None:
+        self._fallback = Fallback(gateway, streams, passage)
         self._gateway, self._prefix = gateway, gateway.settings.path_prefix
         self.refusals: Counter[str] = Counter()  # Those that belong to no app.
         self.add_on: bytes | None = None
@@ -36,7 +53,7 @@ class PublicRouter:
         """Only a request with a good signature may make us buffer much."""
         path, _, query = request.target.partition("?")
         if not (path := self._without_prefix(path)).startswith(_API_PATHS):
-            return 1024
+            return 2 * self._gateway.settings.max_message_size + 1024 if path.endswith("/xhr_send") else 1024
         app = api.authenticate(self._gateway, request, path, query, None).app.policy.settings
         return app.max_batch * (6 * app.max_event_size + 2048) + 32 * 1024  # JSON writes a byte as \u0000.
 
@@ -45,19 +62,20 @@ class PublicRouter:
         if self._prefix:
             path = self._without_prefix(path)
         head = request.head
-        if path.startswith(_API_PATHS):
-            api.route(self._gateway, request, path, query, respond)
+        if head.method == "OPTIONS":
+            respond(_OPTIONS)
         elif b"upgrade" in head.headers and head.headers[b"upgrade"].lower() == b"websocket":
             run(self._open_websocket(request, path, query), respond)
-        elif path.startswith("/app/"):
-            message = (
-                "expected a WebSocket handshake; a proxy must pass on the Upgrade and Connection headers"
-            )
-            raise HttpError(426, "not_websocket", message, headers={"Upgrade": "websocket"})
+        elif path.startswith(_API_PATHS):
+            api.route(self._gateway, request, path, query, respond)
+        elif head.method == "POST" and (found := fallback.PATH.fullmatch(path)):
+            run(self._fallback.answer(self, request, found, query), respond)
+        elif head.method == "GET" and (found := _EVENT_STREAM.fullmatch(path)):
+            run(open_event_stream(self._gateway, request, found[1], query), respond)
         elif head.method in ("GET", "HEAD") and (page := self._page(path)):
             respond(page)
         else:
-            raise HttpError(404, "not_found", f"there is no {head.method} {path[:200]}")
+            raise self._not_found(head.method, path)
 
     def count_refusal(self, error: HttpError, request: Request | None, peer: str) -> None:
         if request and request.owner:
@@ -73,14 +91,29 @@ class PublicRouter:
         chosen = _SUBPROTOCOL.search(offered) if offered else None
         try:
             handshake = Handshake(request.head, chosen[1] if chosen else None)
-            app = await admit(gateway, request, path, query)
+            if not path.startswith("/app/"):
+                hint = mistakes.about_path(path, self._prefix)
+                raise Rejection(4005, "not_found", f"expected the path /app/KEY{hint}")
+            app = find_app(gateway, request, path[len("/app/") :].removesuffix("/"), query)
+            await admit(gateway, request, app)
         except Rejection as rejection:
             self.count_refusal(rejection, request, request.peer)
             code, reason = rejection.status, str(rejection)
             return handshake.reject(code, reason, outbound.error(code, reason))
         except HttpError as error:
             return error
-        return handshake.accept(gateway.proxies.client_address(request), partial(Session.open, gateway, app))
+        address, opened = gateway.proxies.client_address(request), partial(Session.open, gateway, app)
+        return handshake.accept(address, opened, may_compress=app.policy.settings.compression)
+
+    def _not_found(self, method: str, path: str) -> HttpError:
+        if path.startswith("/app/") and method != "POST":
+            message = (
+                "expected a WebSocket handshake; a proxy must pass on the Upgrade and Connection headers"
+            )
+            return HttpError(426, "not_websocket", message, headers={"Upgrade": "websocket"})
+        hint = "; the API is under /apps/ID" if path.startswith("/app/") else ""
+        hint = hint or mistakes.about_path(path, self._prefix)
+        return HttpError(404, "not_found", f"there is no {method} {path[:200]}{hint}")
 
     def _without_prefix(self, path: str) -> str:
         """The prefix is optional, so that it makes no difference whether a proxy strips it."""
@@ -90,9 +123,11 @@ class PublicRouter:
         return path
 
     def _page(self, path: str) -> bytes | None:
-        if path in ("/", "/up"):
+        """Soketi's and Sockudo's probes are here too, since a 404 would have their pod restarted."""
+        if path in ("/", "/up", "/live"):
             return _OK
-        if path == "/ready":
+        is_for_app = path.startswith("/up/") and unquote(path[len("/up/") :]) in self._gateway.directory.by_id
+        if path in ("/ready", "/accept-traffic") or is_for_app:
             return _OK if self._gateway.ready else _NOT_READY
         if path == "/keepwire.js" and self.add_on:
             headers = {"Access-Control-Allow-Origin": "*", "Cache-Control": "max-age=300"}

@@ -74,11 +74,15 @@ class Session(Client):
             self.link.hold(waiting.size)
             self._handle(inbound.message(payload), payload)
 
+    def expect(self, payload: bytes) -> None:
+        """For a client that cannot send: a message in its name, which waits for `resume`."""
+        self._keep_waiting(payload)
+
     def on_message(self, payload: bytes, is_text: bool) -> None:
         hub = self.gateway.hub
         try:
-            if not is_text:
-                raise Invalid("binary frames are not part of Pusher's protocol")
+            if not is_text:  # Some clients send their JSON in binary frames.
+                inbound.check_utf8(payload)
             message = inbound.message(payload)
         except Invalid as error:
             if self.allowance.may_send(self, hub.scheduler.now):
@@ -121,7 +125,7 @@ class Session(Client):
         elif self.pinged_at > heard_at and now >= self.pinged_at + settings.pong_timeout:
             self.expel("pong_timeout", 4201, "a ping was not answered")
         else:
-            if self.pinged_at <= heard_at <= now - settings.ping_interval:
+            if self.pinged_at <= heard_at and now >= heard_at + settings.ping_interval:
                 self.pinged_at = now
                 self.link.ping()
             self._set_timer()

@@ -20,7 +20,6 @@ import fcntl
 import json
 import os
 import socket
-import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -64,6 +63,8 @@ def open_ends() -> tuple[End, End]:
 def _anonymous_file() -> int:
     with contextlib.suppress(AttributeError, OSError):  # Some builds and sandboxes lack it.
         return os.memfd_create("upgrade-token")
+    import tempfile  # It brings 2 MB of compressors with it, which the holder would feel.
+
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

@@ -13,7 +13,7 @@ from keepwire.logs import log
 from keepwire.net.backlog import FILL_BOUNDS
 from keepwire.net.http import HttpError
 from keepwire.net.reactor import Reactor
-from keepwire.net.websocket import WebSocket
+from keepwire.net.stream_link import StreamLink
 from keepwire.protocol.inbound import Publish
 from keepwire.protocol.names import Invalid
 from keepwire.pusher.gateway import Gateway
@@ -35,6 +35,7 @@ _COUNTERS = (
     "inbox_disconnects",
     "held_publishes",
     "paced_joins",
+    "passed_requests",
     "history_failures",
     "history_squeezes",
     "bad_proxy_headers",
@@ -146,7 +147,7 @@ class Admin:
             (each for each in sizes if each.owner is app.share), key=sizes.__getitem__, reverse=True
         )
         links = (stream.handler for stream in streams if not stream.closing)
-        receivers = (link.receiver for link in links if isinstance(link, WebSocket))
+        receivers = (link.receiver for link in links if isinstance(link, StreamLink))
         sessions = (each for each in receivers if isinstance(each, Session) and each.app is app)
         behind = [
             {

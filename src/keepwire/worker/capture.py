@@ -13,14 +13,15 @@ from msgspec import msgpack
 from keepwire.hub.channel import Channel
 from keepwire.hub.state import AppState
 from keepwire.net.http_link import HttpLink
-from keepwire.net.records import HttpRecord, StreamRecord
+from keepwire.net.records import CollectorRecord, HttpRecord, StreamRecord
 from keepwire.net.snapshot import StreamCapture
 from keepwire.net.stream import Stream
-from keepwire.net.websocket import WebSocket
+from keepwire.net.stream_link import StreamLink
+from keepwire.net.xhr import Collector
 from keepwire.pusher.session import Session
 from keepwire.worker.node import Node
-from keepwire.worker.records import AppRecord, Batch, ChannelRecord, NodeRecord, SessionRecord, ShareRecord
-from keepwire.worker.sessions import session_fields
+from keepwire.worker.records import AppRecord, Batch, ChannelRecord, NodeRecord, ShareRecord
+from keepwire.worker.sessions import RECORDS, session_fields
 
 # A slice ends after this many records, or this many things compared: a few milliseconds.
 _RECORDS_A_SLICE, _LOOKS_A_SLICE = 200, 4000
@@ -29,7 +30,7 @@ _RECORDS_A_SLICE, _LOOKS_A_SLICE = 200, 4000
 class Capture:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._streams = StreamCapture(node.reactor.streams)
+        self._streams = StreamCapture(node.reactor.streams, node.passage.fd)
         self._channels: dict[Channel, tuple[Any, ...] | None] = {}
         self._watched: dict[str, dict[str, bool]] = {}
         self._records: dict[Hashable, Any] = {}
@@ -89,8 +90,10 @@ class Capture:
         match stream.handler:
             case _ if stream.closing:
                 record = StreamRecord(**fields, inbox=b"")
-            case WebSocket(receiver=Session() as session) as link:
-                record = SessionRecord(**fields, **link.snapshot(), **session_fields(session))
+            case StreamLink(receiver=Session() as session) as link:
+                record = RECORDS[type(link)](**fields, **link.snapshot(), **session_fields(session))
+            case Collector() as collector:
+                record = CollectorRecord(**fields, **collector.snapshot())
             case HttpLink() as http:
                 record = HttpRecord(**fields, **http.snapshot())
             case _:

@@ -1,5 +1,6 @@
 """Restores a snapshot that has waited with the holder. Time has passed, and any setting may have changed."""
 
+import os
 from collections.abc import Sequence
 from time import monotonic
 
@@ -10,6 +11,7 @@ from keepwire.broker.records import Record as BrokerRecord
 from keepwire.logs import log
 from keepwire.net.records import OpeningRecord, StreamRecord, TlsRecord
 from keepwire.net.wheel import slots_in
+from keepwire.net.xhr import Mailbox
 from keepwire.system import handover
 from keepwire.system.errors import UpgradeError
 from keepwire.tenants.meter import Sheet
@@ -48,6 +50,16 @@ class HeldRestore(Restore):
             log.warning("closing the held TLS connections, since TLS has been turned off", count=len(streams))
         for stream in streams:
             stream.abort()
+        passage = self._node.passage
+        for mailbox in self._streams.by_id.values():
+            if isinstance(mailbox, Mailbox) and passage.worker_for(mailbox.server) != passage.index:
+                mailbox.handler.on_expiry()  # Its requests will now go to another worker.
+
+    def _finish_passage(self, fd: int | None) -> None:
+        if self._is_own and self._node.settings.workers > 1:
+            super()._finish_passage(fd)
+        elif fd is not None:
+            os.close(fd)
 
     def _finish_webhooks(self) -> None:
         if self.is_whole:  # Otherwise its journal has all that is still of use.

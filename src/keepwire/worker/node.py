@@ -17,6 +17,7 @@ from keepwire.hub.holds import Holds
 from keepwire.hub.hub import Hub
 from keepwire.hub.pacing import JoinPacer
 from keepwire.hub.state import Apps, AppState, dismiss
+from keepwire.net.passage import Passage
 from keepwire.net.reactor import Reactor
 from keepwire.net.scheduler import Scheduler
 from keepwire.pusher.gateway import Gateway, Phase
@@ -66,7 +67,8 @@ class Node:
         self.gateway = Gateway(settings, self.hub, self.directory, self.figures, streams.unfinished_requests)
         self.shares = Shares(self.gateway, streams, self.webhooks)
         self.heap: Heap | None = None  # Only for the process's own node.
-        self.router = PublicRouter(self.gateway)
+        self.passage = Passage(self.reactor, index)
+        self.router = PublicRouter(self.gateway, streams, self.passage)
         self.ports = Ports(self.reactor, self.router, self.gateway.proxies, listeners, tls_listeners)
         self.admin: Admin = Admin(
             self.name, self.gateway, self.router, self.reactor, self.webhooks, self.shares, self.ports
@@ -89,6 +91,7 @@ class Node:
         self.start()
 
     def start(self, paused_for: float = 0.0) -> None:
+        self.passage.open(self.router, self.ports.tls.stream_kind if self.ports.tls else None)
         self.reactor.start(paused_for)
         self._should_leave_accepting()  # The others need not wait for a tick to learn that we are here.
         self._schedule_tick()

@@ -11,13 +11,15 @@ from msgspec import Struct, msgpack
 from keepwire.broker.records import Record as BrokerRecord
 from keepwire.hub.monitor import Counters
 from keepwire.net.records import (
+    CollectorRecord,
     FrameRecord,
     HttpRecord,
+    LinkRecord,
+    MailboxRecord,
     OpeningRecord,
     StreamRecord,
     TlsKeysRecord,
     TlsRecord,
-    WebSocketRecord,
 )
 from keepwire.protocol.inbound import Member
 from keepwire.protocol.outbound import Position
@@ -27,7 +29,9 @@ from keepwire.webhooks.records import Record as WebhookRecord
 FORMATS = (1,)
 
 
-class SessionRecord(WebSocketRecord, tag="session"):
+class SessionRecord(LinkRecord, tag="session"):
+    """On a WebSocket. Each other link has a kind of its own, which a release without it refuses."""
+
     app: str
     socket_id: str
     channels: dict[str, str | None]
@@ -41,6 +45,22 @@ class SessionRecord(WebSocketRecord, tag="session"):
     pings_full_at: float
     resumes_full_at: float
     violations: tuple[float, ...]
+
+
+class CompressedRecord(SessionRecord, tag="compressed-session"):
+    pass
+
+
+class EventStreamRecord(SessionRecord, tag="sse-session"):
+    pass
+
+
+class MixedEventStreamRecord(SessionRecord, tag="mixed-sse-session"):
+    pass
+
+
+class XhrRecord(SessionRecord, tag="xhr-session"):
+    pass
 
 
 class ChannelRecord(Struct, gc=False, tag="channel"):
@@ -83,7 +103,13 @@ Record = (
     | OpeningRecord
     | TlsRecord
     | TlsKeysRecord
+    | MailboxRecord
+    | CollectorRecord
     | SessionRecord
+    | CompressedRecord
+    | EventStreamRecord
+    | MixedEventStreamRecord
+    | XhrRecord
     | ChannelRecord
     | AppRecord
     | NodeRecord

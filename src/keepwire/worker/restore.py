@@ -8,15 +8,17 @@ from keepwire.hub.state import AppState
 from keepwire.limits.overload import Overload, Shed
 from keepwire.net.http_link import HttpLink
 from keepwire.net.records import (
+    CollectorRecord,
     FrameRecord,
     HttpRecord,
+    MailboxRecord,
     OpeningRecord,
     StreamRecord,
     TlsKeysRecord,
     TlsRecord,
 )
 from keepwire.net.snapshot import StreamRestore
-from keepwire.net.websocket import WebSocket
+from keepwire.net.xhr import Collector, Mailbox
 from keepwire.pusher.session import Session
 from keepwire.settings.tenancy import App
 from keepwire.system.errors import UpgradeError
@@ -33,7 +35,7 @@ from keepwire.worker.records import (
     SessionRecord,
     decode_batch,
 )
-from keepwire.worker.sessions import restore_session
+from keepwire.worker.sessions import LINKS, restore_session
 
 
 class Restore:
@@ -41,6 +43,7 @@ class Restore:
         self._node = node
         self._streams = StreamRestore(node.reactor.streams, first_id)
         self._sessions: dict[int, Session] = {}
+        self._collectors: dict[int, tuple[Collector, bytes | None]] = {}
         self._channels: dict[tuple[str, str], ChannelRecord] = {}
         self._stale_channels: set[tuple[str, str]] = set()  # Opened or described since the last batch.
         self._replaying: set[tuple[str, str]] = set()
@@ -82,6 +85,15 @@ class Restore:
         if tls := self._node.ports.tls:
             tls.restore_keys(self._keys, self._streams.by_id)
         self._keys = None
+        for collector, key in self._collectors.values():
+            mailbox = self._node.reactor.streams.by_key.get(key or b"")
+            if collector.stream.handler is collector and isinstance(mailbox, Mailbox):
+                collector.mailbox = mailbox
+                collector.resume()
+        self._finish_passage(self._streams.take_passage())
+
+    def _finish_passage(self, fd: int | None) -> None:
+        self._node.passage.fd = fd
 
     def _finish_webhooks(self) -> None:
         self._node.webhooks.restore(record for record in self._webhooks.values() if record is not None)
@@ -105,6 +117,8 @@ class Restore:
                 if node.ports.tls is None:
                     raise UpgradeError("TLS connections are open, and the new settings have no TLS")
                 self._streams.kinds[stream_id] = node.ports.tls.stream_kind
+            case MailboxRecord():
+                self._streams.mailboxes[record.id] = record
             case TlsKeysRecord():
                 self._keys = record
             case FrameRecord():
@@ -144,7 +158,7 @@ class Restore:
         self._remove_session(record.id)
         stream = self._streams.restore(record)
         if isinstance(record, SessionRecord):
-            app, link = self._app(record.app), WebSocket(stream)
+            app, link = self._app(record.app), LINKS[type(record)](stream)
             link.move_to(app.share.name)
             self._stale_channels.update(
                 (app.id, name) for name in record.channels if name not in app.channels
@@ -154,6 +168,8 @@ class Restore:
             link.restore(record, session.waiting.size if session.waiting else 0)
         elif isinstance(record, HttpRecord):
             HttpLink(stream, self._node.router).restore(record)
+        elif isinstance(record, CollectorRecord):
+            self._collectors[record.id] = Collector.restore(stream, self._node.router, record), record.key
         elif isinstance(record, OpeningRecord):
             self._node.ports.restore(stream, record)
         self._streams.note_if_busy(stream)

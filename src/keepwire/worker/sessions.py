@@ -4,10 +4,24 @@ from typing import Any
 
 from keepwire.hub.state import AppState
 from keepwire.net.link import Link
+from keepwire.net.sse import EventStream, MixedEventStream
+from keepwire.net.stream_link import StreamLink
+from keepwire.net.websocket import CompressedWebSocket, WebSocket
+from keepwire.net.xhr import XhrLink
 from keepwire.pusher.allowance import Allowance
 from keepwire.pusher.gateway import Gateway
 from keepwire.pusher.session import Session, Waiting
+from keepwire.worker import records
 from keepwire.worker.records import SessionRecord
+
+RECORDS: dict[type[StreamLink], type[SessionRecord]] = {
+    WebSocket: SessionRecord,
+    CompressedWebSocket: records.CompressedRecord,
+    EventStream: records.EventStreamRecord,
+    MixedEventStream: records.MixedEventStreamRecord,
+    XhrLink: records.XhrRecord,
+}
+LINKS = {record: link for link, record in RECORDS.items()}
 
 
 def session_fields(session: Session) -> dict[str, Any]:

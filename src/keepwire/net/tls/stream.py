@@ -33,6 +33,16 @@ class TlsStream(Stream):
         if self.outbox is None and not self.closing:
             self._on_drained()
 
+    def export_tls(self) -> tuple[bytes, bytes]:
+        assert self.keys and self.outbox is None
+        return bytes(self.keys), self.partial
+
+    def adopt_tls(self, exported: tuple[bytes, bytes] | None) -> None:
+        assert exported
+        keys, self.partial = exported
+        self.table.unfinished_records.set(self, len(self.partial))
+        self.set_keys(bytearray(keys))
+
     def receive(self, raw: bytes) -> None:
         keys, table = self.keys, self.table
         if keys is None:

@@ -21,13 +21,14 @@ pytestmark = pytest.mark.slow
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(language):
+def examples(language, having=""):
     blocks = [
         pytest.param(text, id=f"{page.stem}-{number}")
         for page in PAGES
         for number, text in enumerate(
             re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
         )
+        if re.search(having, text, re.M)
     ]
     assert blocks, f"the manual has no {language}"
     return pytest.mark.parametrize("text", blocks)
@@ -111,8 +112,8 @@ def test_nginx_accepts_the_manuals_locations(text, tmp_path):
     run(require("nginx"), "-t", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr")
 
 
-@examples("yaml")
-def test_prometheus_accepts_the_manuals_yaml(text, tmp_path):
+@examples("yaml", having="^(remote_write|scrape_configs|metric_relabel_configs):")
+def test_prometheus_accepts_the_manuals_examples(text, tmp_path):
     config = yaml.safe_load(text)
     if "metric_relabel_configs" in config:
         config = {"scrape_configs": [{"job_name": "any", **config}]}

@@ -152,8 +152,8 @@ def test_a_plan_asks_for_units_and_its_caps_show_on_its_apps(page, operator, vis
     expect(field(page, "Connections")).to_have_attribute("placeholder", "The plan's 500")
     for label, hint in (
         ("Events of history", "at most 5"),
-        ("History size", "so 32MB applies"),
-        ("Event size", "so 1MB applies"),
+        ("History size", "makes this 32MB"),
+        ("Event size", "makes this 1MB"),
     ):
         expect(field(page, label)).to_have_accessible_description(re.compile(hint))
 

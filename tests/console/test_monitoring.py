@@ -146,6 +146,21 @@ def test_a_worker_of_the_first_release_has_its_other_metrics(server):
     assert set(re.findall(r'keepwire_(?:tenant|budget|memory)_.*worker="(\w+)"', text)) == {"new"}
 
 
+async def test_apps_come_by_the_page_and_odd_ids_are_escaped(serve):
+    apps = [App.numbered(number) for number in range(1, 261)]
+    odd = {"id": 'a"b\\c\n' + "é" * 400, "key": "odd", "secret": "odd"}
+    server = serve({"apps": [*(app.config() for app in apps), odd]})
+    for app in apps:
+        await server.api(app).publish("news")
+    server.ask_worker("slowest", app=odd["id"])  # Now it has been used too.
+    stats = server.stats()
+    assert [app["app_id"] for app in stats["apps"]] == [*(app.id for app in apps), odd["id"]]
+    assert stats["totals"]["counters"]["events"] == 260
+    assert "more_apps" not in stats["workers"][0]
+    found = samples(server)
+    assert [value(found, "events_total", app_id=app_id) for app_id in ("260", odd["id"])] == [1, 0]
+
+
 def test_a_worker_that_does_not_answer_is_named_and_has_no_figures(server, operator):
     with frozen(server.worker_pid):
         response, found = operator.get(f"{operator.root}/stats"), samples(server)

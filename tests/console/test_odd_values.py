@@ -19,6 +19,7 @@ from keepwire.tenants.policy import AccountQuota, AppPolicy
 from keepwire.tenants.standing import grace_end
 from keepwire.webhooks.hooks import hooks_of
 from tests.console.support import PASSWORD, client_of, ok
+from tests.support.client import handshake
 from tests.support.postgres import database_url, postgres  # noqa: F401
 from tests.support.server import ADMIN_TOKEN, APP
 
@@ -194,3 +195,32 @@ def test_each_odd_value_in_each_setting_is_refused_or_can_be_used(model):
         policy = AppPolicy(entry if kind is App else App(**app), terms, stored=True)
         assert policy.secrets(0) and policy.rule("a") and len(list(hooks_of(policy.settings))) <= 1
         assert kind is not Account or entry.expires is None or grace_end(entry)
+
+
+async def test_nothing_that_clients_and_back_ends_send_breaks_a_look_at_their_app(
+    serve, connect, open_socket
+):
+    server = serve(
+        {"apps": [APP.config(channels=[{"match": "*", "history": 500}], allowed_origins=["a.test"])]}
+    )
+    with client_of(server.console_address, ADMIN_TOKEN) as operator:
+        for number, value in enumerate([*ODD_TEXTS[:15], *ODD_NUMBERS]):
+            ok(operator.get("apps/1/events"))
+            client, user = await connect(server, headers={"Origin": "http://a.test"}), f"user-{number}"
+            await client.send_signin(value)
+            await client.send("pusher:subscribe", client.subscription("presence-a", value))
+            await client.send("pusher:subscribe", client.subscription("presence-a", user, {"odd": value}))
+            await client.send("pusher:subscribe", {"channel": value})
+            await client.send(f"client-{value}", value, channel="presence-a")
+            await client.send("client-odd", {"odd": value}, channel="presence-a")
+            for name, data in ((value, "x"), ("odd", value), ("odd", json.dumps(value))):
+                body = json.dumps({"name": name, "channel": "presence-a", "data": data}).encode()
+                assert (await server.api().request("POST", "events", body)).status < 500
+            stranger, odd = await open_socket(server), str(value).encode(errors="surrogatepass") + b"\xff"
+            await stranger.write(handshake(APP, {"Origin": "ODD", "User-Agent": "ODD"}).replace(b"ODD", odd))
+            await stranger.response()
+            for path in ("events", "channels", "members", "history", "sockets", "slowest", "stats"):
+                answer = operator.get(f"apps/1/{path}", params={"channel": "presence-a", "user": user})
+                assert answer.status_code == 200, (path, value, answer.text)
+    assert "keepwire_connections" in server.console_get("/metrics")
+    assert "Traceback" not in server.logs

@@ -4,6 +4,8 @@ import asyncio
 import hmac
 import json
 import re
+import subprocess
+import sys
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -180,7 +182,7 @@ async def test_a_server_tells_of_real_use_shows_gauges_and_keeps_events_through_
         'quota_limit{account="acme",app_id="",quota="messages_per_day"} 2.0',
         'account_state{account="acme",state="active"} 1.0',
         'operator_webhooks{status="pending"}',
-        'account_cut_off_timestamp_seconds{account="acme"} 3.24724',
+        'account_cut_off_timestamp_seconds{account="acme"} 324724',
     ):
         assert f"keepwire_{series}" in metrics
     await asyncio.to_thread(server.stop)
@@ -282,3 +284,12 @@ async def test_the_manuals_glue_takes_each_payment_once(selling, billing):
     assert mails[-1] == ("a@b.test", "account.expiring: see https://billing.test/?account=a%40b.test")
     with pytest.raises(PermissionError):
         glue["keepwire_webhook"]("another secret", None, *billing.raw[0])
+
+
+@pytest.mark.slow
+def test_the_periodic_jobs_need_no_web_framework():
+    jobs = ", ".join(
+        f"keepwire.tools.console.{name}" for name in ("watch", "operator_webhooks", "charts", "metrics")
+    )
+    script = f"import sys, {jobs}; sys.exit('starlette' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

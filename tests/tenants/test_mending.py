@@ -149,6 +149,7 @@ def consequences(change, *arguments, **options):
         ({"channels": [KEPT | {"match": "chats-*"}]}, "All history of the channels chat-* is deleted"),
         ({"channels": [{"match": "chat-1"}, KEPT]}, "All history of the channels chat-1 is deleted"),
         ({"channels": [{"match": "*-live"}, KEPT]}, "All history of the channels chat-*-live is deleted"),
+        ({"channels": [KEPT | {"match": "chat-1*"}]}, "chat-* is deleted, except that of chat-1*"),
         ({"channels": [KEPT | {"history": 10}]}, "cut to the last 10 events"),
         ({"channels": [KEPT | {"history_age": "1min"}]}, "cut to the last 60 s"),
         ({"max_history_size": "1KB"}, "beyond 1,024 bytes is deleted"),

@@ -124,7 +124,9 @@ def _of_policy(before: AppPolicy, after: AppPolicy, whose: str) -> Iterator[str]
     for channels in _probes(before, after):
         old, new = before.rule(channels), after.rule(channels)
         if old.history and not new.history:
-            yield f"All history of the channels {channels}{whose} is deleted."
+            kept = [each for each, _ in after.rules if matches(channels, each) and after.rule(each).history]
+            but = f", except that of {', '.join(kept)}" if kept else ""
+            yield f"All history of the channels {channels}{whose} is deleted{but}."
         elif new.history < old.history:
             yield f"History of the channels {channels}{whose} is cut to the last {new.history:,} events."
         elif old.history and new.history_age < old.history_age:

@@ -67,7 +67,9 @@ class Admin:
         """Requests name apps by identity."""
         command = request.get("command")
         if command == "stats":
-            return await self._stats(request.get("apps"))
+            return await self._stats(
+                request.get("apps"), request.get("limit"), request.get("only_apps", False)
+            )
         if (policy := self._gateway.directory.by_identity.get(request.get("app", ""))) is None:
             return {"error": "there is no such app"}
         app, limit = self._hub.apps.of(policy), request.get("limit", 200)
@@ -106,15 +108,20 @@ class Admin:
             return {"error": str(error), "invalid": not isinstance(error, lookups.Unavailable)}
         return {"error": f"unknown command {command!r}"}
 
-    async def _stats(self, app_ids: list[str] | None) -> Json:
+    async def _stats(self, app_ids: list[str] | None, limit: int | None, only_apps: bool) -> Json:
+        """Beyond `limit`, apps are only named, under "more_apps"."""
         hub, gateway, backlog = self._hub, self._gateway, self._streams.backlog
-        figures = []
-        known = hub.apps.keys() & gateway.directory.by_identity.keys()  # A deleted app's id may be another's.
-        for app in [hub.apps[each] for each in (hub.apps if app_ids is None else app_ids) if each in known]:
-            identity = {"identity": app.id} if app.policy.settings.incarnation else {}
-            figures.append(gateway.figures(app) | identity)
-            if len(figures) % 50 == 0:
-                await asyncio.sleep(0)
+        figures, wanted = [], list(hub.apps) if app_ids is None else app_ids
+        for identity in wanted[:limit]:
+            # A deleted app's id may be another's.
+            if (app := hub.apps.get(identity)) and identity in gateway.directory.by_identity:
+                figures.append(
+                    gateway.figures(app) | ({"identity": identity} if app.policy.settings.incarnation else {})
+                )
+                if len(figures) % 50 == 0:
+                    await asyncio.sleep(0)
+        if only_apps:
+            return {"apps": figures}
         counters = dict.fromkeys(_COUNTERS, 0) | hub.scheduler.counters | hub.broker.counters()
         return {
             "node": self._name,
@@ -139,6 +146,7 @@ class Admin:
             **self._shares.report(),
             **self._ports.report(),
             "apps": figures,
+            **({"more_apps": wanted[limit:]} if limit else {}),
         }
 
     def _slowest(self, app: AppState) -> Json:

@@ -92,8 +92,8 @@ async def chromium(stack, taps, folder):
     return clients
 
 
-async def firefox(stack, taps, folder):
-    """One browser, whose preferences change between connections."""
+async def start_firefox(stack, folder):
+    """It trusts the tests' authority."""
     _trust_the_authority(folder)
     preferences = _QUIET_FIREFOX | {"marionette.port": 0}
     lines = [f"user_pref({json.dumps(name)}, {json.dumps(value)});\n" for name, value in preferences.items()]
@@ -106,8 +106,14 @@ async def firefox(stack, taps, folder):
     port = await eventually(lambda: port_file.exists() and port_file.read_text().strip(), 3 * PATIENCE)
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     stack.callback(writer.close)
-    browser, clients = _Marionette(reader, writer), []
+    browser = _Marionette(reader, writer)
     await browser.begin()
+    return browser
+
+
+async def firefox(stack, taps, folder):
+    """One browser, whose preferences change between connections."""
+    browser, clients = await start_firefox(stack, folder), []
     for tap in taps:
         await browser.call("Marionette:SetContext", value="chrome")
         await browser.evaluate(

@@ -34,12 +34,21 @@ export function Channels({ url }: TabProps) {
             <Table
               rows={channels}
               id={(channel) => channel.name}
+              stacked
               empty={
                 wanted ? "No occupied channel has that in its name." : "No client is subscribed to a channel."
               }
               columns={[
-                ["Channel", (channel) => <code>{channel.name}</code>, "grow"],
-                ["Subscriptions", (channel) => count(channel.subscription_count), "number"],
+                ["Channel", (channel) => <code>{channel.name}</code>, "grow line"],
+                [
+                  "Subscriptions",
+                  (channel) => (
+                    <>
+                      {count(channel.subscription_count)} <small class="narrow">subscribed</small>
+                    </>
+                  ),
+                  "number",
+                ],
                 ["Members", controls, "controls"],
               ]}
             />

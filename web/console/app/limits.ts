@@ -34,7 +34,8 @@ export function underPlan(fields: Field[], app: App, plan?: Plan): Field[] {
     ];
     if (limit == null) return field;
     const allowed = spelled(field, limit);
-    const hint = `The ${plan!.name} plan allows ${allowed}${inEffect == null ? "" : `, so ${spelled(field, inEffect)} applies`}.`;
+    const effect = inEffect == null ? `allows ${allowed}` : `makes this ${spelled(field, inEffect)}`;
+    const hint = `The ${plan!.name} plan ${effect}.`;
     return { ...field, placeholder: `The plan's ${allowed}`, hint };
   });
 }

@@ -36,13 +36,14 @@ export function Users({ url, subject: user = "" }: TabProps) {
               <Table
                 rows={sockets}
                 id={(socket) => socket.socket_id}
+                stacked
                 empty={`${user} has no socket now.`}
                 columns={[
                   ["Socket", (socket) => <code>{socket.socket_id}</code>],
                   ["As", (socket) => (socket.signed_in ? "Signed in" : "Member"), "time wide"],
-                  ["Address", (socket) => socket.address, "time wide"],
+                  ["Address", (socket) => socket.address, "time"],
                   ["Worker", (socket) => socket.worker, "time wide"],
-                  ["Channels", channels, "grow"],
+                  ["Channels", channels, "grow line"],
                 ]}
               />
               {sockets.length < total && (

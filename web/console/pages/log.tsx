@@ -22,8 +22,15 @@ export function Log() {
               columns={[
                 ["When", (row) => moment(row.time), "time"],
                 ["Who", (row) => row.actor, "time"],
-                ["What", (row) => <code>{row.action}</code>],
-                ["To", (row) => row.target],
+                [
+                  "What",
+                  (row) => (
+                    <>
+                      <code>{row.action}</code> {row.target}
+                    </>
+                  ),
+                  "line",
+                ],
                 ["Detail", (row) => row.detail, "line"],
               ]}
             />

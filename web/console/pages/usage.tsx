@@ -75,7 +75,7 @@ export function UsageByDay({ account }: { account: string }) {
             rows={days.toReversed()}
             empty="Nothing has been used yet."
             columns={[
-              ["Day (UTC)", (row) => row.day],
+              ["Day (UTC)", (row) => row.day, "day"],
               ["App", (row) => apps?.find((app) => app.id === row.app)?.name ?? row.app],
               ["Messages", (row) => count(row.amounts.messages), "number"],
               ["Peak connections", (row) => count(row.amounts.peak_connections), "number"],

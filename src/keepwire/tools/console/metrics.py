@@ -1,16 +1,14 @@
 """A sample in Prometheus's text format. What could not be read has no series; it is never zero."""
 
 import re
-import sys
-import time
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from keepwire.tenants.standing import state_of
+from keepwire.tools.console import tenant_metrics
 from keepwire.tools.console.sampler import Sample
 from keepwire.tools.console.watch import Watch
 from keepwire.tools.console.workers import Json
@@ -19,7 +17,9 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def render(sample: Sample, console: Json, order: Json | None = None, watch: Watch | None = None) -> bytes:
-    return generate_latest(_Families(sample, console, order, watch))
+    standings = watch.latest.values() if watch else ()
+    tenants = chain(tenant_metrics.of_apps(sample.workers), tenant_metrics.of_accounts(standings))
+    return b"".join([generate_latest(_Families(sample, console, order, watch)), *map(str.encode, tenants)])
 
 
 class _Families(Collector):
@@ -30,7 +30,7 @@ class _Families(Collector):
         if order:
             self._add_order(order)
         if watch:
-            self._add_accounts(watch)
+            self._add_operator_webhooks(watch)
         if memory := sample.memory:
             self._gauge("memory_limit_bytes", "The tightest limit", memory.total, source=memory.source)
             self._gauge("memory_headroom_bytes", "Room under that limit", memory.free, source=memory.source)
@@ -38,9 +38,6 @@ class _Families(Collector):
             self._gauge("worker_up", "Whether the worker answered", "error" not in answer, worker=worker)
             if "error" not in answer:
                 self._add_worker(answer, worker=worker)
-                # By worker, not summed: one worker's restart would make a sum look like a reset of all.
-                for app in answer["apps"]:
-                    self._add_app(app, worker=worker, app_id=app["app_id"])
 
     def collect(self) -> Iterator[Metric]:
         return iter(self._families.values())
@@ -61,22 +58,7 @@ class _Families(Collector):
         for cause, value in status["refusals"].items():
             self._count("console_refusals", "The console's failed requests, by cause", value, cause=cause)
 
-    def _add_accounts(self, watch: Watch) -> None:
-        now = time.time()
-        for standing in watch.latest.values():
-            terms, account = standing.terms, standing.terms.account
-            whose = {"account": account.name if account else ""}
-            if account:
-                self._gauge(
-                    "account_state", "The state that it is in", 1, **whose, state=state_of(account, now)
-                )
-            if account and account.expires:
-                self._gauge("account_expiry_timestamp_seconds", "When it expires", terms.expires_at, **whose)
-                self._gauge("account_cut_off_timestamp_seconds", "When grace ends", terms.cut_off_at, **whose)
-            for quota in standing.quotas:
-                labels = whose | {"app_id": quota.app or "", "quota": quota.name}
-                self._gauge("quota_used", "What is used of a quota", quota.used, **labels)
-                self._gauge("quota_limit", "A quota's limit", min(quota.limit, sys.maxsize), **labels)
+    def _add_operator_webhooks(self, watch: Watch) -> None:
         if (undelivered := watch.undelivered) is not None:
             for status in ("pending", "failed"):
                 self._gauge("operator_webhooks", "Those not delivered", undelivered[status], status=status)
@@ -170,17 +152,6 @@ class _Families(Collector):
         self._gauge("tenant_descriptors", "The descriptors that it holds", share["descriptors"], **labels)
         for part, size in share["memory"].items():
             self._gauge("tenant_memory_bytes", "What it holds of a budget", size, **labels, part=part)
-
-    def _add_app(self, app: Json, **labels: str) -> None:
-        figures = {name: app[name] for name in ("connections", "authenticated_connections", "users")}
-        for name, value in (figures | app["occupancy"] | {"history_bytes": app["history_bytes"]}).items():
-            self._gauge(name, f"The app's {name.replace('_', ' ')}", value, **labels)
-        for name, value in app["counters"].items():
-            self._count(name, f"The app's {name.replace('_', ' ')}", value, **labels)
-        for cause, value in app["refusals"].items():
-            self._count("refusals", "The app's refusals, by cause", value, **labels, cause=cause)
-        for outcome, value in app["webhooks"].items():
-            self._count("webhooks", "The app's webhooks, by outcome", value, **labels, outcome=outcome)
 
     def _gauge(self, name: str, meaning: str, value: float, **labels: str) -> None:
         family = self._family(GaugeMetricFamily, name, meaning)

@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 
 from keepwire.system.memory import Memory, read_memory
 from keepwire.tools.console.workers import Json, Workers
 
-# A worker stops delivering while it describes its apps, so the more it has, the longer it is left alone.
+# A worker takes time from its clients to describe its apps, so the more it has, the longer it is left alone.
 _REST_PER_APP = 0.0003
-_LONGEST_REST = 1.0
+_LONGEST_REST = 0.3
 _MACHINE_SECONDS = 0.1  # The keeper's status and the memory are reused this long, to keep fast polling cheap.
 
 _OCCUPANCY = ("channels", "subscriptions", "presence_channels", "presence_subscriptions", "presence_members")
@@ -62,9 +63,13 @@ def app_identity(figures: Json) -> str:
 
 def add_up(entries: Iterable[Json]) -> Json:
     """Sums numbers, at any depth. For a value that is not a number, keeps the first."""
-    total: Json = {}
-    for entry in entries:
-        _add(total, entry)
+    entries, total = list(entries), Json()
+    for key in dict.fromkeys(chain.from_iterable(entries)):
+        values = [entry[key] for entry in entries if key in entry]
+        if isinstance(first := values[0], dict):
+            total[key] = add_up(values)
+        else:
+            total[key] = sum(values) if isinstance(first, int | float) else first
     return total
 
 
@@ -85,16 +90,6 @@ def unused_app(app_id: str) -> Json:
         "refusals": {},
         "webhooks": {},
     }
-
-
-def _add(total: Json, entry: Json) -> None:
-    for key, value in entry.items():
-        if isinstance(value, dict):
-            _add(total.setdefault(key, {}), value)
-        elif isinstance(value, int | float):
-            total[key] = total.get(key, 0) + value
-        else:
-            total.setdefault(key, value)
 
 
 class Sampler:
@@ -124,7 +119,7 @@ class Sampler:
         async with self._reading:
             await asyncio.sleep(max(self._rested_at - time.monotonic(), 0))
             self._next = None
-            workers = await self._workers.ask_all({"command": "stats"})
+            workers = await self._workers.stats()
             taken = time.monotonic()
             used = {app_identity(app) for answer in workers.values() for app in answer.get("apps", ())}
             distinct = {} if "Redis" in workers else await self._workers.distinct(list(used))

@@ -1,7 +1,7 @@
 """The console's only way to workers: the Unix sockets in the data folder, and Redis for other machines."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ import msgspec
 
 from keepwire.settings.addresses import machine_name
 from keepwire.settings.server import Settings
-from keepwire.system.control import ask_async
+from keepwire.system.control import MAX_REQUEST_BYTES, ask_async
 
 Json = dict[str, Any]
 
 ANSWER_TIMEOUT = 2.0
+_APPS_A_PAGE = 250
 _MAX_QUESTIONS = 16  # A control socket refuses its 33rd client, and in an upgrade two consoles ask.
 
 
@@ -49,6 +50,25 @@ class Workers:
             names, missing = list(self._paths), {"Redis": {"error": str(error), "unanswered": True}}
         answers = await asyncio.gather(*(self.ask(name, request) for name in names))
         return dict(zip(names, answers, strict=True)) | missing
+
+    async def stats(self) -> dict[str, Json]:
+        """Apps come by the page, so that neither a worker's pause nor the wait for it grows with them."""
+        answers = await self.ask_all({"command": "stats", "limit": _APPS_A_PAGE})
+        return dict(
+            zip(
+                answers,
+                await asyncio.gather(*map(self._with_the_rest, answers, answers.values())),
+                strict=True,
+            )
+        )
+
+    async def _with_the_rest(self, name: str, stats: Json) -> Json:
+        for page in _pages(stats.pop("more_apps", ())):
+            answer = await self.ask(name, {"command": "stats", "apps": page, "only_apps": True})
+            if "error" in answer:
+                return answer
+            stats["apps"] += answer["apps"]
+        return stats
 
     async def distinct(self, apps: Sequence[str]) -> Json:
         """Under "apps", the figures of each for which a sum over the workers would be wrong."""
@@ -91,6 +111,13 @@ class ClusterWorkers(Workers):
             return {key: await question()}
 
         return await _ask_with_retries("Redis", attempt, repeatable=False)
+
+
+def _pages(identities: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Each fits in a request."""
+    longest = max((len(each.encode()) for each in identities), default=0)
+    size = max(1, min(_APPS_A_PAGE, MAX_REQUEST_BYTES // (2 * longest + 10)))
+    return (identities[start : start + size] for start in range(0, len(identities), size))
 
 
 async def _ask_with_retries(

@@ -36,7 +36,9 @@ PUSHER_APP_CLUSTER=keepwire
 PUSHER_HOST=${host}
 PUSHER_PORT=${port}
 PUSHER_SCHEME=${tls ? "https" : "http"}
-${["APP_KEY", "APP_CLUSTER", "HOST", "PORT", "SCHEME"].map((name) => `VITE_PUSHER_${name}="\${PUSHER_${name}}"`).join("\n")}${
+${["APP_KEY", "APP_CLUSTER", "HOST", "PORT", "SCHEME"].map((name) => `VITE_PUSHER_${name}="\${PUSHER_${name}}"`).join("\n")}
+${["APP_KEY", "HOST", "PORT", "SCHEME"].map((name) => `VITE_REVERB_${name}="\${PUSHER_${name}}"`).join("\n")}
+# For React and Vue: configureEcho({ broadcaster: "reverb" }), since "pusher" insists on TLS.${
     prefix && `\n# Also set 'path' => ${prefix} in config/broadcasting.php, and wsPath in Echo.`
   }`,
 

@@ -191,6 +191,7 @@ def test_each_odd_value_in_each_setting_is_refused_or_can_be_used(model):
             json.dumps(refusal.problems)
             continue
         assert kind.model_validate_json(entry.model_dump_json()) == entry, (name, value)
+        assert all(abs(each) < 1e300 for each in vars(entry).values() if isinstance(each, int)), (name, value)
         terms = AccountQuota(entry if kind is Account else None, entry if kind is Plan else None)
         policy = AppPolicy(entry if kind is App else App(**app), terms, stored=True)
         assert policy.secrets(0) and policy.rule("a") and len(list(hooks_of(policy.settings))) <= 1

@@ -10,12 +10,14 @@ import psutil
 import pytest
 
 from tests.cluster.rig import changes, received, until_ready, users
+from tests.console.support import PASSWORD, client_of, ok
 from tests.node.crowd import crowd
 from tests.packaging.builds import Environment
 from tests.support import tls
 from tests.support.client import CONTINUATION, RawSocket, frame
 from tests.support.redis import Redis
-from tests.support.server import APP
+from tests.support.server import ADMIN_TOKEN, APP
+from tests.support.services import free_port
 from tests.support.waiting import eventually
 from tests.tls.peer import TlsSocket
 
@@ -300,3 +302,47 @@ async def test_pending_webhooks_pass_from_a_release_and_back_to_it(
     receiver.status = 200
     assert sorted(event["channel"] for event in await receiver.wait_for(2)) == ["released", "working"]
     assert len({call.id for call in receiver.calls}) == 2
+
+
+async def test_a_release_passes_over_what_is_kept_for_selling_and_for_retries(
+    release, serve, connect, tmp_path
+):
+    current = tmp_path / "current"
+    current.symlink_to(WORKING_TREE)
+    node = serve({"apps": None, "console_port": free_port()}, command=[current / "bin/keepwire"])
+    plan = {"name": "small", "max_event_size": "1KB", "app_defaults": {"max_batch": 5}}
+    webhook = {"url": "http://127.0.0.1:9/", "events": ["channel_occupied"]}  # Refused, as it is not public.
+
+    def restart_as(folder):
+        node.stop()
+        current.unlink()
+        current.symlink_to(folder)
+        node.start()
+
+    def deliveries():
+        return [each["status"] for each in node.ask_worker("deliveries", app=APP.id).get("deliveries", ())]
+
+    with client_of(node.console_address, ADMIN_TOKEN) as operator:
+        ok(operator.post("plans", json=plan))
+        ok(operator.post("accounts", json={"name": "acme", "plan": "small", "metadata": {"customer": "7"}}))
+        ok(operator.post("apps", json=APP.config(account="acme", webhooks=[webhook])))
+        secret = ok(operator.post("accounts/acme/invitation"))["secret"]
+        await eventually(lambda: "error" not in node.ask_worker("slowest", app=APP.id))
+        await (await connect(node, APP)).subscribe("news")
+        await eventually(lambda: deliveries() == ["refused"])
+
+        await asyncio.to_thread(restart_as, release)
+        assert operator.post("session/link", json={"secret": secret}).status_code == 401
+        ok(operator.patch("accounts/acme", json={"grace": "1d"}))
+        ok(operator.get("tokens"))
+        assert deliveries() == []
+
+        await asyncio.to_thread(restart_as, WORKING_TREE)
+        assert ok(operator.get("accounts/acme"))["metadata"] == {"customer": "7"}
+        assert deliveries() == ["refused"]
+        ok(
+            operator.post(
+                "session/invitation", json={"account": "acme", "secret": secret, "password": PASSWORD}
+            )
+        )
+    assert "Traceback" not in node.logs

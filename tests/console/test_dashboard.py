@@ -11,6 +11,7 @@ import pusher
 import pytest
 from playwright.sync_api import expect
 
+from keepwire.settings.tenancy import ChannelRule
 from tests.console.pages import fill_dialog, follow, press, sign_in
 from tests.console.support import PASSWORD, client_of, ok
 from tests.support.browser import browser, page  # noqa: F401
@@ -180,7 +181,7 @@ def test_settings_are_saved_and_a_wrong_one_is_explained(page, server, operator)
     behaviour.get_by_label("Events of history").fill("50")
     press(behaviour, "Save")
     expect(behaviour.get_by_text("Saved")).to_be_visible()
-    rule = {"match": "chat-*", "history": 50, "history_age": 3600, "when_slow": None}
+    rule = ChannelRule(match="chat-*", history=50).model_dump()
     changed = {"publish_rate": "5/s", "client_events": False, "channels": [rule]}
     assert ok(operator.get(f"apps/{app['id']}")) == app | changed
 

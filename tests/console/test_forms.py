@@ -109,6 +109,14 @@ def test_patterns_are_mended_and_history_goes_only_after_a_question(page, server
     assert ok(operator.get(app["url"]))["channels"][0]["match"] == "chats-*"
 
 
+def test_a_rules_rewind_is_a_count_or_an_age(page, operator, visit, app):
+    visit(f"{app['url']}/settings")
+    for typed, stored in (("10", "10"), ("5 minutes", "5m")):
+        field(page, "A new subscriber gets").fill(typed)
+        save(card(page, "Behaviour"))
+        assert ok(operator.get(app["url"]))["channels"][0]["rewind"] == stored
+
+
 def test_origins_are_mended_or_refused(page, operator, visit, app):
     visit(f"{app['url']}/settings")
     form = card(page, "Behaviour")

@@ -14,6 +14,8 @@ from tests.support.postgres import database_url, postgres  # noqa: F401
 from tests.support.server import ADMIN_TOKEN
 from tests.support.services import require
 
+pytestmark = pytest.mark.slow
+
 START = date(2999, 1, 1)
 
 
@@ -35,7 +37,7 @@ def operator(console):
     return console.operator
 
 
-@pytest.mark.parametrize("store", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("store", ["sqlite", "postgresql"])
 def test_repeats_at_the_same_moment_on_two_consoles_renew_once(tmp_path, request, store):
     database = request.getfixturevalue("database_url") if store == "postgresql" else None
     with Console(tmp_path, database=database) as one, Console(tmp_path, database=database) as two:
@@ -159,7 +161,6 @@ class Renew {
 """
 
 
-@pytest.mark.slow
 def test_javas_own_client_can_write_with_a_length_and_in_chunks(operator, tmp_path):
     (tmp_path / "Renew.java").write_text(JAVA)
     command = [

@@ -22,6 +22,8 @@ from tests.support.server import ADMIN_TOKEN
 from tests.support.services import ROOT
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 SECRET = "the secret of the operator's webhook"
 BILLING = "https://billing.test/?account={account}"
 
@@ -156,7 +158,6 @@ async def test_a_tenant_with_many_apps_cannot_flood_the_operator(selling, billin
     assert selling.services.watch.queue.left_out == 3
 
 
-@pytest.mark.slow
 async def test_a_server_tells_of_real_use_shows_gauges_and_keeps_events_through_a_restart(
     serve, connect, billing
 ):
@@ -286,7 +287,6 @@ async def test_the_manuals_glue_takes_each_payment_once(selling, billing):
         glue["keepwire_webhook"]("another secret", None, *billing.raw[0])
 
 
-@pytest.mark.slow
 def test_the_periodic_jobs_need_no_web_framework():
     jobs = ", ".join(
         f"keepwire.tools.console.{name}" for name in ("watch", "operator_webhooks", "charts", "metrics")

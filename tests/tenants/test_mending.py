@@ -128,7 +128,7 @@ def test_what_the_first_release_stored_can_be_sent_back_with_another_change(regi
     with registry.store.write() as db:
         db.execute(insert(schema.apps).values(id=".", key="k", settings=json.dumps(stored)))
     values = registry.app(".").model_dump(mode="json")
-    values["channels"].append({"match": "new", "history": 0, "history_age": 3600, "when_slow": None})
+    values["channels"].append(values["channels"][0] | {"match": "new"})
     assert registry.update_app(".", values, **BY).model_dump(mode="json").items() >= values.items()
 
 
@@ -202,3 +202,34 @@ def test_a_command_says_what_it_has_cut_off(keepwire):
     keepwire("apps", "create", "Shop", "id=1")
     assert keepwire.run("apps", "rotate", "1", "--overlap", "2 days").stderr == ""
     assert "before the last rotation stops working now" in keepwire.run("apps", "rotate", "1").stderr
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"channels": [{"match": "a"}] * 101},
+        {"channels": [{"match": "a " * 60}] * 2},
+        {"channels": [{"match": "a*," * 101}]},
+        {"allowed_origins": "é.test " * 101},
+        {"webhooks": [[0] * 10_000]},
+        {str(number): 1 for number in range(101)},
+    ],
+    ids=lambda values: str(values)[:40],
+)
+def test_what_no_entry_could_hold_is_refused_before_it_is_worked_on(values):
+    with pytest.raises(Invalid, match=r"at most 100 entries|too large|more settings"):
+        mend(App, values)
+
+
+def test_a_command_prints_an_invitation(keepwire, open_registry, monkeypatch):
+    monkeypatch.setenv("KEEPWIRE_CONSOLE_URL", "https://ws.test/console/")
+    keepwire("accounts", "create", "a b", "contact=ann@a.test", 'metadata={customer = "7"}')
+    start, _, secret = keepwire("accounts", "invite", "a b").strip().rpartition("/")
+    assert start == "https://ws.test/console/#/invitation/a%20b"
+    assert open_registry().is_invited("a b", secret)
+    (listed,) = keepwire.json("accounts", "list")
+    assert (listed["contact"], listed["metadata"], listed["messages_today"]) == (
+        "ann@a.test",
+        {"customer": "7"},
+        0,
+    )

@@ -7,6 +7,8 @@ from keepwire.webhooks import client, delivery_log, sender
 from tests.support.server import APP
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 LOOPBACK = {"stored": True, "webhook_networks": ["127.0.0.1"]}
 
 

@@ -4,9 +4,8 @@ This comes before the settings' own validation, which must go on accepting all t
 the same reason, a value that the entry already holds passes as it is.
 """
 
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from datetime import date
 from types import UnionType
@@ -24,7 +23,9 @@ from keepwire.tenants.errors import Invalid
 Mender = Callable[[Any, list[Any]], Any]  # Given a value, and what the entry has stored in that place.
 
 _MOST_DIGITS = 20
-_DEEPEST = 8
+# A change holds the store's lock, so what no entry could hold is refused before it is worked on.
+_DEEPEST, _MOST_VALUES, _MOST_ENTRIES, _LONGEST_TEXT = 8, 10_000, 100, 64 * 1024
+_MOST_PROBLEMS = 20
 _THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:([, '_\xa0\u202f])\d{3})(?:\1\d{3})*(?![\d,])")
 _UNITS = {
     re.compile(rf"(?<![a-z])(?:{spellings})$", re.IGNORECASE): unit
@@ -46,12 +47,14 @@ _ORIGIN = re.compile(
     r"(?::(?P<port>[0-9*]{1,5}))?(?P<path>(?:/(?!/)|[?#]).*)?",
     re.IGNORECASE,
 )
-_HOST = re.compile(r"\[.*\]|[\w*-]+(?:\.[\w*-]+)*")
+_HOST = re.compile(r"\[.*\]|[\w*-]{1,253}(?:\.[\w*-]{1,253}){0,15}")
 _DEFAULT_PORTS = {"80": "http", "443": "https"}
 
 
 def mend(model: type[BaseModel], values: Mapping[str, Any], *stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Raises Invalid, with every problem."""
+    """Raises Invalid."""
+    if len(values) > _MOST_ENTRIES:
+        raise Invalid(("", "has more settings than there are"))
     mended, problems = dict(values), list[tuple[str, str]]()
     for name, value in values.items():
         held = [each[name] for each in stored if name in each]
@@ -85,17 +88,30 @@ def _type_of(model: type[BaseModel], name: str) -> Any:
     return kind
 
 
-def _check_plain(value: object, depth: int = 0) -> None:
+def _check_plain(value: object) -> None:
     """JSON can carry what a database, a float or UTF-8 cannot."""
-    if depth > _DEEPEST:
+    level, count = [value], 0
+    for _ in range(_DEEPEST):
+        if (count := count + len(level)) > _MOST_VALUES:
+            raise ValueError("is too large")
+        inner: list[object] = []
+        for item in level:
+            if isinstance(item, str) and len(item) > _LONGEST_TEXT:
+                raise ValueError(f"is longer than {_LONGEST_TEXT // 1024} KB")
+            if isinstance(item, str) and re.search("[\ud800-\udfff]", item):
+                raise ValueError("holds half of a character, such as a cut emoji")
+            if isinstance(item, int | float) and not abs(item) < 10**_MOST_DIGITS:
+                raise ValueError(f"expected a number of at most {_MOST_DIGITS} digits")
+            if isinstance(item, dict | list | tuple):
+                inner += [*item, *item.values()] if isinstance(item, dict) else item
+        level = inner
+    if level:
         raise ValueError("is nested too deeply")
-    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
-        raise ValueError("holds half of a character, such as a cut emoji")
-    if isinstance(value, int | float) and not (abs(value) < 10**_MOST_DIGITS and math.isfinite(value)):
-        raise ValueError(f"expected a number of at most {_MOST_DIGITS} digits")
-    if isinstance(value, dict | list | tuple):
-        for item in (*value, *value.values()) if isinstance(value, dict) else value:
-            _check_plain(item, depth + 1)
+
+
+def _few(items: Sized) -> None:
+    if len(items) > _MOST_ENTRIES:
+        raise ValueError(f"expected at most {_MOST_ENTRIES} entries")
 
 
 # Numbers
@@ -121,6 +137,11 @@ def _whole(value: Any, _held: object) -> Any:
     if isinstance(value := quantity(value), str) and re.fullmatch(r"\d+(\.\d{3})+", value):
         raise ValueError(f'"{value}" could be a fraction; write it without points')
     return value
+
+
+def _rewind(value: Any, _held: object) -> Any:
+    """It is spelled as in a client's subscribe, where a minute is "m"."""
+    return re.sub(r" (?=[a-z]+$)|(?<=m)in$", "", quantity(value)) if isinstance(value, str) else value
 
 
 def _day(value: Any, _held: object) -> Any:
@@ -161,6 +182,7 @@ def _each(value: Any, held: list[Any], split: Callable[[str], list[str]]) -> Any
     if not isinstance(items, list | tuple):
         return value
     known = [item for each in held for item in each]
+    _few(items)
     mended = [
         part
         for item in items
@@ -175,6 +197,7 @@ def _patterns_in(text: str) -> list[str]:
     """A comma may be part of a channel's name, so it separates only beside a space or between patterns."""
     if text.startswith(USER_CHANNEL[0]) and text.isprintable() and ", " not in text:
         return [text.strip()]
+    _few(text.replace("*,", "* ").split())
     found = []
     for word in filter(None, (word.strip(",;") if " " in text else word for word in text.split())):
         parts = word.rstrip(",").split(",")
@@ -185,13 +208,14 @@ def _patterns_in(text: str) -> list[str]:
     return found
 
 
-def _origins_in(text: str) -> list[str]:
-    return [_origin(word) for word in re.split(r"[\s,;]+", text) if word]
+def _origins(value: Any, held: list[Any]) -> Any:
+    words = _each(value, held, lambda text: re.findall(r"[^\s,;]+", text))
+    return _each(words, held, lambda word: [_origin(word)])
 
 
 def _origin(text: str) -> str:
     """As a browser sends it: in ASCII, and without a path or a default port."""
-    match = _ORIGIN.fullmatch(text[:500])
+    match = _ORIGIN.fullmatch(text) if len(text) <= 2000 else None
     if match is None or not _HOST.fullmatch(match["host"]):
         raise ValueError(f"{text[:80]!r} is not an origin, such as example.com or https://*.example.com")
     scheme, port = match["scheme"], match["port"]
@@ -224,6 +248,7 @@ def _rows(
     def mend_rows(value: Any, held: list[Any]) -> Any:
         if not isinstance(value, list | tuple) or not all(isinstance(row, dict) for row in value):
             return value
+        _few(value)
         known = [row for rows in held for row in rows]
         mended, problems = list[dict[str, Any]](), list[tuple[str, str]]()
         for index, row in enumerate(value):
@@ -231,6 +256,9 @@ def _rows(
                 rows = expand(mend(model, row, *known), known)
                 _validate(model, rows[0])  # Now, while its index is still the one that the caller knows.
                 mended += rows
+            if len(problems) >= _MOST_PROBLEMS:
+                break
+            _few(mended)
         if problems:
             raise Invalid(*problems)
         return mended
@@ -274,9 +302,10 @@ _BY_NAME: dict[tuple[type[BaseModel], str], Mender] = {
     (Plan, "app_defaults"): _app_defaults,
     (App, "id"): _name,
     (App, "name"): _label,
-    (App, "allowed_origins"): lambda value, held: _each(value, held, _origins_in),
+    (App, "allowed_origins"): _origins,
     (App, "channels"): _rows(ChannelRule, _rule_for_each_pattern),
     (App, "webhooks"): _rows(Webhook, lambda webhook, _: [webhook]),
+    (ChannelRule, "rewind"): _rewind,
     (Webhook, "url"): _url,
     (Webhook, "events"): _events,
     (Webhook, "channels"): _channels,

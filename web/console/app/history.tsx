@@ -7,6 +7,8 @@ import type { TabProps } from "./page";
 type Stored = { seq: number; time: number; name: string; data: string; length: number };
 type Page = { events: Stored[]; first: number; head: number; next: number | null };
 
+const DELETED = "pusher_internal:deleted";
+
 export function History({ url, subject: channel = "" }: TabProps) {
   const { start, paging } = usePages<number>(channel);
   const before = start ? `&before=${start}` : "";
@@ -30,8 +32,9 @@ export function History({ url, subject: channel = "" }: TabProps) {
                     "Event",
                     (event) => (
                       <>
-                        <b>{event.name}</b> <small class="narrow">{instant(event.time)}</small>
-                        <Payload text={event.data} length={event.length} />
+                        <b>{event.name === DELETED ? <i>Deleted</i> : event.name}</b>{" "}
+                        <small class="narrow">{instant(event.time)}</small>
+                        {event.name !== DELETED && <Payload text={event.data} length={event.length} />}
                       </>
                     ),
                     "grow",

@@ -50,11 +50,23 @@ function rules(plan?: Plan): Field {
         { name: "history", label: "Events of history", hint: history },
         { name: "history_age", label: "Kept for", kind: "time" },
         { name: "when_slow", label: "When slow", kind: "select", options: ["", ...WHEN_SLOW] },
+        {
+          name: "rewind",
+          label: "A new subscriber gets",
+          hint: "The last events, such as 10, or an age, such as 5m.",
+        },
+        { name: "cache_by_name", label: "Cache each event name", kind: "flag", hint: "In cache channels." },
       ],
     },
   };
 }
 
+const COMPRESSION: Field = {
+  name: "compression",
+  label: "Compression",
+  kind: "flag",
+  hint: "Saves traffic, and costs the server time.",
+};
 const ENABLED: Field = {
   name: "enabled",
   label: "Enabled",
@@ -81,7 +93,7 @@ export function Settings({ app, url }: TabProps) {
         <Edit
           url={url}
           values={app}
-          fields={[...owner, ...underPlan(APP_LIMITS, app, plan), ENABLED]}
+          fields={[...owner, ...underPlan(APP_LIMITS, app, plan), COMPRESSION, ENABLED]}
           locked={app.read_only || !isOperator()}
         />
       </Card>

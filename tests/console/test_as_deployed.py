@@ -41,7 +41,7 @@ class Window:
 
     async def shows(self, pattern):
         async def search():
-            text = await self._browser.evaluate("() => document.body.innerText", None)
+            text = await self._text()
             assert re.search(pattern, text), text
             return True
 
@@ -50,10 +50,13 @@ class Window:
     async def cookies(self):
         return await self._browser.call("WebDriver:GetCookies")
 
+    async def _text(self):
+        return await self._browser.evaluate("() => document.body.innerText", None)
+
     async def _on(self, xpath, command, **parameters):
         async def attempt():
             found = await self._browser.call("WebDriver:FindElements", using="xpath", value=xpath)
-            assert found, f"nothing is at {xpath}"
+            assert found, f"nothing is at {xpath} in:\n{await self._text()}"
             return await self._browser.call(
                 f"WebDriver:{command}", id=next(iter(found[-1].values())), **parameters
             )

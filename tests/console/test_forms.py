@@ -328,8 +328,13 @@ def test_an_invited_tenant_chooses_a_password_and_is_told_where_to_pay(page, ope
     press(page, "Create link")
     link = page.locator("pre").inner_text()
     page.context.clear_cookies()
+    page.goto("about:blank")
+    held = []
+    page.route("**/session", lambda route: held.append(route), times=1)
     page.goto(link)
     field(page, "New password").fill(PASSWORD)
+    with page.expect_response("**/session"):  # That nobody is signed in must not wipe what was typed.
+        wait_until(lambda: page.evaluate("true") and held)[0].continue_()
     field(page, "The same again").fill(f"{PASSWORD}!")
     page.keyboard.press("Enter")
     expect_error(page, "The same again", "not the same")

@@ -40,7 +40,7 @@ function Console() {
   const [problem, setProblem] = useState<ApiError>();
   const [linkProblem, setLinkProblem] = useState<ApiError>();
   line.session = session ?? null;
-  line.onSignedOut = () => (forgetDrafts(), setSession(null));
+  line.onSignedOut = () => (session && forgetDrafts(), setSession(null));
   line.onReachable = (now) => {
     if (now && !reachable) setTimeout(refreshAll);
     setReachable(now);

@@ -80,6 +80,14 @@ def test_sockudos_usual_file_and_reverbs_flags(keepwire, write):
     assert (results(report), report["server"]["port"]) == ({"012345": "created"}, 9000)
 
 
+def test_an_override_file_that_compose_would_read_is_flagged(keepwire, write):
+    path = write("compose.yaml", compose(ws={"image": "soketi", "environment": APP.split()}))
+    write("compose.override.yml", compose(db={"image": "mysql"}))
+    assert urgent(keepwire.json("import", path)) == {}
+    write("compose.override.yml", compose(ws={"environment": ["SOKETI_DEFAULT_APP_SECRET=real"]}))
+    assert "docker compose config" in urgent(keepwire.json("import", path))["compose.override.yml"]
+
+
 def test_the_back_ends_credentials_replace_the_demo_app(keepwire, write):
     web = {"environment": APP.replace("SOKETI_DEFAULT", "PUSHER").split()}
     path = write("compose.yaml", compose(web=web, soketi_node1={"build": "."}))
@@ -90,6 +98,7 @@ def test_the_back_ends_credentials_replace_the_demo_app(keepwire, write):
     ("content", "message"),
     [
         ('services:\n  ws:\n    environment: {A: "hunter2}', "not valid YAML at line 3"),
+        ("services: {ws: {ports: !override []}}", "give the output of `docker compose config`"),
         ("kind: Deployment", "expected a Compose file"),
         ("services: {db: {image: mysql}}", r"--service \(it has: db\)"),
         ("services: {soketi: {environment: [{A: 1}]}}", "not as Compose defines it"),

@@ -127,3 +127,24 @@ def test_hundreds_of_settings_that_need_no_action_take_a_few_lines(keepwire, wri
     many = write("more.toml", "".join(f"[push.part{n}]\nenabled = true\n" for n in range(300)))
     text = keepwire("import", SAMPLES / "sockudo.toml", many)
     assert text.startswith("See to these") and "push.* (301)" in text and text.count("\n") < 40
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "setting"),
+    [
+        (
+            "json",
+            '{"appManager.array.apps": [{"id": "@", "key": "k", "secret": "s"}]}',
+            "appManager.array.apps",
+        ),
+        ("env", "PUSHER_APP_ID=@\nPUSHER_APP_KEY=k\nPUSHER_APP_SECRET=s\nMAIL_HOST=@", "PUSHER_APP_ID"),
+    ],
+)
+def test_an_app_that_a_later_source_replaces_is_not_dropped_in_silence(
+    keepwire, write, suffix, content, setting
+):
+    first, second = (write(f"{number}.{suffix}", content.replace("@", number)) for number in "12")
+    assert urgent(keepwire.json("import", first, first, "--dry-run")) == {}
+    report = keepwire.json("import", first, second)
+    assert results(report) == {"2": "created"}
+    assert list(urgent(report)) == [setting] and "one at a time" in urgent(report)[setting]

@@ -41,6 +41,7 @@ def mended(model, **values):
         ("chat-*; news\n", ["chat-*", "news"]),
         ("chat-* ", ["chat-*"]),
         ("chat-*,", ["chat-*"]),
+        ("tenant:*, café/*", ["tenant:*", "café/*"]),
         ("tile-1,2", ["tile-1,2"]),
         ("tile-*,*", ["tile-*,*"]),
         ("#server-to-user-a b", ["#server-to-user-a b"]),
@@ -97,7 +98,10 @@ def test_values_are_taken_as_people_write_them(model, name, typed, value):
             (App, {"allowed_origins": [origin]}, "allowed_origins")
             for origin in (" ", "https:/a.test", "u@a.test", ".a.test")
         ),
-        (App, {"channels": [{"match": "a b"}, {"match": "chat/*"}]}, "channels[1].match"),
+        *(
+            (App, {"channels": [{"match": "a b"}, {"match": pattern}]}, "channels[1].match")
+            for pattern in ("chat.{id}", '"chat-*"', "tenant:", "chat-\u200b*")
+        ),
         (App, {"channels": [{"match": "a b"}, {"match": "c", "history": "x"}]}, "channels[1].history"),
         (App, {"channels": [{"match": " "}]}, "channels[0].match"),
         (App, {"webhooks": [{"url": URL, "events": []}]}, "webhooks[0].events"),

@@ -15,7 +15,7 @@ import idna
 from pydantic import BaseModel, ValidationError
 
 from keepwire.limits.rate import Rate
-from keepwire.protocol.names import USER_CHANNEL
+from keepwire.protocol.names import MAX_NAME, USER_CHANNEL, is_channel
 from keepwire.settings.errors import explain
 from keepwire.settings.tenancy import Account, App, ChannelRule, Plan, Webhook
 from keepwire.tenants.errors import Invalid
@@ -41,7 +41,6 @@ _UNITS = {
         "GB": "gigabytes?",
     }.items()
 }
-_PATTERN = re.compile(r"[A-Za-z0-9_\-=@,.;*]+")
 _ORIGIN = re.compile(
     r"(?:(?P<scheme>[a-z*][a-z0-9+.*-]*)://)?(?P<host>\[[0-9a-f:.]+\]|[^/:?#@\[\]]+?)\.?"
     r"(?::(?P<port>[0-9*]{1,5}))?(?P<path>(?:/(?!/)|[?#]).*)?",
@@ -203,8 +202,11 @@ def _patterns_in(text: str) -> list[str]:
         parts = word.rstrip(",").split(",")
         found += parts if all("*" in part and part.strip("*") for part in parts) else [word]
     for pattern in found:
-        if not pattern.startswith(USER_CHANNEL[0]) and (odd := _PATTERN.sub("", pattern)):
-            raise ValueError(f"{pattern[:80]!r} can match nothing, since no channel's name has {odd[0]!r}")
+        if not pattern.isprintable() or not (pattern.startswith(USER_CHANNEL[0]) or is_channel(pattern)):
+            raise ValueError(
+                f"{pattern[:80]!r} can match nothing: a channel's name has up to {MAX_NAME} visible "
+                "characters, without quotes, braces, # or a final colon"
+            )
     return found
 
 

@@ -1,5 +1,6 @@
 """The server's service in a Compose file: its variables, its settings file and its published ports."""
 
+import glob
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ _KINDS = {"soketi": r"(^|/)(soketi|pws)([:@]|$)", "sockudo": r"(^|/)sockudo([:@]
 _SIGNS = r"SOKETI_|SOCKUDO_|DEFAULT_APP_", r"REVERB_APP_", r"PUSHER_APP_"
 _LARAVEL_APP = "PUSHER_APP_ID", "PUSHER_APP_KEY", "PUSHER_APP_SECRET"
 _AS_NUMBER = "is a number without quotes, which Compose may have rewritten; put it in quotes as it should be"
+_NOT_FOLLOWED = "not followed; give the output of `docker compose config` instead"
 
 
 class _Number(str):
@@ -54,6 +56,8 @@ def read(path: Path, text: str, wanted: str | None, given: Variables, environ: M
     """`given` has the .env files that were named, which beat the one beside the Compose file."""
     try:
         document = yaml.load(text, _Loader)
+    except yaml.constructor.ConstructorError:
+        raise Unreadable(f"{path}: tags such as !override and !reset are {_NOT_FOLLOWED}") from None
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise Unreadable(f"{path}: not valid YAML at line {line}: {error.problem}") from None
@@ -100,10 +104,16 @@ class _File:
             ):
                 reason = f"only the service {name} was read; import another with --service"
                 service.notes.append(Note(None, f"services.{other}", reason, action=True))
-        if "extends" in definition:
-            reason = "not followed; give the output of `docker compose config` instead"
-            service.notes.append(Note(None, f"services.{name}.extends", reason, action=True))
+        service.notes += [Note(None, each, _NOT_FOLLOWED, action=True) for each in self._other_layers(name)]
         return service
+
+    def _other_layers(self, name: str) -> Iterator[str]:
+        """What Compose would merge into the service. It reads an override file without being told to."""
+        if "extends" in self._services[name]:
+            yield f"services.{name}.extends"
+        for path in sorted(self._path.parent.glob(f"{glob.escape(self._path.stem)}.override.y*ml")):
+            if name in text_of(path):
+                yield path.name
 
     def _choose(self, wanted: str | None) -> list[str]:
         names = list(self._services)

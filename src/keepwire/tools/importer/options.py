@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 NO_EQUIVALENT = "no direct equivalent, or not needed"
+GIVEN_TWICE = "differs between the sources, and the last was taken; import separate set-ups one at a time"
 REFERENCE = re.compile(r"\$\{(\w+)(?::?-([^}]*))?\}")
 _NO_VALUE = ("", "null", "(null)", "(empty)")  # As Laravel reads them.
 _BOOLEANS = dict.fromkeys(("true", "t", "1", "yes", "on"), True) | dict.fromkeys(
@@ -61,6 +62,7 @@ class Options:
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:
         self._values: dict[str, tuple[str, Any]] = {}
         self._read: set[str] = set()
+        self._replaced: dict[str, str] = {}
         self.update(values or {})
 
     def update(self, values: Mapping[str, Any], prefix: str = "") -> None:
@@ -68,7 +70,10 @@ class Options:
             if isinstance(value, dict) and value:
                 self.update(value, f"{prefix}{name}.")
             elif value not in (None, ""):
-                self._values[plain(f"{prefix}{name}")] = f"{prefix}{name}", value
+                key = plain(path := f"{prefix}{name}")
+                if key in self._values and self._values[key][1] != value:
+                    self._replaced[key] = path
+                self._values[key] = path, value
 
     def add_variables(self, variables: Mapping[str, str]) -> None:
         for name, value in variables.items():
@@ -81,6 +86,10 @@ class Options:
     def unread(self) -> Iterator[str]:
         left = (entry for key, entry in self._values.items() if key not in self._read)
         return (name for name, value in left if value not in ([], {}))
+
+    def replaced(self) -> Iterator[str]:
+        """Those that were read, and had another value before an update."""
+        return (name for key, name in self._replaced.items() if key in self._read)
 
     def was_wanted(self, variable: str) -> bool:
         """Whether it was read, or would have been if it had a value."""

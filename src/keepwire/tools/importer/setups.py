@@ -5,7 +5,7 @@ import re
 from urllib.parse import urlsplit
 
 from keepwire.tools.importer import apps, laravel, server, sockudo, soketi
-from keepwire.tools.importer.options import NO_EQUIVALENT, Findings, plain
+from keepwire.tools.importer.options import GIVEN_TWICE, NO_EQUIVALENT, Findings, plain
 from keepwire.tools.importer.sources import Sources
 
 _DEMO_APPS = {("app-id", "app-key", "app-secret"), ("demo-app", "demo-key", "demo-secret")}
@@ -93,6 +93,8 @@ def _the_rest(sources: Sources, findings: Findings, *, has_server: bool) -> None
     for name, doubt in variables.doubts.items():
         if options.was_wanted(name):
             findings.urge(None, name, doubt)
+    for name in options.replaced():
+        findings.urge(None, name, GIVEN_TWICE)
     # The rest of a Laravel project's variables are about its mail, queues and so on.
     in_laravel = bool(variables.values.keys() & {"APP_KEY", "APP_NAME"}) or not has_server
     for name in options.unread():

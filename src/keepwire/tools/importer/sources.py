@@ -51,10 +51,12 @@ def read(given: Sequence[str], table: str | None, service: str | None, environ: 
         elif spreadsheets.find_header(text):
             sources.rows += spreadsheets.rows(path, text)
         else:
-            sources.variables.read(path, text, environ)
+            own = Variables(dict(sources.variables.values), dict(sources.variables.doubts))
+            own.read(path, text, environ)  # It may refer to the earlier ones.
+            sources.variables.add_source(own)
     sources.services = [compose.read(*each, service, sources.variables, environ) for each in compose_files]
     for each in sources.services:
-        sources.variables.update(each.variables)
+        sources.variables.add_source(each.variables)
         if each.settings_file:
             documents.insert(0, (each.settings_file, text_of(each.settings_file)))
     for path, text in documents:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dotenv.parser import parse_stream
 
-from keepwire.tools.importer.options import REFERENCE, Unreadable
+from keepwire.tools.importer.options import GIVEN_TWICE, REFERENCE, Unreadable
 
 # Laravel and Soketi read their own file. Sockudo reads none, and the output of `env` has no comments.
 _THROUGH_DOCKER = re.compile(r"^(PATH=/|SOCKUDO_)", re.M)
@@ -31,6 +31,14 @@ class Variables:
     def update(self, other: "Variables") -> None:
         for name, value in other.values.items():
             self.set(name, value, other.doubts.get(name))
+
+    def add_source(self, other: "Variables") -> None:
+        """Unlike the layers of one set-up, separate sources are not meant to overrule each other."""
+        differing = [
+            name for name, value in other.values.items() if self.values.get(name) not in (None, value)
+        ]
+        self.update(other)
+        self.doubts |= dict.fromkeys(differing, GIVEN_TWICE)
 
     def doubt_behind(self, text: str) -> str | None:
         """The doubt about a variable to which the text refers."""

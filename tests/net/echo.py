@@ -31,7 +31,7 @@ class Echo:
     def _ignore(self, *_):
         pass
 
-    on_error = on_timer = on_closed = resume = _ignore
+    on_error = on_timer = on_closing = on_closed = resume = _ignore
 
 
 class Router:

@@ -18,6 +18,7 @@ from keepwire.cli import (
     plans,
     serve,
     talk,
+    trace,
 )
 
 app = typer.Typer(
@@ -35,6 +36,7 @@ app.command()(control.stop)
 app.command()(control.hold)
 app.command()(talk.publish)
 app.command()(talk.listen)
+app.command()(trace.trace)
 app.command()(bench.bench)
 app.command()(drill.drill)
 app.command()(doctor.doctor)

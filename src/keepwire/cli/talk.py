@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from aiohttp import ClientSession
 
+    from keepwire.settings.server import Settings
     from keepwire.settings.tenancy import App
 
 AppOption = Annotated[str | None, typer.Option("--app", help="The app's id or name, if there are several.")]
@@ -82,9 +83,6 @@ def listen(
 def _find_target(
     config: Path | None, data_dir: Path | None, wanted: str | None, url: str | None, ca_file: Path | None
 ) -> _Target:
-    from keepwire.tenants.directory import Directory
-    from keepwire.tenants.roster import Roster
-
     settings, unix_socket, name = load_settings(config, data_dir=data_dir), None, None
     if url is None:
         addresses = ask_keeper(settings.data_dir, "status")["addresses"]
@@ -97,6 +95,13 @@ def _find_target(
         url += settings.path_prefix
     if ca_file and not url.lower().startswith(("https:", "wss:")):
         fail(f"--ca-file is for TLS, and {url} has none", 2)
+    return _Target(find_app(settings, wanted), url.rstrip("/"), unix_socket, ca_file, name)
+
+
+def find_app(settings: "Settings", wanted: str | None) -> "App":
+    from keepwire.tenants.directory import Directory
+    from keepwire.tenants.roster import Roster
+
     directory = Directory(settings)
     Roster(settings, directory).refresh()
     apps = [
@@ -111,7 +116,7 @@ def _find_target(
             if apps or not wanted
             else f"there is no app {wanted} ({known})"
         )
-    return _Target(apps[0], url.rstrip("/"), unix_socket, ca_file, name)
+    return apps[0]
 
 
 def _served_name(data_dir: Path) -> str | None:

@@ -12,6 +12,7 @@ from keepwire.hub.pacing import JoinPacer
 from keepwire.hub.parts import part_at, part_key
 from keepwire.hub.replay import Replay
 from keepwire.hub.state import PAUSING, Apps, AppState, Client
+from keepwire.hub.tracing import trace_duplicates, trace_events
 from keepwire.net.scheduler import Scheduler
 from keepwire.protocol import outbound
 from keepwire.protocol.inbound import Member, Resume, Rewind
@@ -159,10 +160,12 @@ class Hub:
 
         def relayed(refusal: Refusal | None) -> None:
             if refusal:
-                client.refuse(refusal.cause, refusal.message)
+                client.refuse(refusal.cause, refusal.message, channel=channel.name)
                 return
             app.monitor.counters.client_events += 1
             app.policy.count_messages(1)
+            if app.monitor.trace.takes(app.monitor.trace.events):
+                trace_events(self.broker, app, [Event(channel.name, name, data, socket_id)])
             facts = {"channel": channel.name, "event": name, "socket_id": socket_id}
             if app.monitor.observed:
                 app.monitor.note("client_event", **facts, detail=data)
@@ -257,11 +260,15 @@ class Hub:
         if accepted is True:
             monitor.counters.events += len(events)
             app.policy.count_messages(len(events))
+            if monitor.trace.takes(monitor.trace.events, len(events)):
+                trace_events(self.broker, app, events)
             if monitor.observed:
                 for event in events:
                     monitor.note("event", channel=event.channel, event=event.name, detail=event.data)
         elif accepted is False:
             monitor.counters.duplicate_publishes += 1
+            if monitor.trace.takes(monitor.trace.events, len(events)):
+                trace_duplicates(app, events)
         else:
             done(accepted)
             return

@@ -1,11 +1,12 @@
 """What is counted and shown of one app."""
 
 from collections import Counter
-from time import monotonic
+from time import monotonic, time
 
 from msgspec import Struct
 
 from keepwire.hub.tap import LEASE_SECONDS, Tap
+from keepwire.hub.trace import MAX_TEXT, Entry, Trace
 from keepwire.logs import log
 
 
@@ -25,7 +26,8 @@ class Counters(Struct, gc=False):
 
 
 class Monitor:
-    def __init__(self, app_id: str, verbose: bool) -> None:
+    def __init__(self, app_id: str, verbose: bool, trace: Trace) -> None:
+        self.trace = trace
         self.counters = Counters()
         self.refusals: Counter[str] = Counter()
         self.observed = verbose  # Check this before `note`, so that nobody pays for a closed tap.
@@ -44,8 +46,19 @@ class Monitor:
                 facts.pop("detail", None)
             log.info(kind, app=self._app_id, **facts)
 
-    def count_refusal(self, cause: str, message: str, socket_id: str | None = None) -> None:
+    def count_refusal(
+        self,
+        cause: str,
+        message: str,
+        channels: tuple[str, ...] = (),
+        address: str | None = None,
+        socket_id: str | None = None,
+        user_id: str | None = None,
+    ) -> None:
         self.refusals[cause] += 1
+        if (trace := self.trace).takes(trace.refusals):
+            entry = Entry(time(), "refusal", cause, channels, socket_id, user_id, address, message[:MAX_TEXT])
+            trace.add(trace.refusals, entry)
         if self.observed:
             self.note("error", socket_id=socket_id, detail=message)
 

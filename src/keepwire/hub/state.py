@@ -4,12 +4,15 @@ Every entry is charged to the app's share, at about the memory that it takes.
 """
 
 import sys
-from typing import Any
+import time
+from itertools import islice
+from typing import Any, Literal
 
 from msgspec import structs
 
 from keepwire.hub.channel import Channel
 from keepwire.hub.monitor import Monitor
+from keepwire.hub.trace import Entry, Trace, Traces
 from keepwire.hub.users import Users
 from keepwire.limits.budget import Budget
 from keepwire.net.link import Link
@@ -17,10 +20,13 @@ from keepwire.net.scheduler import Scheduler
 from keepwire.net.share import Share
 from keepwire.protocol import outbound
 from keepwire.protocol.inbound import Member
+from keepwire.protocol.names import MAX_NAME
+from keepwire.settings.memory import MemoryParts
 from keepwire.tenants.policy import AppPolicy, Refusal
 
 # In bytes, beyond any text that the tenant chooses.
 _CLIENT, _CHANNEL, _SUBSCRIPTION, _USER, _WATCH = 1100, 1000, 150, 500, 700
+_TRACED_CHANNELS = 20  # Of one socket.
 PAUSING = Refusal("overloaded", "the server is upgrading, and too much of this account's work waits", 503, 1)
 NO_MEMORY = Refusal("memory_budget", "this account has all of the server's memory that it may", 503, 15)
 
@@ -42,19 +48,34 @@ class Client:
         self.channels: dict[str, str | None] = {}  # With its user id, on presence channels.
         self.user: Member | None = None
 
-    def refuse(self, cause: str, message: str, code: int | None = None) -> None:
-        self.app.monitor.count_refusal(cause, message, self.socket_id)
+    @property
+    def user_id(self) -> str | None:
+        """Many apps never sign their users in, and name them only in presence channels."""
+        return self.user.id if self.user else next(filter(None, self.channels.values()), None)
+
+    def count_refusal(self, cause: str, message: str, channel: str | None = None) -> None:
+        channels = (channel[:MAX_NAME],) if channel else ()
+        self.app.monitor.count_refusal(
+            cause, message, channels, self.link.address, self.socket_id, self.user_id
+        )
+
+    def describe(self, kind: Literal["loss", "close"], cause: str, detail: str) -> Entry:
+        channels, address = tuple(islice(self.channels, _TRACED_CHANNELS)), self.link.address
+        return Entry(time.time(), kind, cause, channels, self.socket_id, self.user_id, address, detail)
+
+    def refuse(self, cause: str, message: str, code: int | None = None, channel: str | None = None) -> None:
+        self.count_refusal(cause, message, channel)
         self.link.send(outbound.error(code, message))
 
     def expel(self, cause: str, code: int, reason: str) -> None:
         """Closes, and counts that as a refusal."""
         if not self.link.closing:
-            self.app.monitor.count_refusal(cause, reason, self.socket_id)
+            self.count_refusal(cause, reason)
             dismiss(self.link, code, reason)
 
 
 class AppState:
-    def __init__(self, policy: AppPolicy, share: Share, memory: Budget[Share], verbose: bool) -> None:
+    def __init__(self, policy: AppPolicy, share: Share, memory: Budget[Share], monitor: Monitor) -> None:
         self.id = policy.identity  # From here inwards, an app's id is its identity.
         self.policy = policy
         self.share = share
@@ -63,7 +84,7 @@ class AppState:
         self.clients: dict[str, Client] = {}
         self.channels: dict[str, Channel] = {}
         self.users = Users()
-        self.monitor = Monitor(self.id, verbose)
+        self.monitor = monitor
         self.subscriptions = 0
         self._presence_channels = self._presence_subscriptions = self._presence_members = 0
 
@@ -80,6 +101,7 @@ class AppState:
         self._charge(-size)
         self.share = share
         self._charge(size)
+        self.monitor.trace.move_to(share)
 
     def shrink_tables(self) -> None:
         """A dict keeps its room when entries leave it."""
@@ -201,8 +223,9 @@ class AppState:
 class Apps(dict[str, AppState]):
     """By identity, the apps that have been used on this node."""
 
-    def __init__(self, scheduler: Scheduler, memory: int, verbose: bool) -> None:
-        self.memory: Budget[Share] = Budget(memory)
+    def __init__(self, scheduler: Scheduler, memory: MemoryParts, verbose: bool) -> None:
+        self.memory: Budget[Share] = Budget(memory.tables)
+        self.traces = Traces(memory.trace)
         self._scheduler = scheduler
         self._verbose = verbose
 
@@ -210,7 +233,8 @@ class Apps(dict[str, AppState]):
         app = self.get(policy.identity)
         if app is None:
             share = self._scheduler.share_of(policy.owner)
-            app = self[policy.identity] = AppState(policy, share, self.memory, self._verbose)
+            monitor = Monitor(policy.identity, self._verbose, Trace(self.traces, share))
+            app = self[policy.identity] = AppState(policy, share, self.memory, monitor)
         elif app.policy is not policy:  # The app left the directory, and came back.
             policy.count_connections(len(app.clients))
             app.policy = policy

@@ -109,7 +109,7 @@ class Head:
 
 
 class Owner(Protocol):
-    def count_refusal(self, cause: str, message: str, /) -> None: ...
+    def count_refusal(self, cause: str, message: str, channels: tuple[str, ...], address: str, /) -> None: ...
 
 
 class Connection(Protocol):

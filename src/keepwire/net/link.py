@@ -111,4 +111,7 @@ class Receiver(Protocol):
 
     def on_timer(self) -> None: ...
 
+    def on_closing(self, code: int, reason: str) -> None:
+        """The link is being closed with a code. Without a reason, the client asked for that."""
+
     def on_closed(self) -> None: ...

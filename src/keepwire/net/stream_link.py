@@ -69,6 +69,8 @@ class StreamLink(Handler):
         raise NotImplementedError
 
     def close(self, code: int, reason: str, last_message: bytes = b"") -> None:
+        if not self.stream.closing:
+            self.receiver.on_closing(code, reason)
         self.held = 0
         self._count_input()
         self.stream.discard_queued()

@@ -54,9 +54,9 @@ class Command:
                     f"unknown event {message.event[:200]!r}; a client's own must start with client-"
                 )
         except Invalid as error:
-            self._client.refuse("bad_message", str(error))
+            self._client.refuse("bad_message", str(error), channel=message.channel)
         except Refused as refused:
-            self._client.refuse(refused.refusal.cause, refused.refusal.message)
+            self._client.refuse(refused.refusal.cause, refused.refusal.message, channel=message.channel)
         except _NotYet:
             return False
         return True
@@ -158,7 +158,7 @@ class Command:
     def _refuse_subscribe(self, name: str, refusal: Refusal) -> None:
         """The first message reaches the connection's handlers, the second the channel's."""
         name = name[: names.MAX_NAME + 1]
-        self._client.refuse(refusal.cause, f"cannot subscribe to {name}: {refusal.message}")
+        self._client.refuse(refusal.cause, f"cannot subscribe to {name}: {refusal.message}", channel=name)
         kind = {400: "InvalidRequest", 401: "AuthError"}.get(refusal.status, "LimitReached")
         self._client.link.send(outbound.subscription_error(name, kind, refusal.message, refusal.status))
 

@@ -40,7 +40,7 @@ async def open_event_stream(gateway: Gateway, request: Request, key: str, query:
         status = _STATUS.get(error.status, 403) if isinstance(error, Rejection) else error.status
         if status in (429, 503) and b"text/event-stream" in request.head.headers.get(b"accept", b""):
             if request.owner:
-                request.owner.count_refusal(error.cause, str(error))
+                gateway.count_refusal(error, request)
             return sse.postpone(error.retry_after or 1, outbound.error(4100, str(error)))
         return HttpError(status, error.cause, str(error), error.retry_after, _CORS)
     opened = partial(_open_session, gateway, app, positions.copy(), given.get("rewind"))

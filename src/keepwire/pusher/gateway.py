@@ -1,9 +1,11 @@
 """What every connection on the public port shares, and the checks that clients and back ends both meet."""
 
+import re
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 from keepwire.hub.hub import Hub
 from keepwire.hub.state import PAUSING, AppState
@@ -18,6 +20,10 @@ from keepwire.pusher.turns import Turns
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.policy import Refusal
+
+# A refused request's first channel, for the trace. Its body may be anyone's, so it is not parsed.
+_NAMED_CHANNEL = re.compile(rb"(?:/channels/|[?&]channel=)([^/?&]{1,200})")
+_BODY_CHANNEL = re.compile(rb'"channels?": ?\[? ?"([^"]{1,200})"')
 
 
 class Phase(Enum):
@@ -54,6 +60,13 @@ class Gateway:
         """What was sent at an allowed rate during a pause arrives all at once, and must not be refused."""
         self.behind = pause
         self.hub.scheduler.loop.call_later(seconds, setattr, self, "behind", 0.0)
+
+    def count_refusal(self, error: HttpError, request: Request) -> None:
+        """For a request that has named its app."""
+        assert request.owner
+        named = _NAMED_CHANNEL.search(request.target.encode()) or _BODY_CHANNEL.search(request.body)
+        channels = (unquote(named[1]),) if named else ()
+        request.owner.count_refusal(error.cause, str(error), channels, self.proxies.client_address(request))
 
     def check_load(self, app: AppState, work: Shed) -> None:
         if self.shedding.level(app.share) >= work:

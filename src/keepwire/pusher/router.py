@@ -79,7 +79,7 @@ class PublicRouter:
 
     def count_refusal(self, error: HttpError, request: Request | None, peer: str) -> None:
         if request and request.owner:
-            request.owner.count_refusal(error.cause, str(error))
+            self._gateway.count_refusal(error, request)
             return
         self.refusals[error.cause] += 1
         if self._gateway.settings.verbose:

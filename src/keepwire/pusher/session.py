@@ -38,7 +38,7 @@ class Waiting:
 class Session(Client):
     """The `Receiver` of its link."""
 
-    __slots__ = ("allowance", "gateway", "handling", "pinged_at", "waiting")
+    __slots__ = ("allowance", "close_traced", "gateway", "handling", "pinged_at", "waiting")
 
     def __init__(self, gateway: Gateway, app: AppState, link: Link, socket_id: str) -> None:
         super().__init__(app, link, socket_id)
@@ -47,6 +47,7 @@ class Session(Client):
         self.pinged_at = 0.0
         self.handling = False  # While a command waits for the broker, the limiter or its turn.
         self.waiting: Waiting | None = None
+        self.close_traced = False
 
     @classmethod
     def open(cls, gateway: Gateway, app: AppState, link: Link) -> tuple[Self, bytes]:
@@ -101,7 +102,7 @@ class Session(Client):
         return self.allowance.may_ping(self, self.gateway.hub.scheduler.now)
 
     def on_error(self, cause: str, message: str) -> None:
-        self.app.monitor.count_refusal(cause, message, self.socket_id)
+        self.count_refusal(cause, message)
 
     def on_overflow(self, cause: str) -> None:
         self.on_loss("slow_disconnects")
@@ -113,6 +114,10 @@ class Session(Client):
     def on_loss(self, counter: str) -> None:
         counters = self.app.monitor.counters
         setattr(counters, counter, getattr(counters, counter) + 1)
+        if counter == "write_timeouts":
+            self._trace_close("write_timeout", "the client took nothing for write_timeout")
+        elif counter == "dropped_events" and (trace := self.app.monitor.trace).takes(trace.refusals):
+            trace.add(trace.refusals, self.describe("loss", counter, "the client was too slow for an event"))
         log.occasionally(
             _LOSSES[counter], app=self.app.id, socket_id=self.socket_id, address=self.link.address
         )
@@ -130,9 +135,19 @@ class Session(Client):
                 self.link.ping()
             self._set_timer()
 
+    def on_closing(self, code: int, reason: str) -> None:
+        self._trace_close(str(code), reason or "the client closed it")
+
     def on_closed(self) -> None:
+        self._trace_close("lost", "the connection ended without a close code")
         self.waiting = None
         self.gateway.hub.disconnect(self)
+
+    def _trace_close(self, cause: str, detail: str) -> None:
+        """Only the first cause counts."""
+        if not self.close_traced and (trace := self.app.monitor.trace).takes(trace.closes):
+            trace.add(trace.closes, self.describe("close", cause, detail))
+        self.close_traced = True
 
     def _handle(self, message: Message, payload: bytes) -> None:
         """Later messages wait until this one has ended, so that they take effect in order."""

@@ -29,6 +29,7 @@ class MemoryParts(NamedTuple):
     webhooks: int
     keys: int  # Idempotency keys.
     rates: int  # The windows of users' and addresses' rates.
+    trace: int
     tls: int  # Half for handshakes, half for unfinished records.
     redis: int  # Commands that wait to be sent, and messages that wait to be handled.
 
@@ -58,6 +59,7 @@ def divide(
         webhooks=part(0.04, 48),
         keys=part(0.05, 72),
         rates=part(0.03, 64),
+        trace=part(0.02, 32),
         tls=part(0.06, 128) if tls else 0,
         redis=part(0.04, 64),
     )

@@ -96,6 +96,7 @@ class App(Section):
     subscription_count: bool = False
     watchlists: bool = True
     compression: bool = False
+    trace_payloads: bool = False
     allowed_origins: Patterns = Field((), max_length=100)
     auth_deadline: Seconds | None = None
     cache_ttl: Seconds = 1800

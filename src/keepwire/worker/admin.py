@@ -22,7 +22,7 @@ from keepwire.pusher.router import PublicRouter
 from keepwire.pusher.session import Session
 from keepwire.tenants.policy import Action
 from keepwire.webhooks.service import Webhooks
-from keepwire.worker import lookups
+from keepwire.worker import lookups, trace_search
 from keepwire.worker.ports import Ports
 from keepwire.worker.shares import Shares
 
@@ -87,6 +87,12 @@ class Admin:
                     )
                 case "sockets":
                     return await lookups.sockets(app, request["user"], limit)
+                case "trace":
+                    return await trace_search.search(
+                        app, request["channel"], request["user"], request["socket"], limit
+                    )
+                case "nearest":
+                    return await trace_search.nearest(broker, app, request["channels"])
                 case "slowest":
                     return self._slowest(app)
                 case "tap":

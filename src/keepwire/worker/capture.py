@@ -6,12 +6,14 @@ state has to know about upgrades.
 
 from collections.abc import Hashable, Iterator
 from copy import copy
+from itertools import repeat
 from typing import Any
 
 from msgspec import msgpack
 
 from keepwire.hub.channel import Channel
 from keepwire.hub.state import AppState
+from keepwire.hub.trace import Entry, Ring
 from keepwire.net.http_link import HttpLink
 from keepwire.net.records import CollectorRecord, HttpRecord, StreamRecord
 from keepwire.net.snapshot import StreamCapture
@@ -20,7 +22,7 @@ from keepwire.net.stream_link import StreamLink
 from keepwire.net.xhr import Collector
 from keepwire.pusher.session import Session
 from keepwire.worker.node import Node
-from keepwire.worker.records import AppRecord, Batch, ChannelRecord, NodeRecord, ShareRecord
+from keepwire.worker.records import AppRecord, Batch, ChannelRecord, NodeRecord, RingRecord, ShareRecord
 from keepwire.worker.sessions import RECORDS, session_fields
 
 # A slice ends after this many records, or this many things compared: a few milliseconds.
@@ -33,6 +35,7 @@ class Capture:
         self._streams = StreamCapture(node.reactor.streams, node.passage.fd)
         self._channels: dict[Channel, tuple[Any, ...] | None] = {}
         self._watched: dict[str, dict[str, bool]] = {}
+        self._rings: dict[Ring, tuple[Entry | None, int]] = {}
         self._records: dict[Hashable, Any] = {}
         self._webhooks: dict[str, Any] = {}
         self._batch = Batch()
@@ -72,6 +75,7 @@ class Capture:
                 ):
                     self._add_channel(app, channel)
                 yield
+            yield from self._add_trace(app)
             if app.users.online != (sent := self._watched.get(app.id, {})):
                 self._watched[app.id] = app.users.online.copy()
                 self._batch.watched[app.id] = dict(app.users.online.items() - sent.items())
@@ -107,6 +111,16 @@ class Capture:
         members = {user_id: channel.members.info(user_id) for user_id in channel.members}
         replaying = [(link.id, each.after, each.senders) for link, each in channel.replaying.items()]
         self._batch.records.append(ChannelRecord(app.id, channel.name, channel.position, members, replaying))
+
+    def _add_trace(self, app: AppState) -> Iterator[None]:
+        for name, ring in app.monitor.trace.rings.items():
+            last, skipped = self._rings.get(ring, (None, 0))
+            if (
+                new := ring.since(last) if ring.entries and ring.entries[-1] is not last else []
+            ) or ring.skipped != skipped:
+                self._rings[ring] = new[-1] if new else last, ring.skipped
+                self._batch.traces.append(RingRecord(app.id, name, new, ring.skipped))
+                yield from repeat(None, len(new))
 
     def _other_records(self, paused_at: float) -> Iterator[tuple[Hashable, Any]]:
         node, streams, shedding = self._node, self._node.reactor.streams, self._node.gateway.shedding

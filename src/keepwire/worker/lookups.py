@@ -38,7 +38,7 @@ async def channels(broker: Broker, app: AppState, prefix: str, search: str, limi
             break
         await next_round(app)
     found = []
-    async for names in _pieces(app, list(busiest), 20):  # Rules can be costly to match.
+    async for names in pieces(app, list(busiest), 20):  # Rules can be costly to match.
         found += [
             {
                 "name": name,
@@ -54,12 +54,12 @@ async def channels(broker: Broker, app: AppState, prefix: str, search: str, limi
 async def members(broker: Broker, app: AppState, channel: str, search: str, after: str, limit: int) -> Json:
     """By id. `user_info` stays text, since it may hold numbers that no parser on the way would keep."""
     first, total, search = list[str](), 0, search.lower()
-    async for ids in _pieces(app, await ask(partial(broker.member_ids, app, channel)), _NAMES_A_ROUND):
+    async for ids in pieces(app, await ask(partial(broker.member_ids, app, channel)), _NAMES_A_ROUND):
         wanted = [each for each in ids if search in each.lower()]
         first = sorted(first + [each for each in wanted if not after or each > after])[: limit + 1]
         total += len(wanted)
     found = []
-    async for ids in _pieces(app, first[:limit], MEMBERS_A_PAGE):
+    async for ids in pieces(app, first[:limit], MEMBERS_A_PAGE):
         page = await ask(partial(broker.members, app, channel, ids))
         found += [{"id": each.id, "info_text": each.info.decode()} for each in page]
     return {"members": found, "total": total, "next": first[limit - 1] if len(first) > limit else None}
@@ -111,7 +111,7 @@ async def next_round(app: AppState) -> None:
     await reached.wait()
 
 
-async def _pieces(app: AppState, items: Sequence[T], size: int) -> AsyncIterator[Sequence[T]]:
+async def pieces(app: AppState, items: Sequence[T], size: int) -> AsyncIterator[Sequence[T]]:
     for start in range(0, len(items), size):
         yield items[start : start + size]
         await next_round(app)

@@ -56,7 +56,7 @@ class Node:
         self.webhooks = Webhooks(settings, self.directory, index)
         self.scheduler = scheduler = Scheduler(send_path(settings))
         self.reactor = Reactor(settings, scheduler)
-        apps, delivery = Apps(scheduler, settings.memory.tables, settings.verbose), Delivery(scheduler)
+        apps, delivery = Apps(scheduler, settings.memory, settings.verbose), Delivery(scheduler)
         self.broker = self._choose_broker(apps, delivery, index)
         streams = self.reactor.streams
         holds, pacer = (
@@ -209,10 +209,12 @@ class Node:
         for app in tuple(self.hub.apps.values()):
             self.scheduler.guarded(partial(self._sweep_app, app))
             yield
+        self.hub.apps.traces.set_quota()
         self.shares.forget_unused()
 
     def _sweep_app(self, app: AppState) -> None:
         app.monitor.close_unused_tap()
+        app.monitor.trace.sweep(time.time())
         app.shrink_tables()
         self.shares.follow_account(app)
         self._enforce_policy(app)
@@ -220,6 +222,7 @@ class Node:
     def _enforce_policy(self, app: AppState) -> None:
         if not app.clients:
             if app.id not in self.directory.by_identity and not app.channels:
+                app.monitor.trace.clear()
                 self.hub.apps.pop(app.id, None)
         elif app not in self._expelling and (refusal := app.policy.refusal(Action.STAY, time.time())):
             self._expelling.add(app)

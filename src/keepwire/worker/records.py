@@ -10,6 +10,7 @@ from msgspec import Struct, msgpack
 
 from keepwire.broker.records import Record as BrokerRecord
 from keepwire.hub.monitor import Counters
+from keepwire.hub.trace import Entry
 from keepwire.net.records import (
     CollectorRecord,
     FrameRecord,
@@ -79,6 +80,15 @@ class AppRecord(Struct, gc=False, tag="space"):
     refusals: dict[str, int]
 
 
+class RingRecord(Struct, gc=False):
+    """What is new in one ring of an app's trace."""
+
+    app: str
+    ring: str
+    entries: list[Entry]
+    skipped: int
+
+
 class ShareRecord(Struct, gc=False):
     seconds: float
     waited: float
@@ -126,6 +136,7 @@ class Batch(Struct):
     closed: list[int] = []
     webhooks: dict[str, WebhookRecord | None] = {}  # None removes a record.
     watched: dict[str, dict[str, bool]] = {}  # By app and user: whether watchers were last told "online".
+    traces: list[RingRecord] = []  # Not among `records`, so that a release without traces can take over.
 
 
 decode_batch = msgpack.Decoder(Batch).decode

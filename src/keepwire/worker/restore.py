@@ -71,6 +71,12 @@ class Restore:
         opened, self._stale_channels = self._stale_channels, set()
         for app_id, online in batch.watched.items():
             self._watched[app_id] |= online
+        for each in batch.traces:
+            trace = self._app(each.app).monitor.trace
+            ring = trace.rings[each.ring]
+            ring.skipped = each.skipped
+            for entry in each.entries:
+                trace.keep(ring, entry)
         self._webhooks |= batch.webhooks
         return opened
 

@@ -127,6 +127,7 @@ class Shares:
         streams = self._streams
         return {
             "tables": self._hub.apps.memory,
+            "trace": self._hub.apps.traces.budget,
             "outboxes": streams.backlog.budget,
             "requests": streams.unfinished_requests,
             "messages": streams.unfinished_messages,

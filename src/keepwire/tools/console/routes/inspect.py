@@ -16,6 +16,7 @@ from keepwire.tools.console.errors import Refused
 from keepwire.tools.console.routes.bodies import Body
 from keepwire.tools.console.routes.monitoring import as_json
 from keepwire.tools.console.services import Console
+from keepwire.tools.console.trace import MOST_LISTED, search_trace
 from keepwire.tools.console.workers import Json, answered
 
 router = APIRouter(prefix="/apps/{app_id}", tags=["inside an app"])
@@ -79,6 +80,17 @@ async def list_sockets_of_user(app: OwnApp, console: Console, user: Word) -> Res
     return as_json(
         {"sockets": sockets[:_MOST_LISTED], "total": sum(answer["total"] for answer in answers.values())}
     )
+
+
+@router.get("/trace")
+async def read_trace(
+    app: OwnApp, console: Console, channel: Word = "", user: Word = "", socket: Word = ""
+) -> Response:
+    """Up to 200 recent events, refusals and closes, newest first. `channel` may be any part of a name.
+
+    `skipped` counts what was left out under load.
+    """
+    return as_json(await search_trace(console.workers, app.identity, channel, user, socket, MOST_LISTED))
 
 
 @router.get("/slowest")

@@ -109,6 +109,20 @@ def test_patterns_are_mended_and_history_goes_only_after_a_question(page, server
     assert ok(operator.get(app["url"]))["channels"][0]["match"] == "chats-*"
 
 
+def test_a_rule_that_a_wider_one_would_hide_is_pointed_out_and_can_be_moved(page, operator, visit, app):
+    visit(f"{app['url']}/settings")
+    form = card(page, "Behaviour")
+    press(form, "Add rule")
+    field(form, "Channels").nth(1).fill("chat-team:*")
+    field(form, "Events of history").nth(1).fill("1000")
+    press(form, "Save")
+    expect(page.get_by_role("alertdialog")).to_contain_text("The rule for chat-team:* never applies")
+    press(form, "Move up")
+    save(form)
+    rules = ok(operator.get(app["url"]))["channels"]
+    assert [(rule["match"], rule["history"]) for rule in rules] == [("chat-team:*", 1000), ("chat-*", 100)]
+
+
 def test_a_rules_rewind_is_a_count_or_an_age(page, operator, visit, app):
     visit(f"{app['url']}/settings")
     for typed, stored in (("10", "10"), ("5 minutes", "5m")):
@@ -256,6 +270,9 @@ def test_a_webhook_that_would_never_be_sent_is_refused(page, operator, visit, ap
     press(page, "Save")
     expect(page.get_by_role("group", name="Events")).to_contain_text("Events: choose at least one")
     assert ok(operator.get(app["url"]))["webhooks"] == []
+    field(page, "subscription_count").check()
+    save(page)
+    expect(card(page, "Endpoints")).to_contain_text("is sent only with “Subscription counts” on")
 
 
 def test_what_is_typed_during_a_slow_save_stays(page, operator, visit, app):

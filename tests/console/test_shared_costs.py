@@ -1,11 +1,15 @@
 """What a tenant may do must stay cheap for the node that it shares."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from keepwire.limits.rate import Rate
 from keepwire.tenants import actions, registry
 from keepwire.tools.console.routes import apps
 from tests.console.support import Console, ok, refusal
+from tests.support.waiting import PATIENCE, wait_until
 
 HOOK = {"url": "https://example.com/hook"}
 
@@ -81,3 +85,24 @@ def test_a_deleted_accounts_login_never_acts_for_its_successor(console):
 def test_too_many_webhooks_are_refused_without_quoting_them(tenant):
     response = tenant.post("apps", json={"webhooks": [{"url": "https://a:hunter2@example.com"}] * 21})
     assert response.json()["error"] == "webhooks: expected at most 20 entries"
+
+
+def test_a_tenants_changes_wait_for_each_other_and_not_for_the_stores_lock(console, operator, monkeypatch):
+    tenant, store = console.tenant("acme"), console.services.registry
+    path = f"apps/{ok(tenant.post('apps', json={}))['id']}"
+    at_the_store, go_on, update = [], threading.Event(), store.update_app
+
+    def held_up(*arguments, **options):
+        at_the_store.append(go_on.is_set())
+        go_on.wait(PATIENCE)
+        return update(*arguments, **options)
+
+    monkeypatch.setattr(store, "update_app", held_up)
+    with ThreadPoolExecutor() as pool:
+        changes = [pool.submit(tenant.patch, path, json={"name": name}) for name in "abc"]
+        wait_until(lambda: at_the_store and console.services.authenticator.requests._jobs.total() == 3)
+        ok(tenant.get(path))
+        ok(operator.post("accounts/acme/renew", json={"days": 1}))
+        go_on.set()
+    assert [change.result().status_code for change in changes] == [200] * 3
+    assert at_the_store == [False, True, True]

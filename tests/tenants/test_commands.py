@@ -93,9 +93,9 @@ def test_apps_from_variables_are_listed_and_read_only(keepwire, monkeypatch):
 
 
 def test_names_stay_text_on_a_terminal(keepwire):
-    keepwire("apps", "create", "[bold]x[/red] :smile: \x1b[2J\nZoë")
+    keepwire("apps", "create", "[bold]x[/red] :smile: \x1b[2J\x08Zoë")
     for shown in (keepwire("apps", "list"), keepwire("accounts", "log")):
-        assert r"[bold]x[/red] :smile: \x1b[2J\n" in shown
+        assert r"[bold]x[/red] :smile: \x1b[2J\x08" in shown
         assert len(shown.splitlines()) == 2
     assert "[/red]" in keepwire.fails("apps", "show", "[/red]")
 

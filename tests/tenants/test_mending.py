@@ -1,7 +1,7 @@
 """Slips are mended or refused, and a change says what it would cut off or delete."""
 
 import json
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import pytest
 from sqlalchemy import insert
@@ -58,6 +58,7 @@ def test_a_rule_is_made_for_each_pattern(typed, patterns):
         ("a.test b.test", ["https://a.test", "http://b.test:8000"]),
         (["https://a.test/shop?x=1"], ["https://a.test"]),
         ("https://a.test:443/, a.test:80", ["https://a.test", "http://a.test"]),
+        ("wss://a.test:443 ws://b.test", ["https://a.test", "http://b.test"]),
         ("*.Bücher.test.", ["https://www.xn--bcher-kva.test"]),
         ("localhost:*;http://[::1]:3000", ["http://localhost:5173", "http://[::1]:3000"]),
     ],
@@ -76,6 +77,9 @@ def test_origins_are_written_as_browsers_send_them(typed, origins):
         (Account, "grace", "90minutes", 5400),
         (Account, "grace", 7, 7),
         (Account, "name", " acme  inc ", "acme inc"),
+        (Account, "name", "Zoe\u0308", "Zo\u00eb"),
+        (Account, "contact", "Ann\r\nann@a.test", "Ann ann@a.test"),
+        (Account, "expires", 1801353600, date(2027, 1, 31)),
         (Plan, "messages_per_day", "1,000,000", 10**6),
         (Plan, "messages_per_day", "1 000 000", 10**6),
         (Plan, "max_history_size", "1,024 kilobytes", 2**20),
@@ -91,7 +95,9 @@ def test_values_are_taken_as_people_write_them(model, name, typed, value):
     [
         *((Account, {"name": name}, "name") for name in (" ", ".", "..", " . ", "\ud83d")),
         (App, {"id": "."}, "id"),
-        (Account, {"expires": "0027-01-31"}, "expires"),
+        (App, {"name": "\u200b"}, "name"),
+        (App, {"secret": " \n"}, "secret"),
+        *((Account, {"expires": day}, "expires") for day in ("0027-01-31", "1027-01-31", 0, "0", "01/31/27")),
         *((Plan, {"max_apps": number}, "max_apps") for number in ("1.000", 10**400, "9" * 400)),
         (Plan, {"max_history_size": "9" * 400 + "MB"}, "max_history_size"),
         *(
@@ -149,7 +155,9 @@ def consequences(change, *arguments, **options):
     [
         ({"channels": [KEPT | {"match": "chat-*, room-*"}]}, None),
         ({"channels": [KEPT | {"match": "*"}]}, None),
-        ({"channels": [KEPT, {"match": "chat-1"}]}, None),
+        ({"channels": [KEPT, {"match": "*-1"}]}, None),
+        ({"channels": [KEPT, {"match": "chat-1*"}]}, "The rule for chat-1* never applies, since chat-*"),
+        ({"incarnation": 7}, "starts anew"),
         ({"channels": [KEPT | {"match": "chats-*"}]}, "All history of the channels chat-* is deleted"),
         ({"channels": [{"match": "chat-1"}, KEPT]}, "All history of the channels chat-1 is deleted"),
         ({"channels": [{"match": "*-live"}, KEPT]}, "All history of the channels chat-*-live is deleted"),

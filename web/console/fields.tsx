@@ -132,7 +132,7 @@ function Group({ field, path, marks, value, set }: Editor) {
 }
 
 function Rows({ field, path, marks, value, set }: Editor) {
-  const { noun, fields, blank } = field.rows!;
+  const { noun, fields, blank, ordered } = field.rows!;
   const rows = (value ?? []) as Values[];
   return (
     <fieldset class="field rows">
@@ -147,9 +147,16 @@ function Rows({ field, path, marks, value, set }: Editor) {
             prefix={`${path}[${index}].`}
             onEdit={(name, to) => set(rows.with(index, edited(row, name, to)))}
           />
-          <button type="button" onClick={() => set(rows.toSpliced(index, 1))}>
-            Remove {noun}
-          </button>
+          <div class="filters">
+            <button type="button" onClick={() => set(rows.toSpliced(index, 1))}>
+              Remove {noun}
+            </button>
+            {ordered && index > 0 && (
+              <button type="button" onClick={() => set(rows.toSpliced(index - 1, 2, row, rows[index - 1]))}>
+                Move up
+              </button>
+            )}
+          </div>
         </div>
       ))}
       <button type="button" onClick={() => set([...rows, blank])}>

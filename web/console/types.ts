@@ -17,7 +17,8 @@ export type App = AppSummary & {
   secret: string;
   previous_secret_until: string | null;
   max_connections: number | null;
-  webhooks: Values[];
+  subscription_count: boolean;
+  webhooks: { events: string[] }[];
   in_effect: Values;
   drop_metrics: string[];
   drop_attributes: string[];

@@ -11,7 +11,8 @@ export type Field = {
   hint?: string;
   placeholder?: string;
   options?: string[]; // For "select", where "" is no value, and for "several".
-  rows?: { noun: string; fields: Field[]; blank: Values }; // A list of tables, known by their first field.
+  // A list of tables, known by their first field.
+  rows?: { noun: string; fields: Field[]; blank: Values; ordered?: boolean };
   group?: Field[]; // One table.
   required?: boolean;
   locked?: boolean;

@@ -54,6 +54,8 @@ def of_app(before: AppPolicy, after: AppPolicy) -> Iterator[str]:
     old, new = before.settings, after.settings
     if old.enabled and not new.enabled:
         yield "The app's sockets are closed, and its clients are told not to return."
+    if old.identity != new.identity:
+        yield "The app starts anew: its sockets are closed, and its history and usage are no longer its own."
     if (old.key, old.secret) != (new.key, new.secret):
         yield "Clients and back ends that have the old key or secret are refused."
     if new.allowed_origins and not old.allowed_origins:
@@ -68,6 +70,8 @@ def of_app(before: AppPolicy, after: AppPolicy) -> Iterator[str]:
     if before.quota.identity != after.quota.identity:
         yield from _of_state(before.quota, after.quota)
     yield from _of_policy(before, after, "")
+    if old.channels != new.channels:
+        yield from _of_order([rule.match for rule in new.channels], [rule.match for rule in old.channels])
 
 
 def of_terms(before: AccountQuota, after: AccountQuota, apps: Iterable[App]) -> Iterator[str]:
@@ -131,6 +135,14 @@ def _of_policy(before: AppPolicy, after: AppPolicy, whose: str) -> Iterator[str]
             yield f"History of the channels {channels}{whose} is cut to the last {new.history:,} events."
         elif old.history and new.history_age < old.history_age:
             yield f"History of the channels {channels}{whose} is cut to the last {new.history_age:,.0f} s."
+
+
+def _of_order(patterns: list[str], earlier: list[str]) -> Iterator[str]:
+    """A rule that is added goes last, where a wider one may hide it."""
+    for at, pattern in enumerate(patterns):
+        if patterns.count(pattern) > earlier.count(pattern):
+            for wider in islice((each for each in patterns[:at] if matches(each, pattern)), 1):
+                yield f"The rule for {pattern} never applies, since {wider} comes before it."
 
 
 def _probes(before: AppPolicy, after: AppPolicy) -> Iterable[str]:

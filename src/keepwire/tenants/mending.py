@@ -5,6 +5,7 @@ the same reason, a value that the entry already holds passes as it is.
 """
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from datetime import date
@@ -48,6 +49,7 @@ _ORIGIN = re.compile(
 )
 _HOST = re.compile(r"\[.*\]|[\w*-]{1,253}(?:\.[\w*-]{1,253}){0,15}")
 _DEFAULT_PORTS = {"80": "http", "443": "https"}
+_PAGE_SCHEMES = {"ws": "http", "wss": "https"}  # An origin is the page's, and not the socket's.
 
 
 def mend(model: type[BaseModel], values: Mapping[str, Any], *stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,31 +146,37 @@ def _rewind(value: Any, _held: object) -> Any:
 
 
 def _day(value: Any, _held: object) -> Any:
-    if isinstance(value, date | str) and (match := re.match(r"(0\d{3})-", str(value))):
+    text = str(value).strip()
+    if match := re.match(r"([01]\d{3})-", text):
         raise ValueError(f"is in the year {int(match[1])}; write the year in full, as in 2027-01-31")
-    return value.strip() if isinstance(value, str) else value
+    # A number is read as a Unix time, so a 0 that means "never" would be a day in 1970.
+    if not re.match(r"\d{4}-|[1-9]\d{9}", text):
+        raise ValueError("expected a day such as 2027-01-31; leave it empty for no expiry")
+    return text if isinstance(value, str) else value
 
 
 # Names
 
 
-def _label(value: Any, _held: object) -> Any:
-    if isinstance(value, str) and value and not value.strip():
+def _not_blank(value: Any, _held: object) -> Any:
+    if isinstance(value, str) and value and not any(each.isprintable() for each in value.replace(" ", "")):
         raise ValueError("has only spaces")
-    return value.strip() if isinstance(value, str) else value
+    return value
+
+
+def _label(value: Any, held: object) -> Any:
+    return " ".join(_not_blank(value, held).split()) if isinstance(value, str) else value
 
 
 def _name(value: Any, held: object) -> Any:
     """One that stands in a URL's path, and must not look like another."""
-    if isinstance(value := _label(value, held), str):
-        if value in (".", ".."):
-            raise ValueError(f'cannot be "{value}", which no URL can hold')
-        return re.sub(" +", " ", value)
-    return value
+    if (value := _label(value, held)) in (".", ".."):
+        raise ValueError(f'cannot be "{value}", which no URL can hold')
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
 def _url(value: Any, held: object) -> Any:
-    if isinstance(value := _label(value, held), str) and not value.isprintable():
+    if isinstance(value, str) and not (value := _not_blank(value, held).strip()).isprintable():
         raise ValueError("expected a URL on one line, without invisible characters")
     return value
 
@@ -220,7 +228,7 @@ def _origin(text: str) -> str:
     match = _ORIGIN.fullmatch(text) if len(text) <= 2000 else None
     if match is None or not _HOST.fullmatch(match["host"]):
         raise ValueError(f"{text[:80]!r} is not an origin, such as example.com or https://*.example.com")
-    scheme, port = match["scheme"], match["port"]
+    scheme, port = _PAGE_SCHEMES.get(str(match["scheme"]).lower(), match["scheme"]), match["port"]
     if port in _DEFAULT_PORTS and (scheme or _DEFAULT_PORTS[port]).lower() == _DEFAULT_PORTS[port]:
         scheme, port = _DEFAULT_PORTS[port], None
     labels = (
@@ -304,6 +312,8 @@ _BY_NAME: dict[tuple[type[BaseModel], str], Mender] = {
     (Plan, "app_defaults"): _app_defaults,
     (App, "id"): _name,
     (App, "name"): _label,
+    (App, "secret"): _not_blank,
+    (App, "previous_secret"): _not_blank,
     (App, "allowed_origins"): _origins,
     (App, "channels"): _rows(ChannelRule, _rule_for_each_pattern),
     (App, "webhooks"): _rows(Webhook, lambda webhook, _: [webhook]),

@@ -45,6 +45,7 @@ function rules(plan?: Plan): Field {
     rows: {
       noun: "rule",
       blank: {},
+      ordered: true,
       fields: [
         { name: "match", label: "Channels", kind: "list", required: true, hint: "Such as chat-*, room-*." },
         { name: "history", label: "Events of history", hint: history },

@@ -4,7 +4,7 @@ import { Edit } from "../edit";
 import type { Field } from "../form";
 import { instant, sentence } from "../format";
 import type { AppStats } from "../types";
-import { Badge, Card, Choice, Failure, Loaded, Meter, ReadOnly, Table, type Tone } from "../ui";
+import { Badge, Card, Choice, Failure, Loaded, Meter, Notice, ReadOnly, Table, type Tone } from "../ui";
 import type { TabProps } from "./page";
 
 type Delivery = {
@@ -105,11 +105,21 @@ export function Webhooks({ app, url }: TabProps) {
       </Card>
       <Card title="Endpoints">
         {app.read_only && <ReadOnly noun="app" />}
+        {!app.subscription_count && app.webhooks.some(wantsCounts) && (
+          <Notice tone="warn">
+            subscription_count is sent only with “Subscription counts” on, under{" "}
+            <a href={`#/${url}/settings`}>Settings</a>.
+          </Notice>
+        )}
         <Edit url={url} values={app} fields={[ENDPOINTS]} locked={app.read_only} />
       </Card>
     </>
   );
 }
+
+/** One that takes every kind has not asked for them. */
+const wantsCounts = ({ events }: { events: string[] }) =>
+  events.includes("subscription_count") && events.length < KINDS.length;
 
 function answer({ status, error, http_status }: Delivery) {
   const last = error ?? http_status;

@@ -8,6 +8,7 @@ from fastapi.security import APIKeyCookie, HTTPBearer
 from keepwire.tools.console.authenticator import Authenticator, Caller
 from keepwire.tools.console.errors import Refused
 
+READS = ("GET", "HEAD")
 COOKIE = "keepwire_login"  # As 0.1.0 names it. See `cookie_names`.
 
 bearer = HTTPBearer(scheme_name="token", auto_error=False)
@@ -39,6 +40,8 @@ class Admission(AsyncExitStack):
             self._request.state.is_operator = caller.account is None
             if caller.identity:
                 await self.enter_async_context(self._authenticator.requests.take(caller.identity))
+                if self._request.method not in READS:
+                    await self.enter_async_context(self._authenticator.changes.take(caller.identity))
         return self._caller
 
     async def _identify(self) -> Caller:

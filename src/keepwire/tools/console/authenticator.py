@@ -64,6 +64,8 @@ class Authenticator:
         # One password at a time: each takes 19 MB.
         self.hashing = Turns("passwords", each=1, queue_each=32, total=1, queue_total=128)
         self.requests = Turns("requests from this account", each=4, queue_each=64)
+        # SQLite has no queue for its lock, so a tenant's overlapping changes would never let go of it.
+        self.changes = Turns("changes from this account", each=1, queue_each=64)
 
     async def identify(self, kind: Kind, secret: str, address: str) -> Caller | None:
         key = kind, digest(secret)

@@ -8,14 +8,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keepwire.tenants.errors import StoreDown
 from keepwire.tools.console import repeats
-from keepwire.tools.console.admission import Admission
+from keepwire.tools.console.admission import READS, Admission
 from keepwire.tools.console.errors import Refused, answer_to
 from keepwire.tools.console.services import Services
 
 MAX_BODY = 1024 * 1024
 _MAX_ANONYMOUS_BODY = 20 * 1024  # The longest name and password, with every character escaped.
 _LARGE_ANSWER = 64 * 1024
-_READS = ("GET", "HEAD")
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
@@ -60,7 +59,7 @@ class Guard:
 
 async def _check(request: Request, admission: Admission) -> None:
     # This covers signing in, which has no CSRF token yet. "same-site" includes other ports of this host.
-    if request.method not in _READS and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+    if request.method not in READS and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
         raise Refused(403, "csrf", "changes cannot be made from another site's page")
     await _check_size(int(request.headers.get("content-length", 0)), admission)
 
@@ -74,7 +73,7 @@ async def _check_size(length: int, admission: Admission) -> None:
 
 def _is_signed_write(request: Request) -> bool:
     signs_in = request.method == "POST" and request.scope["path"].startswith("/api/v1/session")
-    return request.method not in _READS and not signs_in
+    return request.method not in READS and not signs_in
 
 
 async def _read_body(request: Request, admission: Admission) -> bytes:

@@ -42,7 +42,7 @@ class Child:
             sock.set_inheritable(False)
         plan = os.pread(given["plan"], os.fstat(given["plan"]).st_size, 0)
         os.close(given["plan"])
-        self.settings = Settings.model_validate(json.loads(plan)["settings"])
+        self.settings = Settings.load(json.loads(plan)["settings"])
         self._stop = asyncio.Event()
 
     @classmethod

@@ -190,7 +190,7 @@ def test_each_odd_value_in_each_setting_is_refused_or_can_be_used(model):
         except Invalid as refusal:
             json.dumps(refusal.problems)
             continue
-        assert kind.model_validate_json(entry.model_dump_json()) == entry, (name, value)
+        assert kind.load(entry.model_dump()) == entry, (name, value)
         assert all(abs(each) < 1e300 for each in vars(entry).values() if isinstance(each, int)), (name, value)
         terms = AccountQuota(entry if kind is Account else None, entry if kind is Plan else None)
         policy = AppPolicy(entry if kind is App else App(**app), terms, stored=True)

@@ -340,7 +340,7 @@ async def test_an_untrusted_certificate_gets_no_webhook(start, tls_receiver):
 
 
 DELIVER_ONE = """
-import sys, uvloop
+import json, sys, uvloop
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 from keepwire.webhooks.service import Webhooks
@@ -353,7 +353,7 @@ async def main(settings):
     await webhooks.close(60)
     print(webhooks.counters("1")["delivered"], sorted(set(sys.modules) - before))
 
-uvloop.run(main(Settings.model_validate_json(sys.argv[1])))
+uvloop.run(main(Settings.model_validate(json.loads(sys.argv[1]))))
 """
 
 

@@ -4,6 +4,7 @@ This is a short-lived process, so that its libraries take no memory between orde
 It reads the settings on standard input, and its parent holds the lock.
 """
 
+import json
 import random
 import signal
 import sys
@@ -115,7 +116,7 @@ def _when_left(chain: bytes, part: float) -> float:
 
 if __name__ == "__main__":
     signal.alarm(_TIME_LIMIT)
-    given = Settings.model_validate_json(sys.stdin.buffer.read())
+    given = Settings.load(json.load(sys.stdin))
     log.configure("acme", given.log_format, background=False)
     try:
         Renewal(given).run()

@@ -113,7 +113,7 @@ def _save_settings(settings: "Settings", path: Path) -> None:
     """Those that differ from the defaults, whether a file, a variable or a flag gave them."""
     import tomli_w
 
-    values = settings.model_dump(mode="json", exclude_defaults=True, exclude_none=True, exclude={"data_dir"})
+    values = settings.model_dump(exclude_defaults=True, exclude={"data_dir"})
     if settings.port is None:
         values["port"] = "off"
     if values:

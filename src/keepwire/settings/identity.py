@@ -7,12 +7,11 @@ Each later one has an `incarnation` too.
 import re
 from typing import Annotated
 
-from pydantic import Field
-
+from keepwire.settings.rules import Bounds
 from keepwire.settings.values import Amount
 
 INCARNATIONS = 16**12
-Incarnation = Annotated[Amount, Field(lt=INCARNATIONS)]
+Incarnation = Annotated[Amount, Bounds(lt=INCARNATIONS)]
 _SUFFIX = re.compile(r"~[0-9a-f]{12}\Z")
 
 

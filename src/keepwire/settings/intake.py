@@ -4,10 +4,11 @@ import hashlib
 import re
 import warnings
 from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple, Self
+from dataclasses import field
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import AfterValidator, Field, StringConstraints, WrapValidator, model_validator
-
+from keepwire.settings.rules import After, Around, Before, Bounds
+from keepwire.settings.section import Section
 from keepwire.settings.values import (
     KB,
     MB,
@@ -16,7 +17,6 @@ from keepwire.settings.values import (
     HttpUrl,
     Port,
     Seconds,
-    Section,
     Size,
     Text,
     TextList,
@@ -68,6 +68,10 @@ def _by_token_id(names: dict[str, str]) -> dict[str, str]:
     }
 
 
+def _stripped(value: object) -> object:
+    return value.strip() if isinstance(value, str) else value
+
+
 def _or_zero(value: object, as_size: Callable[[object], int]) -> int:
     """A plan without logs has a budget of 0, which no other size may be."""
     return 0 if str(value).strip() == "0" else as_size(value)
@@ -91,11 +95,11 @@ def check_drop_rules(rules: tuple[str, ...]) -> tuple[str, ...]:
     return rules
 
 
-Tokens = Annotated[TextList, Field(max_length=100), AfterValidator(_as_digests)]
-SizeOrZero = Annotated[Size, WrapValidator(_or_zero)]
-TokenName = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=100)]
-TokenNames = Annotated[dict[str, TokenName], Field(max_length=200), AfterValidator(_by_token_id)]
-DropRules = Annotated[TextList, Field(max_length=50), AfterValidator(check_drop_rules)]
+Tokens = Annotated[TextList, Bounds(max_length=100), After(_as_digests)]
+SizeOrZero = Annotated[Size, Around(_or_zero)]
+TokenName = Annotated[str, Bounds(min_length=1, max_length=100), Before(_stripped)]
+TokenNames = Annotated[dict[str, TokenName], Bounds(max_length=200), After(_by_token_id)]
+DropRules = Annotated[TextList, Bounds(max_length=50), After(check_drop_rules)]
 
 
 class MemoryPlan(NamedTuple):
@@ -116,12 +120,12 @@ class Intake(Section):
     grace: Delay | None = None  # For telemetry, in place of each account's own.
     rate_status: Literal[429, 503] = 503  # On the Prometheus paths. Prometheus discards its data on 429.
 
-    metrics_url: HttpUrl | None = Field(None, repr=False)
-    logs_url: HttpUrl | None = Field(None, repr=False)
-    traces_url: HttpUrl | None = Field(None, repr=False)
-    metrics_read_url: HttpUrl | None = Field(None, repr=False)
-    logs_read_url: HttpUrl | None = Field(None, repr=False)
-    traces_read_url: HttpUrl | None = Field(None, repr=False)
+    metrics_url: HttpUrl | None = field(default=None, repr=False)
+    logs_url: HttpUrl | None = field(default=None, repr=False)
+    traces_url: HttpUrl | None = field(default=None, repr=False)
+    metrics_read_url: HttpUrl | None = field(default=None, repr=False)
+    logs_read_url: HttpUrl | None = field(default=None, repr=False)
+    traces_read_url: HttpUrl | None = field(default=None, repr=False)
     metrics_cluster: bool = False
     backend_timeout: Seconds = 25
 
@@ -131,7 +135,9 @@ class Intake(Section):
     max_request_items: Count = 500_000  # Series, lines, log records or spans.
     max_labels: Count = 29  # One fewer than the back end keeps, to leave room for the tenant's.
     max_decodes: Count = 4
-    decode_share: float = Field(0.5, gt=0, le=1)  # Of a core, for one account's text, OTLP and logs.
+    decode_share: Annotated[float, Bounds(gt=0, le=1)] = (
+        0.5  # Of a core, for one account's text, OTLP and logs.
+    )
     max_connections: Count = 4096
     max_app_requests: Count = 128
 
@@ -147,8 +153,7 @@ class Intake(Section):
         part = (spare - more_decodes * decode) // 20
         return MemoryPlan(least, 1 + more_decodes, requests + 4 * part, heads + part, tables + 15 * part)
 
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def __post_init__(self) -> None:
         if not (self.metrics_url or self.logs_url or self.traces_url):
             raise ValueError("needs a back end: metrics_url, logs_url or traces_url")
         for signal in ("metrics", "logs", "traces"):
@@ -161,4 +166,3 @@ class Intake(Section):
                 f"max_memory must be at least {least // MB + 1}MB, or else lower max_decoded_size, "
                 "max_body_size, max_request_items or max_connections"
             )
-        return self

@@ -1,15 +1,16 @@
 """The settings of one server. docs/configuration.md describes each."""
 
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import field
 from pathlib import Path
-from typing import Literal, Self
-
-from platformdirs import user_state_path
-from pydantic import Field, field_validator, model_validator
+from typing import Annotated, Literal
 
 from keepwire.settings.addresses import parse_listener, parse_proxy
 from keepwire.settings.intake import Intake
 from keepwire.settings.memory import MIN_BUDGET, MemoryParts, default_budget, divide
+from keepwire.settings.rules import After
+from keepwire.settings.section import Section
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.settings.tls import (
     DEFAULT_PORT,
@@ -30,7 +31,6 @@ from keepwire.settings.values import (
     Port,
     PortOrOff,
     Seconds,
-    Section,
     Size,
     Text,
     TextList,
@@ -39,15 +39,35 @@ from keepwire.system.sockets import every_address
 
 
 def default_data_dir() -> Path:
+    from platformdirs import user_state_path
+
     return user_state_path("keepwire")
+
+
+def _each(parse: Callable[[str], object]) -> After:
+    def check(items: tuple[str, ...]) -> tuple[str, ...]:
+        for item in items:
+            parse(item)
+        return items
+
+    return After(check)
+
+
+def _one_leading_slash(prefix: str) -> str:
+    if not prefix.isascii() or set(prefix) & set(" ?#"):
+        raise ValueError('expected a path such as "/realtime"')
+    return f"/{prefix.strip('/')}".rstrip("/")
+
+
+_Networks = Annotated[TextList, _each(parse_proxy)]
 
 
 class Settings(Section):
     host: Text = "127.0.0.1"
     port: PortOrOff = 6001
-    listen: TextList = ()
-    path_prefix: str = ""
-    trusted_proxies: TextList = ()
+    listen: Annotated[TextList, _each(parse_listener)] = ()
+    path_prefix: Annotated[str, After(_one_leading_slash)] = ""
+    trusted_proxies: _Networks = ()
     proxy_protocol: bool = False
     console_host: Text = "127.0.0.1"
     console_port: Port = 6002
@@ -55,15 +75,15 @@ class Settings(Section):
     public_url: HttpUrl | None = None  # Where clients reach the server, for the console's snippets.
     console_url: HttpUrl | None = None  # Where people reach the console, for links.
     billing_url: HttpUrl | None = None
-    operator_webhook: HttpUrl | None = Field(None, repr=False)
-    operator_webhook_secret: Text | None = Field(None, repr=False)
+    operator_webhook: HttpUrl | None = field(default=None, repr=False)
+    operator_webhook_secret: Text | None = field(default=None, repr=False)
     expiry_warning: Delay = 7 * 86400
-    admin_token: Text | None = Field(None, repr=False)
-    data_dir: Path = Field(default_factory=default_data_dir)
+    admin_token: Text | None = field(default=None, repr=False)
+    data_dir: Path = field(default_factory=default_data_dir)
     workers: Count = 1
-    redis: Text | None = Field(None, repr=False)
-    database: Text | None = Field(None, repr=False)
-    webhook_networks: TextList = ()  # Private ranges that stored apps' webhooks may reach.
+    redis: Text | None = field(default=None, repr=False)
+    database: Text | None = field(default=None, repr=False)
+    webhook_networks: _Networks = ()  # Private ranges that stored apps' webhooks may reach.
 
     tls_host: Text | None = None
     tls_port: Port | None = None
@@ -129,29 +149,11 @@ class Settings(Section):
         host = self.tls_host or (every_address() if self.domain else self.host)
         return host, DEFAULT_PORT if self.tls_port is None else self.tls_port
 
-    @field_validator("listen")
-    @classmethod
-    def _listeners(cls, addresses: tuple[str, ...]) -> tuple[str, ...]:
-        for address in addresses:
-            parse_listener(address)
-        return addresses
+    def __post_init__(self) -> None:
+        self._check_tls()
+        self._check_consistency()
 
-    @field_validator("trusted_proxies", "webhook_networks")
-    @classmethod
-    def _networks(cls, networks: tuple[str, ...]) -> tuple[str, ...]:
-        for network in networks:
-            parse_proxy(network)
-        return networks
-
-    @field_validator("path_prefix")
-    @classmethod
-    def _one_leading_slash(cls, prefix: str) -> str:
-        if not prefix.isascii() or set(prefix) & set(" ?#"):
-            raise ValueError('expected a path such as "/realtime"')
-        return f"/{prefix.strip('/')}".rstrip("/")
-
-    @model_validator(mode="after")
-    def _tls_is_complete(self) -> Self:
+    def _check_tls(self) -> None:
         if self.tls_key and len(self.tls_key) != len(self.tls_cert):
             raise ValueError("tls_key needs one file for each of tls_cert, in the same order")
         if self.tls_port is not None and not self.certificates:
@@ -176,10 +178,8 @@ class Settings(Section):
             raise ValueError(f"acme_port is {self.acme_port} too; a domain needs it for its challenges")
         if self.proxy_protocol and not (self.trusted_proxies or self.listen):
             raise ValueError("proxy_protocol needs trusted_proxies, the addresses that may use it")
-        return self
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> None:
         for what, values in {
             "apps have the id": [app.id for app in self.apps],
             "apps have the key": [app.key for app in self.apps],
@@ -217,4 +217,3 @@ class Settings(Section):
             )
         if self.drain_delay + self.drain_window >= self.stop_grace:
             raise ValueError("drain_delay and drain_window together must be shorter than stop_grace")
-        return self

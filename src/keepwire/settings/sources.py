@@ -1,5 +1,6 @@
 """Reads settings. Flags beat variables, which beat the file."""
 
+import json
 import os
 import re
 import tomllib
@@ -8,10 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from keepwire.settings.errors import SettingsError, explain
 from keepwire.settings.fields import may_be_in_file, section_in
+from keepwire.settings.section import Section
 from keepwire.settings.server import Settings, default_data_dir
 from keepwire.settings.text import read_secret, read_text
 from keepwire.settings.variables import add_variables
@@ -84,10 +86,10 @@ def _read_file(config: Path) -> dict[str, Any]:
     return values
 
 
-def _read_secrets(table: dict[str, Any], section: type[BaseModel], config: Path) -> None:
+def _read_secrets(table: dict[str, Any], section: type[Section], config: Path) -> None:
     """Replaces each `NAME_file` with NAME and the content of that file."""
     for name, field in section.model_fields.items():
-        if inner := section_in(field.annotation):
+        if inner := section_in(field.type):
             value = table.get(name)
             for each in value if isinstance(value, list) else [value]:
                 if isinstance(each, dict):
@@ -117,7 +119,7 @@ def last_served(given: Settings) -> Settings:
     """The settings that the data folder was last served with, overridden by those that `given` sets."""
     try:
         # A later release may have served the folder, with settings that are new to this one.
-        served = Settings.model_validate_json(served_path(given.data_dir).read_bytes(), extra="ignore")
-    except (OSError, ValidationError):
+        served = Settings.load(json.loads(served_path(given.data_dir).read_bytes()))
+    except (OSError, ValueError):
         return given
     return served.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})

@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import AfterValidator, Field
-
+from keepwire.settings.rules import After, Bounds
 from keepwire.settings.values import HttpUrl, Text, TextList
 
 DEFAULT_PORT = 443
@@ -41,11 +40,11 @@ def _email(address: str) -> str:
 
 Domains = Annotated[
     TextList,
-    Field(max_length=100),
-    AfterValidator(lambda names: tuple(dict.fromkeys(map(_as_domain, names)))),
+    Bounds(max_length=100),
+    After(lambda names: tuple(dict.fromkeys(map(_as_domain, names)))),
 ]
-DirectoryUrl = Annotated[HttpUrl, AfterValidator(_https_only)]
-Email = Annotated[Text, AfterValidator(_email)]
+DirectoryUrl = Annotated[HttpUrl, After(_https_only)]
+Email = Annotated[Text, After(_email)]
 
 
 class CertificateFiles(NamedTuple):

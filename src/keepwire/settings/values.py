@@ -3,22 +3,13 @@
 import math
 import re
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    WithJsonSchema,
-)
-
 from keepwire.limits.rate import Rate
+from keepwire.settings.rules import After, AsText, Before, Bounds
 
 KB = 1024
 MB = 1024 * KB
@@ -26,10 +17,6 @@ _BYTES = {"": 1, "b": 1, "kb": KB, "kib": KB, "mb": MB, "mib": MB, "gb": KB * MB
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _LONGEST = 36500 * 86400  # Any time must fit in a date, and in Redis as milliseconds.
 _MOST_STARS = 8
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 def _with_unit(units: dict[str, Any], expected: str) -> Callable[[object], float]:
@@ -74,6 +61,12 @@ def _as_rate(value: object) -> Rate:
     return value if isinstance(value, Rate) else Rate.parse(str(value))
 
 
+def _with_time_zone(moment: datetime) -> datetime:
+    if moment.tzinfo is None:
+        raise ValueError("expected a time with its zone, such as 2030-01-31T12:00:00Z")
+    return moment
+
+
 def _http_url(value: str) -> str:
     parts = urlsplit(value)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in value:
@@ -81,23 +74,19 @@ def _http_url(value: str) -> str:
     return value
 
 
-Size = Annotated[int, Field(gt=0), BeforeValidator(lambda value: int(_parse_bytes(value)))]
-Delay = Annotated[float, Field(le=_LONGEST), BeforeValidator(parse_seconds)]
-Seconds = Annotated[float, Field(gt=0, le=_LONGEST), BeforeValidator(parse_seconds)]
-Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
-Amount = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
-Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_not_boolean)]
-PortOrOff = Annotated[Port | None, BeforeValidator(lambda value: None if value == "off" else value)]
-Paths = Annotated[tuple[Path, ...], BeforeValidator(_as_list)]
-Text = Annotated[str, Field(min_length=1, max_length=500), BeforeValidator(_as_text)]
-TextList = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+WHOLE, COMMAS = Before(_not_boolean), Before(_as_list)
+Size = Annotated[int, Bounds(gt=0), Before(lambda value: int(_parse_bytes(value)))]
+Delay = Annotated[float, Bounds(le=_LONGEST), Before(parse_seconds)]
+Seconds = Annotated[float, Bounds(gt=0, le=_LONGEST), Before(parse_seconds)]
+Count = Annotated[int, Bounds(gt=0), WHOLE]
+Amount = Annotated[int, Bounds(ge=0), WHOLE]
+Port = Annotated[int, Bounds(ge=0, le=65535), WHOLE]
+PortOrOff = Annotated[Port | None, Before(lambda value: None if value == "off" else value)]
+Paths = Annotated[tuple[Path, ...], COMMAS]
+Text = Annotated[str, Bounds(min_length=1, max_length=500), Before(_as_text)]
+TextList = Annotated[tuple[Text, ...], COMMAS]
 # Tenants write patterns, and the shared worker tries them one by one, so every list of them needs a maximum.
-Pattern = Annotated[Text, AfterValidator(_few_stars)]
-Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_as_list)]
-HttpUrl = Annotated[str, AfterValidator(_http_url)]
-RateLimit = Annotated[
-    Rate,
-    PlainValidator(_as_rate),
-    PlainSerializer(str),
-    WithJsonSchema({"type": "string", "examples": ["100/min"]}),
-]
+Pattern = Annotated[Text, After(_few_stars)]
+HttpUrl = Annotated[str, After(_http_url)]
+RateLimit = Annotated[Rate, AsText(_as_rate, "100/min")]
+Moment = Annotated[datetime, After(_with_time_zone)]

@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import Field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from pydantic import BaseModel
-from pydantic.fields import FieldInfo
-
 from keepwire.settings.errors import SettingsError, nearest
-from keepwire.settings.fields import may_be_in_file, section_in
+from keepwire.settings.fields import bare_type, may_be_in_file, section_in
+from keepwire.settings.section import Section
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import App
 from keepwire.settings.text import read_secret
@@ -23,13 +22,13 @@ _JSON = re.compile(r'\{|\[\s*["{\]]')  # Not "[::1]:6001".
 
 class _Target(NamedTuple):
     path: tuple[str, ...]
-    field: FieldInfo
+    field: Field[Any]
 
 
-def _targets(section: type[BaseModel], *above: str) -> Iterator[_Target]:
+def _targets(section: type[Section], *above: str) -> Iterator[_Target]:
     for name, field in section.model_fields.items():
         yield _Target((*above, name), field)
-        if (inner := section_in(field.annotation)) and get_origin(field.annotation) is not tuple:
+        if (inner := section_in(field.type)) and get_origin(bare_type(field)) is not tuple:
             yield from _targets(inner, *above, name)
 
 
@@ -91,16 +90,16 @@ def _given(environ: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     return given
 
 
-def _value(variable: str, text: str, field: FieldInfo) -> Any:
+def _value(variable: str, text: str, field: Field[Any]) -> Any:
     """Tables are JSON. A list may be, for items that hold commas."""
-    if get_origin(field.annotation) is Literal:  # Its choices may be numbers.
-        return next((choice for choice in get_args(field.annotation) if str(choice) == text), text)
-    is_list = get_origin(field.annotation) is tuple
-    if not (section_in(field.annotation) or (is_list and _JSON.match(text))):
+    if get_origin(bare_type(field)) is Literal:  # Its choices may be numbers.
+        return next((choice for choice in get_args(bare_type(field)) if str(choice) == text), text)
+    is_list = get_origin(bare_type(field)) is tuple
+    if not (section_in(field.type) or (is_list and _JSON.match(text))):
         return text
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         form = '[{"name": "value"}]' if is_list else '{"name": "value"}'
-        expected = f"JSON such as {form}" if section_in(field.annotation) else "a list in JSON"
+        expected = f"JSON such as {form}" if section_in(field.type) else "a list in JSON"
         raise SettingsError(f"{variable}: expected {expected} ({error})") from None

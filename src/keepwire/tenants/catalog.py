@@ -7,7 +7,7 @@ from typing import Any, Generic
 from pydantic import ValidationError
 from sqlalchemy import Connection, Table, delete, insert, select, update
 
-from keepwire.settings.errors import explain
+from keepwire.settings.errors import UNKNOWN, explain
 from keepwire.settings.identity import name_in
 from keepwire.tenants import used_names
 from keepwire.tenants.errors import Conflict, Invalid, NotFound, ReadOnly
@@ -107,7 +107,7 @@ class Catalog(Generic[Entry]):
             problems = [
                 explained
                 for explained, problem in zip(explain(error, self._model), error.errors(), strict=True)
-                if problem["type"] != "extra_forbidden" or problem["loc"][0] in given
+                if problem["type"] != UNKNOWN or problem["loc"][0] in given
             ]
             if problems:
                 raise Invalid(*problems) from None

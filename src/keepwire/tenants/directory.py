@@ -68,7 +68,9 @@ class Directory:
         if app.account is None:
             return AccountQuota()
         # An account that has left the file must not leave its apps without limits.
-        return self.quotas.get(app.account) or AccountQuota(Account(name=app.account, suspended=True))
+        return self.quotas.get(app.account) or AccountQuota(
+            Account.model_construct(name=app.account, suspended=True)
+        )
 
     def _replace_accounts(
         self, plans: Iterable[Plan], accounts: Iterable[Account], moved: set[str]

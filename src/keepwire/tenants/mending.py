@@ -13,11 +13,12 @@ from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import idna
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from keepwire.limits.rate import Rate
 from keepwire.protocol.names import MAX_NAME, USER_CHANNEL, is_channel
 from keepwire.settings.errors import explain
+from keepwire.settings.section import Section
 from keepwire.settings.tenancy import Account, App, ChannelRule, Plan, Webhook
 from keepwire.tenants.errors import Invalid
 
@@ -52,7 +53,7 @@ _DEFAULT_PORTS = {"80": "http", "443": "https"}
 _PAGE_SCHEMES = {"ws": "http", "wss": "https"}  # An origin is the page's, and not the socket's.
 
 
-def mend(model: type[BaseModel], values: Mapping[str, Any], *stored: Mapping[str, Any]) -> dict[str, Any]:
+def mend(model: type[Section], values: Mapping[str, Any], *stored: Mapping[str, Any]) -> dict[str, Any]:
     """Raises Invalid."""
     if len(values) > _MOST_ENTRIES:
         raise Invalid(("", "has more settings than there are"))
@@ -82,8 +83,8 @@ def _at(place: str, problems: list[tuple[str, str]]) -> Iterator[None]:
         ]
 
 
-def _type_of(model: type[BaseModel], name: str) -> Any:
-    kind = model.model_fields[name].annotation
+def _type_of(model: type[Section], name: str) -> Any:
+    kind = model.model_fields[name].type
     while get_origin(kind) in (Annotated, Union, UnionType):
         kind = get_args(kind)[0]
     return kind
@@ -253,7 +254,7 @@ def _events(value: Any, _held: object) -> Any:
 
 
 def _rows(
-    model: type[BaseModel], expand: Callable[[dict[str, Any], list[Any]], list[dict[str, Any]]]
+    model: type[Section], expand: Callable[[dict[str, Any], list[Any]], list[dict[str, Any]]]
 ) -> Mender:
     def mend_rows(value: Any, held: list[Any]) -> Any:
         if not isinstance(value, list | tuple) or not all(isinstance(row, dict) for row in value):
@@ -297,7 +298,7 @@ def _app_defaults(value: Any, held: list[Any]) -> Any:
     return mended
 
 
-def _validate(model: type[BaseModel], values: dict[str, Any]) -> None:
+def _validate(model: type[Section], values: dict[str, Any]) -> None:
     try:
         model.model_validate(values)
     except ValidationError as error:
@@ -305,7 +306,7 @@ def _validate(model: type[BaseModel], values: dict[str, Any]) -> None:
 
 
 _BY_TYPE: dict[Any, Mender] = {int: _whole, float: quantity, Rate: quantity, date: _day}
-_BY_NAME: dict[tuple[type[BaseModel], str], Mender] = {
+_BY_NAME: dict[tuple[type[Section], str], Mender] = {
     (Account, "name"): _name,
     (Account, "contact"): _label,
     (Plan, "name"): _name,

@@ -12,7 +12,7 @@ from keepwire.protocol.inbound import Rewind, rewind
 from keepwire.protocol.patterns import matches
 from keepwire.settings.tenancy import Account, App, ChannelRule, Plan, WhenSlow
 
-_NO_PLAN = Plan(name="none")
+_NO_PLAN = Plan.model_construct(name="none")
 _DAY = 86400
 # A plan's setting that stands in for an app's of the same name, and caps one that the app has itself.
 CAPS = ("max_event_size", "intake_rate", "max_tokens", "max_queries", "max_query_range", "query_timeout")

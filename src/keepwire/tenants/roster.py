@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
 import msgspec
-from pydantic import ValidationError
 
 from keepwire.logs import log
-from keepwire.settings.errors import explain
+from keepwire.settings.section import Unfit
 from keepwire.settings.server import Settings
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.system import files
@@ -43,11 +42,9 @@ def read_roster(path: Path) -> RosterFile:
 def parse_entry(model: type[Entry], name: str, text: str) -> Entry | None:
     """Passes over settings that only a later release knows. Logs an entry that is bad."""
     try:
-        return model.model_validate_json(text, extra="ignore")
-    except ValidationError as error:
-        path, problem = explain(error, model)[0]
-        problem = problem.partition(", got ")[0]  # It could be the whole entry, with its secret.
-        log.occasionally("stored entry is invalid", kind=model.__name__, name=name, at=path, problem=problem)
+        return model.load(msgspec.json.decode(text))
+    except (Unfit, msgspec.DecodeError) as error:
+        log.occasionally("stored entry is invalid", kind=model.__name__, name=name, problem=str(error))
         return None
 
 
@@ -58,8 +55,6 @@ class Roster:
         self._stamp: files.Stamp | None = None
         self._refreshing = False
         self._plans, self._accounts, self._apps = _Entries(Plan), _Entries(Account), _Entries(App)
-        for model in (Plan, Account, App):
-            model.model_rebuild()  # Now, rather than while serving.
 
     def refresh(self) -> list[AppPolicy]:
         """Returns the policies that changed. Costs one `stat` when the file has not."""

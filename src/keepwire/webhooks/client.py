@@ -1,7 +1,10 @@
-"""One signed attempt at one delivery."""
+"""One signed attempt at one delivery.
+
+aiohttp takes 12 MB, so a server loads it only once it has a webhook. It is the one thing that a worker may
+import late: all of it at once, and none of our own code, so a newer install does no harm.
+"""
 
 import asyncio
-import encodings.idna  # noqa: F401  getaddrinfo would import it on first use.
 import hmac
 import os
 import socket
@@ -10,14 +13,12 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple
-
-import aiohttp
-import idna.uts46data  # noqa: F401  So would yarl, for a host that is not ASCII.
-from aiohttp.abc import AbstractResolver, ResolveResult
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from keepwire import __version__
 from keepwire.limits.budget import Budget
+from keepwire.logs import log
 from keepwire.settings.addresses import parse_proxy
 from keepwire.settings.tenancy import Webhook
 from keepwire.tenants.policy import AppPolicy
@@ -25,6 +26,12 @@ from keepwire.webhooks.addresses import may_reach
 from keepwire.webhooks.keepalive import IDLE_SECONDS, KeepAlive
 from keepwire.webhooks.records import Delivery
 
+if TYPE_CHECKING:
+    import aiohttp
+    from aiohttp.abc import ResolveResult
+
+# With what getaddrinfo and yarl would import for the first host that needs it.
+_LIBRARIES = ("aiohttp", "encodings.idna", "idna.uts46data")
 TIMEOUT = 10.0
 _ANSWER_BYTES = 16 * 1024
 _ANSWER_SECONDS = 0.25
@@ -66,8 +73,18 @@ class WebhookClient:
         self._allowed = tuple(map(parse_proxy, allowed_networks))
         # Stored apps have a pool of their own, so they never borrow a connection that was not checked.
         self._sessions: dict[tuple[bool, bool], aiohttp.ClientSession] = {}
+        self._loaded = False
+        self._loading = asyncio.Lock()
+
+    def load(self) -> None:
+        """Blocks, and raises what an import may."""
+        for name in _LIBRARIES:
+            import_module(name)
+        self._loaded = True
 
     async def post(self, policy: AppPolicy, webhook: Webhook, delivery: Delivery) -> AttemptResult:
+        if not self._loaded and (failure := await self._load_late()):
+            return failure
         events = ",".join(event.text for event in delivery.events)
         body = f'{{"time_ms":{time.time_ns() // 1_000_000},"events":[{events}]}}'.encode()
         headers = {
@@ -85,14 +102,28 @@ class WebhookClient:
         while self._sessions:
             await self._sessions.popitem()[1].close()
 
-    def _session(self, *, guarded: bool, kept: bool) -> aiohttp.ClientSession:
+    async def _load_late(self) -> AttemptResult | None:
+        try:
+            async with self._loading:
+                if not self._loaded:
+                    await asyncio.to_thread(self.load)
+        except Exception as error:  # noqa: BLE001 - a deploy may have removed any part of it.
+            log.occasionally(
+                "webhooks wait: aiohttp cannot be loaded; run `keepwire upgrade`", error=repr(error)
+            )
+            return AttemptResult(error="the server cannot load its HTTP client until it is upgraded")
+        return None
+
+    def _session(self, *, guarded: bool, kept: bool) -> "aiohttp.ClientSession":
+        import aiohttp
+
         if (guarded, kept) not in self._sessions:
             # aiohttp loaded the trusted certificates when it was imported, so this touches no file.
             connector = aiohttp.TCPConnector(
                 limit=0,  # The sender sets the limits: in a shared one, hanging endpoints would hold up all.
                 keepalive_timeout=IDLE_SECONDS if kept else None,
                 force_close=not kept,
-                resolver=_Resolver(self.lookups),
+                resolver=cast(Any, _Resolver(self.lookups)),
                 socket_factory=self._checked_socket if guarded else None,
             )
             self._sessions[guarded, kept] = aiohttp.ClientSession(
@@ -104,7 +135,7 @@ class WebhookClient:
             )
         return self._sessions[guarded, kept]
 
-    def _checked_socket(self, target: aiohttp.AddrInfoType) -> socket.socket:
+    def _checked_socket(self, target: "aiohttp.AddrInfoType") -> socket.socket:
         """Sees the very address about to be dialled, whether the URL spelled it or DNS gave it."""
         family, kind, protocol, _, address = target
         if not may_reach(str(address[0]), self._allowed):
@@ -113,8 +144,10 @@ class WebhookClient:
 
 
 async def send(
-    session: aiohttp.ClientSession, url: str, headers: dict[str, str], body: bytes
+    session: "aiohttp.ClientSession", url: str, headers: dict[str, str], body: bytes
 ) -> AttemptResult:
+    import aiohttp
+
     try:
         async with asyncio.timeout(TIMEOUT):
             answer = await session.post(url, data=body, headers=headers, allow_redirects=False)
@@ -130,6 +163,8 @@ async def send(
 
 def _describe(error: Exception) -> str:
     """In our own words, because aiohttp's may quote the URL with its credentials."""
+    import aiohttp
+
     match error:
         case TimeoutError():
             return f"no answer within {TIMEOUT:g} s"
@@ -148,7 +183,7 @@ def _describe(error: Exception) -> str:
     return "the connection closed before an answer"
 
 
-class _Resolver(AbstractResolver):
+class _Resolver:
     """A thread for each lookup. In the loop's small pool, a few slow names would hold up all the others.
 
     aiohttp caches the answers, and asks once at a time for each name. A lookup may outlast its request, so
@@ -160,7 +195,7 @@ class _Resolver(AbstractResolver):
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
-    ) -> list[ResolveResult]:
+    ) -> "list[ResolveResult]":
         loop, owner = asyncio.get_running_loop(), _owner.get()
         found: asyncio.Queue[list[Any] | Exception] = asyncio.Queue(1)
 
@@ -182,7 +217,14 @@ class _Resolver(AbstractResolver):
             raise result
         flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
         return [
-            ResolveResult(hostname=host, host=address[0], port=port, family=kind, proto=proto, flags=flags)
+            {
+                "hostname": host,
+                "host": address[0],
+                "port": port,
+                "family": kind,
+                "proto": proto,
+                "flags": flags,
+            }
             for place, (kind, _, proto, _, address) in enumerate(result[:100])
             if sum(each[0] == kind for each in result[:place]) < _ADDRESSES_A_FAMILY
         ]

@@ -51,6 +51,8 @@ class Webhooks:
             on_lost=self._delivery_log.count_unjournaled,
         )
         client = WebhookClient(settings.webhook_networks, requests, descriptors - requests)
+        if any(policy.settings.webhooks for policy in directory):
+            client.load()
         queues = Queues(directory.owner_of, self.queue_budget)
         self._sender: Sender = Sender(directory, client, self._journal, self._delivery_log, queues, requests)
         self._absences = Absences(directory.owner_of, self.absence_budget)

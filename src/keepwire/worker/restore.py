@@ -200,5 +200,5 @@ class Restore:
         if policy := node.directory.by_identity.get(app_id):
             return apps.of(policy)
         # The new configuration has no such app. Its clients are told so once we serve.
-        gone = App(id=app_id, key="gone", secret="gone", enabled=False)
+        gone = App.model_construct(id=app_id, key="gone", secret="gone", enabled=False)
         return apps.get(app_id) or apps.of(AppPolicy(gone, AccountQuota(), stored=False))

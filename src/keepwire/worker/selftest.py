@@ -13,12 +13,14 @@ from keepwire.logs import log
 from keepwire.net.http_link import HttpLink
 from keepwire.protocol.signing import signed_query
 from keepwire.settings.server import Settings
-from keepwire.settings.tenancy import App, ChannelRule
+from keepwire.settings.tenancy import App
 from keepwire.settings.tls import CertificateFiles
 from keepwire.system.errors import UpgradeError
 from keepwire.worker.node import Node
 
-_APP = App(id="self-test", key="key", secret="secret", channels=(ChannelRule(match="kept", history=1),))
+_APP = App.load(
+    {"id": "self-test", "key": "key", "secret": "secret", "channels": [{"match": "kept", "history": 1}]}
+)
 _HANDSHAKE = (
     b"GET /app/key?protocol=7 HTTP/1.1\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: a2VlcHdpcmUgdGVzdGluZw==\r\n\r\n"
@@ -45,7 +47,7 @@ async def self_test(real: Settings) -> None:
 
 async def _serve_once(real: Settings, folder: Path, channels: list[str]) -> None:
     present = [each for each in real.certificates if not each.ordered or _is_readable(each)]
-    settings = Settings(
+    settings = Settings.model_construct(
         data_dir=folder,
         apps=(_APP,),
         send_path=real.send_path,

@@ -31,7 +31,7 @@ _RATES = {
     "read_rate": ("max_read_requests_per_second", "max_read_req_per_sec"),
     "frame_rate": ("max_client_events_per_second", "max_client_events_per_sec"),
 }
-_BURST = App.model_fields["frame_burst"].default
+_BURST = App.model_construct(id="", key="", secret="").frame_burst
 _MOST_IN_BATCH = 1000
 
 

@@ -52,7 +52,9 @@ class AppSummary(BaseModel):
 
 class AppDetail(App):
     read_only: bool
-    in_effect: dict[str, Any] = Field(description="The settings that the plan changes, as they apply.")
+    in_effect: Annotated[
+        dict[str, Any], Field(description="The settings that the plan changes, as they apply.")
+    ]
 
 
 class Rotation(Body):

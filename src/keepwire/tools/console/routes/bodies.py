@@ -1,9 +1,10 @@
 """Request bodies."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, create_model
 
+from keepwire.settings.section import Section
 from keepwire.settings.tenancy import Account, App, Plan
 from keepwire.tenants.mending import quantity
 
@@ -28,9 +29,9 @@ class Changes(BaseModel):
         return {name: value for name, value in self if name in self.model_fields_set}
 
 
-def _changes_to(model: type[BaseModel]) -> type[Changes]:
+def _changes_to(model: type[Section]) -> type[Changes]:
     fields: dict[str, Any] = {
-        name: (Annotated[field.rebuild_annotation() | None, SkipValidation], None)
+        name: (Annotated[cast(Any, field.type) | None, SkipValidation], None)
         for name, field in model.model_fields.items()
     }
     meaning = "Values as in the settings file. Null puts a setting back to its default."

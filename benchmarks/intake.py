@@ -2,7 +2,8 @@
 
 The target for speed is judged into a sink that counts what it gets, since a VictoriaMetrics on the load's
 core could set the figure itself. The figures into a real one follow, beside those with no relay.
-`--seconds 0`, `--series 0` and `--storm-seconds 0` each leave a part out.
+`--seconds 0`, `--series 0` and `--storm-seconds 0` each leave a part out. `--before PROGRAM` names another
+release's `keepwire`, to which known series are sent too.
 """
 
 import asyncio
@@ -70,12 +71,14 @@ def batches(count, size=BATCH):
 
 
 @contextmanager
-def intake_server(backend_url, max_series=10**6):
+def intake_server(backend_url, max_series=10**6, program=None):
     good = APP.config(intake_tokens=["good"], intake_rate="1000000/min", max_series=max_series)
     expired = App.numbered(2).config(intake_tokens=["expired"], account="expired")
     accounts = [{"name": "expired", "expires": "2020-01-31"}]
     intake = {"port": 0, "metrics_url": backend_url}
-    with PinnedServer(apps=[good, expired], accounts=accounts, intake=intake) as server:
+    server = PinnedServer(apps=[good, expired], accounts=accounts, intake=intake)
+    server.command = [program] if program else server.command
+    with server:
         server.write_url = f"http://{server.status()['addresses']['intake'][0]}/api/v1/write"
         server.intake = psutil.Process(server.child_pid("intake"))
         yield server
@@ -113,7 +116,7 @@ def cpu_seconds(process):
     return sum(process.cpu_times()[:2])
 
 
-def compare_relays(backend_port, seconds, rounds, card, direct=False):
+def compare_relays(backend_port, seconds, rounds, card, direct=False, before=None):
     """Returns each relay's samples a second, as counted by the back end."""
     bodies, backend, statuses = batches(10), f"http://127.0.0.1:{backend_port}", Counter()
     with ExitStack() as stack:
@@ -127,6 +130,9 @@ def compare_relays(backend_port, seconds, rounds, card, direct=False):
             "keepwire": (server.write_url, server.intake),
             "vmagent": (f"http://127.0.0.1:{port}/api/v1/write", psutil.Process(vmagent.pid)),
         }
+        if before:
+            earlier = stack.enter_context(intake_server(backend, program=before))
+            relays["before"] = earlier.write_url, earlier.intake
         if direct:
             relays["no relay"] = f"{backend}/api/v1/write?extra_label=kw_tenant={APP.id}", None
 
@@ -136,11 +142,11 @@ def compare_relays(backend_port, seconds, rounds, card, direct=False):
         def relay(name, bodies):
             """Samples a second, and a second of the relay's CPU. vmagent answers before it has relayed."""
             url, process = relays[name]
-            before, cpu, start = arrived(), process and cpu_seconds(process), time.monotonic()
+            already, cpu, start = arrived(), process and cpu_seconds(process), time.monotonic()
             answers = uvloop.run(send_all(url, bodies))
             statuses.update(answers)
             samples = answers[204] * BATCH
-            while arrived() < before + samples:
+            while arrived() < already + samples:
                 assert time.monotonic() < start + 40, f"{name} did not deliver everything"
                 time.sleep(0.1)
             return samples / (time.monotonic() - start), process and samples / (cpu_seconds(process) - cpu)
@@ -163,11 +169,13 @@ def compare_relays(backend_port, seconds, rounds, card, direct=False):
 
 def compare_throughput(sink_port, options, card):
     print("Into a sink that unpacks and counts")
-    rates = compare_relays(sink_port, options.seconds, options.rounds, card)
+    rates = compare_relays(sink_port, options.seconds, options.rounds, card, before=options.before)
     card.at_least("samples a second, of known series", median(rates["keepwire"]), 500_000)
+    if options.before:
+        card.at_least("keepwire / before", median_ratio(rates["keepwire"], rates["before"]), 1)
     print("\nInto VictoriaMetrics, on the load's core")
     with VictoriaMetrics("-memory.allowedBytes=1GB") as victoria:
-        compare_relays(victoria.port, options.seconds / 2, 3, card, direct=True)
+        compare_relays(victoria.port, options.seconds / 2, options.rounds, card, direct=True)
     print()
 
 
@@ -179,12 +187,9 @@ def send_new(url, bodies):
 
 def compare_new_series(options, card):
     """Each arm has a VictoriaMetrics of its own, to which the series are new too."""
-    bodies, rates, statuses = (
-        batches(options.series // BATCH // 2),
-        {"keepwire": [], "no relay": []},
-        Counter(),
-    )
-    for name in alternating(list(rates), 2):
+    bodies, statuses = batches(options.series // BATCH // 2), Counter()
+    rates = {"keepwire": [], "no relay": []}
+    for name in alternating(list(rates), options.rounds):
         with VictoriaMetrics("-memory.allowedBytes=1GB") as victoria, intake_server(victoria.url) as server:
             direct = f"{victoria.url}/api/v1/write?extra_label=kw_tenant={APP.id}"
             answers, rate = send_new(server.write_url if name == "keepwire" else direct, bodies)
@@ -297,7 +302,7 @@ def in_background(function, *arguments):
 
 
 if __name__ == "__main__":
-    options = begin(__doc__, seconds=2.5, series=1_000_000, storm_seconds=5.0, storm=32, rounds=5)
+    options = begin(__doc__, seconds=2.5, series=1_000_000, storm_seconds=5.0, storm=32, rounds=5, before="")
     card, sink_port = Scorecard(), free_port()
     with in_background(sink, sink_port):
         wait_until(lambda: is_listening(sink_port))

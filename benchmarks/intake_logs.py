@@ -121,7 +121,7 @@ def sink(port):
 
 if __name__ == "__main__":
     program()
-    options = begin(__doc__, seconds=2.0, rounds=3)
+    options = begin(__doc__, seconds=1.5, rounds=5)
     card, sink_port = Scorecard(), free_port()
     print("Into a sink that counts")
     with in_background(sink, sink_port):

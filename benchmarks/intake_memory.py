@@ -109,7 +109,7 @@ def megabytes(pid, figure):
 def measure(sink_port, stuck_port, options, card):
     stuck = f"http://127.0.0.1:{stuck_port}"
     intake = {"metrics_url": f"http://127.0.0.1:{sink_port}", "logs_url": stuck, "traces_url": stuck}
-    intake |= {"port": 0, "backend_timeout": 0.5, "decode_share": 1}
+    intake |= {"port": 0, "backend_timeout": 3, "decode_share": 1}
     intake["max_memory"] = options.max_memory * MB or Intake(**intake).memory.least
     places = [(n, app) for n in range(HEAVY + 1) for app in range(APPS_EACH)]
     apps = [
@@ -128,7 +128,8 @@ def measure(sink_port, stuck_port, options, card):
         heavy, fifth, longest = uvloop.run(crowd(base, options.seconds))
         for cause, times in heavy.most_common():
             show(f"heavy accounts' requests: {cause}", times)
-        show("the fifth's writes", fifth.total())
+        for cause, times in fifth.most_common():
+            show(f"the fifth's writes: {cause}", times)
         show("its longest, in seconds", longest)
         card.at_most("those that did not pass whole", fifth.total() - fifth["ok"], 0)
         card.at_most("peak, MB", megabytes(pid, "VmHWM"), intake["max_memory"] // MB)

@@ -1,6 +1,7 @@
 """The real agents and the real nginx, with everything that they touch on loopback."""
 
 import json
+import os
 import subprocess
 import tempfile
 import threading
@@ -9,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from pathlib import Path
 
+from filelock import FileLock
 from opentelemetry.exporter.otlp.proto.http import Compression
 from opentelemetry.exporter.otlp.proto.http.log_exporter import OTLPLogExporter
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
@@ -22,8 +24,21 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from tests.intake.stores import call
 from tests.support.nginx import MAIN, adapted
-from tests.support.services import free_port, require, wait_for_port
+from tests.support.services import ROOT, free_port, require, wait_for_port
 from tests.support.waiting import PATIENCE
+
+BUILD_TIME = 1800  # For a test that may be the first to build. The Collector takes 3.5 minutes of CPU.
+
+
+def built_by_go(name, version, *arguments):
+    """The program that `go ARGUMENTS` leaves in its folder under .tools/, on first use."""
+    folder = ROOT / ".tools" / f"{name}-{version}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / name).exists():
+            variables = os.environ | {"GOBIN": str(folder)}
+            subprocess.run([require("go"), *arguments], cwd=folder, env=variables, check=True)
+    return folder / name
 
 
 @contextmanager

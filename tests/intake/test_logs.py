@@ -19,6 +19,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import (
 from keepwire.tools.console.agent_settings import agent_settings
 from tests.console.support import client_of, ok, refusal
 from tests.intake import programs
+from tests.intake.collector import collector
 from tests.intake.formats import (
     JSON,
     PROTOBUF,
@@ -34,12 +35,12 @@ from tests.intake.formats import (
     zstd,
 )
 from tests.intake.rig import Client, IntakeServer
-from tests.intake.victoria_logs import BUILD_TIME, victoria_logs
+from tests.intake.victoria_logs import victoria_logs
 from tests.support.server import ADMIN_TOKEN
 from tests.support.services import ROOT, free_port, require
 from tests.support.waiting import PATIENCE, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(BUILD_TIME)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(programs.BUILD_TIME)]
 
 LINES, LOKI, QUERY = "/insert/jsonline", "/loki/api/v1/push", "/select/logsql/query"
 BY_HOST = "?_stream_fields=host"
@@ -199,6 +200,40 @@ def test_extra_fields_and_events_names_make_streams_that_count(app, logs):
     )
 
 
+def test_fields_taken_for_the_message_or_the_time_make_no_uncounted_stream(app, logs):
+    line = json_line("x", **dict.fromkeys("abc", round(time.time())))
+    for taken in ("_msg_field=a", "_msg_field=b", "_time_field=c", "_time_field=a&_msg_field=c"):
+        app.post(f"{LINES}?_stream_fields=a,b,c&{taken}", line)
+    streams = {line["_stream"] for line in logs.wait_for(app, count=4)}
+    assert len(streams) == app.report()["active_streams"] == 4
+
+
+def test_a_number_and_a_text_that_describes_it_are_two_streams(app, logs):
+    for value in ({"int_value": 1}, {"string_value": "int_value: 1"}):
+        resource = {"attributes": [{"key": "n", "value": value}]}
+        group = {"resource": resource, "scope_logs": [{"log_records": [{"body": {"string_value": "x"}}]}]}
+        app.post("/v1/logs", ExportLogsServiceRequest(resource_logs=[group]).SerializeToString(), PROTOBUF)
+    streams = {line["_stream"] for line in logs.wait_for(app, count=2)}
+    assert len(streams) == app.report()["active_streams"] == 2
+
+
+@pytest.mark.parametrize(("size", "left_out"), [(128, None), (129, "bad_labels=1")])
+def test_a_label_whose_name_the_store_would_not_take_is_reported(app, logs, size, left_out):
+    answer = app.post(LOKI, loki_json("x", **{"n" * size: "a"}), JSON)
+    assert answer.headers["X-Keepwire-Left-Out"] == left_out
+    assert left_out or logs.wait_for(app)
+
+
+def test_a_record_without_a_scope_is_not_in_the_stream_of_an_unnamed_one(app, logs):
+    records = {"log_records": [{"body": {"string_value": "x"}}]}
+    group = {"scope_logs": [records, records | {"scope": {"version": "1"}}]}
+    body = ExportLogsServiceRequest(resource_logs=[group]).SerializeToString()
+    app.post("/v1/logs?_stream_fields=scope.name", body, PROTOBUF)
+    assert (
+        len({line["_stream"] for line in logs.wait_for(app, count=2)}) == app.report()["active_streams"] == 2
+    )
+
+
 def test_a_stream_with_one_field_twice_is_left_out_and_the_store_lives(app, logs):
     twice = otlp_logs({"attributes": attributes(host="b")}, "fine", host="a")
     answer = app.post("/v1/logs" + BY_HOST, twice, PROTOBUF)
@@ -230,18 +265,43 @@ def test_lines_that_the_store_would_skip_are_kept_or_reported(app, logs):
         + json_line("late", _time="29/Dec/2026:08:00:00")
         + b"[INFO] hello\n"
         + wide
+        + json_line("unset", _time="0001-01-01T00:00:00Z")
     )
     assert app.post(LINES, body).headers["X-Keepwire-Left-Out"] == "bad_line=2"
-    stored = {line["_msg"]: line for line in logs.wait_for(app, count=2)}
+    stored = {line["_msg"]: line for line in logs.wait_for(app, count=3)}
+    assert stored["unset"]["unreadable_time"] == "0001-01-01T00:00:00Z"
     assert (stored["latin"]["caf\ufffd"], stored["late"]["unreadable_time"]) == ("1", "29/Dec/2026:08:00:00")
     assert app.report()["examples"]["bad_line"]["name"] == "line 3: [INFO] hello"
 
 
+@pytest.mark.parametrize("header", ["VL-Stream-Fields", "VL-Ignore-Fields", "VL-Extra-Fields"])
+def test_an_option_that_is_not_utf_8_is_the_agents_mistake(app, header):
+    answer = app.post(LINES, json_line("x"), {header: "caf\xe9=1"})
+    assert (answer.status, answer.body) == (400, b"an option for logs must be in UTF-8\n")
+
+
+def test_a_number_too_large_for_otlp_is_the_agents_mistake(app):
+    body = {"resourceLogs": [{"scopeLogs": [{"logRecords": [{"body": {"doubleValue": 10**400}}]}]}]}
+    assert app.post("/v1/logs", json.dumps(body).encode(), JSON).cause == "corrupt"
+
+
+def test_a_broken_array_is_refused_with_the_place_of_its_fault(app):
+    answer = app.post(LINES, b'[\n{"_msg":"a","n":NaN},\n{"_msg":"b"}\n]\n')
+    assert (answer.status, b"(byte 18)" in answer.body) == (400, True)
+
+
 def test_a_bad_entry_in_lokis_json_loses_only_itself(app, logs):
     now = time.time_ns()
-    values = [[str(now), "a", {"trace": "7"}], ["soon", "b"], [now, "c"], ["1"]]
+    values = [
+        [str(now), "a", {"trace": "7"}],
+        ["soon", "b"],
+        ["9" * 19, "b"],
+        [10**19, "b"],
+        [now, "c"],
+        ["1"],
+    ]
     answer = app.post(LOKI, json.dumps({"streams": [{"stream": {"n": 1}, "values": values}]}).encode(), JSON)
-    assert (answer.status, answer.headers["X-Keepwire-Left-Out"]) == (204, "bad_line=2")
+    assert (answer.status, answer.headers["X-Keepwire-Left-Out"]) == (204, "bad_line=4")
     assert {line["_msg"]: line.get("trace") for line in logs.wait_for(app, count=2)} == {"a": "7", "c": None}
 
 
@@ -295,6 +355,7 @@ def test_what_agents_ask_first_is_answered(app, base):
         ("_time:90d", {}, "may be 768 h"),
         ("_time:90d", {"end": "now"}, "may be 768 h"),
         ("_time:10d offset 35d", {}, "give start and end"),
+        ("_time:>35d", {}, "give start and end"),
         ("*", {"start": "90d"}, "may be 768 h"),
         ("_time:32d", {}, ["new"]),
         ('"_time:90d" or new', {}, ["new"]),
@@ -401,6 +462,16 @@ def test_nodes_sdk_sends_all_three_signals_in_json(app, logs, victoria, store, n
     assert [(span.name, span.trace_id.hex()) for span in store.stored["traces", app.place]] == [
         (f"m{name}", trace_id)
     ]
+
+
+def test_the_collector_relays_all_three_signals(app, logs, victoria, store, name):
+    with collector(snippet(app, "OpenTelemetry Collector")) as address:
+        for signal in ("logs", "metrics", "traces"):
+            programs.export(app.through(address).with_token("none"), signal, f"m{name}")
+        assert logs.wait_for(app)[0]["_msg"] == f"m{name}"
+        assert victoria.wait_for(f"m{name}_sum{app.selector}")[0]["values"] == [7]
+        assert wait_until(lambda: store.stored["traces", app.place])[0].name == f"m{name}"
+    assert app.report()["refusals"] == {}
 
 
 def test_pythons_sdk_sends_logs(app, logs):

@@ -1,34 +1,22 @@
 """A real VictoriaLogs, built by Go on first use."""
 
 import json
-import os
 import shutil
-import subprocess
 import tempfile
 from contextlib import contextmanager
 from urllib.parse import urlencode
 
-from filelock import FileLock
-
-from tests.intake.programs import running
+from tests.intake.programs import built_by_go, running
 from tests.intake.stores import call
-from tests.support.services import ROOT, free_port, require
+from tests.support.services import free_port
 from tests.support.waiting import wait_until
 
 VERSION = "v1.52.2"
-BUILD_TIME = 900  # A minute on an idle machine. A test that may be the first to need it allows this much.
 
 
 def program():
-    folder = ROOT / ".tools" / f"victoria-logs-{VERSION}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        if not (folder / "victoria-logs").exists():
-            package = f"github.com/VictoriaMetrics/VictoriaLogs/app/victoria-logs@{VERSION}"
-            subprocess.run(
-                [require("go"), "install", package], env=os.environ | {"GOBIN": str(folder)}, check=True
-            )
-    return folder / "victoria-logs"
+    package = f"github.com/VictoriaMetrics/VictoriaLogs/app/victoria-logs@{VERSION}"
+    return built_by_go("victoria-logs", VERSION, "install", package)
 
 
 class VictoriaLogs:

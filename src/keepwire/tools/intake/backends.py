@@ -56,13 +56,13 @@ class _Upload(aiohttp.BytesPayload):
         try:
             transport.set_write_buffer_limits(high=1, low=0)  # At 0, TLS would pause for good.
             for start in range(0, len(body), _SLICE):
-                await writer.write(bytes(body[start : start + _SLICE]))
+                await writer.write(body[start : start + _SLICE])
             await writer.drain()
         except BaseException:
             transport.abort()
             raise
         finally:
-            body.release()
+            del body  # A traceback may keep this frame.
 
 
 class Backends:

@@ -146,7 +146,7 @@ class Decoding:
         parsed = _PARSED_GROWTH * min(len(data), lines.PIECE)
         while lot := await self._spend(next, lots, None):
             if passed := await gate.filter(lot):
-                parts.append(b"".join(passed))
+                parts.append(passed)
                 if (size := size + len(parts[-1])) > limit:
                     raise Refused(
                         "too_large", f"the lines take more than {limit} bytes; send smaller batches"

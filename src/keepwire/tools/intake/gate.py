@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import compress, repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 import re2  # type: ignore[import-untyped]
@@ -102,7 +103,7 @@ class Gate:
             else unknown
         )
         fresh = dict(zip(unseen, await self._inspect(list(unseen.values())), strict=True)) if unseen else {}
-        verdicts |= fresh
+        verdicts = verdicts | fresh if verdicts else fresh
         newcomers = {each: name for each, (cause, name) in verdicts.items() if cause is None}
         causes, _ = await self._admission.admit(newcomers, Room.for_series(self._admission.policy))
         if len(newcomers) < len(verdicts):
@@ -116,7 +117,8 @@ class Gate:
         checked = {shape: self._check_names(shape) for shape in set(shapes)}
         causes, places = zip(*map(checked.__getitem__, shapes), strict=True)
         findings = list(zip(causes, together.values_at(places), strict=True))
-        metrics = {name: name[:MAX_NAME].decode(errors="replace") for _, name in set(findings)}
+        kinds = set(findings)
+        metrics = {name: name[:MAX_NAME].decode(errors="replace") for _, name in kinds}
         dropped = await self._dropped(list(metrics.values()))
 
         def verdict(cause: str | None, name: bytes) -> Verdict:
@@ -128,11 +130,11 @@ class Gate:
                 return Verdict(cause, "")
             return Verdict(None, metrics[name])
 
-        distinct = {finding: verdict(*finding) for finding in set(findings)}
+        distinct = {finding: verdict(*finding) for finding in kinds}
         verdicts = list(map(distinct.__getitem__, findings))
         if max(map(len, label_sets)) > MAX_VALUE:
             verdicts = list(map(self._check_values, label_sets, verdicts))
-        if any(cause for cause, _ in set(verdicts)):
+        if any(map(attrgetter("cause"), verdicts)):
             together = LabelSets(list(compress(label_sets, (cause is None for cause, _ in verdicts))))
         self._admission.note_labels(together.distinct())
         return verdicts

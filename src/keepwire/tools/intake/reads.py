@@ -80,9 +80,7 @@ class Reader:
                     app.identity, TIME_RANGE, [("query", parameters["query"])]
                 ) as answer,
             ):
-                if (
-                    answer.status == 400
-                ):  # The query will get the reason, unless the store just lacks this path.
+                if answer.status == 400:  # The query will get the reason, unless the store lacks this path.
                     return
                 if answer.status != 200:
                     raise unavailable("logs", f"it answered {answer.status}")

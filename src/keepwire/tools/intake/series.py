@@ -84,6 +84,8 @@ class Series:
         known, fresh = self._known, self._fresh
         if fresh.issuperset(map(known.get, ids)):
             return [], []
+        if known.keys().isdisjoint(ids):
+            return list(range(len(ids))), []
         unknown, renewed = [], []
         for place, series in enumerate(ids):
             if (cohort := known.get(series)) in fresh:

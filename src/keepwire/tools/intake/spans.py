@@ -59,9 +59,8 @@ class FilterRange(msgspec.Struct):
 
 
 def check_filter(found: FilterRange, given_start: str, longest: float) -> None:
-    if found.start.year < _NO_START:
-        return
-    start, end = found.start.timestamp(), min(found.end.timestamp(), time.time())
+    end = min(found.end.timestamp(), time.time())
+    start = end if found.start.year < _NO_START else found.start.timestamp()
     if end - start > longest + _SLACK:
         _check("the range of the _time filter", end - start, longest)
     if start < datetime.fromisoformat(given_start).timestamp() - _SLACK:

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from itertools import compress, repeat
+from itertools import repeat
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -30,7 +30,7 @@ class StreamGate:
         self._options = options
         self._left_out = left_out
 
-    async def filter(self, lot: Lot) -> list[bytes]:
+    async def filter(self, lot: Lot) -> bytes:
         extra = [
             each for each in sorted(self._options.extra.items()) if each[0] in self._options.stream_fields
         ]
@@ -44,8 +44,8 @@ class StreamGate:
             causes |= {newcomers[each]: cause for each, cause in (await self._admit(newcomers)).items()}
             await asyncio.sleep(0)
         if not causes:
-            self.lines += sum(lot.sizes) if lot.sizes else len(lot.items)
-            return lot.items
+            self.lines += sum(lot.sizes) if lot.sizes else len(lot.streams)
+            return lot.joined()
         for stream, size, place in zip(
             lot.streams, lot.sizes or repeat(1), lot.places or repeat(None), strict=False
         ):
@@ -53,7 +53,7 @@ class StreamGate:
                 self._left_out.add(cause, stream, size, place)
             else:
                 self.lines += size
-        return list(compress(lot.items, (stream not in causes for stream in lot.streams)))
+        return lot.joined(stream not in causes for stream in lot.streams)
 
     async def _admit(self, streams: dict[int, bytes]) -> dict[int, str]:
         names, labels = {}, []

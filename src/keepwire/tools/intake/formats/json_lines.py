@@ -3,8 +3,8 @@
 Values stay the bytes that they came as, and most of the work on a line is done in C.
 """
 
-import io
 import re
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -25,13 +25,17 @@ Row = dict[str, Raw]
 _TakenApart = dict[str, dict[bytes, Row]]
 
 MAX_FIELDS = 1000  # VictoriaLogs skips a wider line without a word.
+_NO_CHANGE: Row = {}
 _ROW = msgspec.json.Decoder(dict[str, Raw])
 _ARRAY = msgspec.json.Decoder(list[Raw])
 _ANY = msgspec.json.Decoder()
 _encode_lines = msgspec.json.Encoder().encode_lines
 _NUMBER = rb"-?\d++(?:\.\d++)?(?:[eE][+-]?\d++)?"
 _DATE = rb"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,9}+)?(?:Z|[+-]\d\d:?\d\d)?"
-_READABLE_TIMES = re.compile(rb'(?:(?:"(?:%b|%b|-|)"|null|%b|\{.*)\n)*+' % (_DATE, _NUMBER, _NUMBER))
+_is_readable_time = re.compile(rb'"(?:%b|%b|-|)"|null|%b|\{.*' % (_DATE, _NUMBER, _NUMBER)).fullmatch
+_find_far_year = re.compile(rb'"(?!19|2[01])\d{4}-').search  # Such as Go's zero time, in the year 1.
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+_is_like_an_array = re.compile(rb"\s*+\[\s*+\{.*\]\s*+", re.DOTALL).fullmatch
 _EXPORTED_STREAM = re.compile(rb'"_stream":\s*"((?:[^"\\]|\\.){0,4096})')
 _NAME_IN_STREAM = re.compile(rb'[{,]([\w.-]{1,128})=\\"')
 
@@ -40,8 +44,11 @@ def lots(body: bytes, options: Options, left_out: LeftOut, limit: int) -> Iterat
     body = lines.as_utf8(body)
     if re.match(rb"\s*\[", body):
         json_text.check_values(body, 4 * limit)
-        with suppress(Unreadable):  # Or else it is a first line that is bad.
+        try:
             body = json_text.as_lines(json_text.load(_ARRAY, body))
+        except Unreadable:
+            if _is_like_an_array(body):  # Or else it is a first line that is bad.
+                raise
     if not options.stream_fields and b'"_stream"' in body:
         options.use_stream_fields(_exported_stream_fields(body))
     return lots_of(lines.pieces(body, limit), options, left_out)
@@ -56,7 +63,7 @@ def lots_of(pieces: Iterable[lines.Numbered], options: Options, left_out: LeftOu
         for name in options.time_fields:
             _set_aside_unreadable(rows, name)
         streams = _streams(rows, options, taken_apart)
-        yield Lot(io.BytesIO(_encode_lines(rows)).readlines(), streams, places=places)
+        yield Lot(_encode_lines(rows), streams, places=places)
 
 
 def none_good(left_out: LeftOut) -> Refused:
@@ -104,20 +111,28 @@ def _width(value: object) -> int:
 def _set_aside_unreadable(rows: list[Row], name: str) -> None:
     """The store would skip the line. This way it gets the time of its arrival."""
     times = list(map(dict.get, rows, repeat(name)))
-    if _READABLE_TIMES.fullmatch(_encode_lines(times)):
+    if _are_readable(times):
         return
     for row, time in zip(rows, times, strict=True):
         with suppress(Unreadable):
-            if time is None or _READABLE_TIMES.fullmatch(_encode_lines([json_text.load(_ANY, time)])):
+            if time is None or _are_readable([json_text.load(_ANY, time)]):
                 continue
         row["unreadable_time"] = row.pop(name)
+
+
+def _are_readable(times: list[Any]) -> bool:
+    """Without their digits, the times of many lines have a few spellings."""
+    text = _encode_lines(times)
+    spellings = set(text.translate(_DIGITS_TO_ZERO).split(b"\n")[:-1])
+    return all(map(_is_readable_time, spellings)) and not _find_far_year(text)
 
 
 def _streams(rows: list[Row], options: Options, taken_apart: _TakenApart) -> list[bytes]:
     """Also leaves each stream field in a row once, at the top, where the store would have flattened it."""
     names = tuple(name for name in options.stream_fields if name not in options.extra)
     for row in rows:
-        row.pop("_stream", None)
+        if "_stream" in row:
+            del row["_stream"]
     if not names:
         return [b"{}"] * len(rows)
     _hoist(rows, names, taken_apart)
@@ -146,9 +161,7 @@ def _hoist(rows: list[Row], names: Collection[str], taken_apart: _TakenApart) ->
         for text, nested in objects.items():
             moved = {f"{key}.{rest}": nested.pop(rest) for rest in inside[key] if rest in nested}
             changes[text] = moved | {key: Raw(msgspec.json.encode(nested))}
-        for row, change in zip(rows, map(changes.get, texts), strict=False):
-            if change:
-                row.update(change)
+        deque(map(dict.update, rows, map(changes.get, texts, repeat(_NO_CHANGE))), maxlen=0)  # A loop in C.
 
 
 @lru_cache(maxsize=128)

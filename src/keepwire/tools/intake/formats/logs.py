@@ -4,8 +4,10 @@ The budget holds only if the store puts each line in the stream that was counted
 one field twice crashes VictoriaLogs. So whatever names a stream is written out afresh.
 """
 
+import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +17,7 @@ from keepwire.tools.intake.formats.protobuf import too_many
 from keepwire.tools.intake.refusals import Refused
 
 Item = tuple[bytes, bytes, int]  # As the back end takes it, its stream, and its number of lines.
+Value = str | tuple[str]  # What is not a text is described in a tuple, so that no text can equal it.
 
 OPTIONS = {  # VictoriaLogs takes each as a parameter or as a header.
     "_msg_field": "VL-Msg-Field",
@@ -25,18 +28,26 @@ OPTIONS = {  # VictoriaLogs takes each as a parameter or as a header.
     "extra_fields": "VL-Extra-Fields",
 }
 MAX_STREAM_FIELDS = 50
+LONGEST_NAME = 128  # Of a field, in bytes.
 _MAX_OPTION_VALUES = 200
 _NEVER_OF_A_STREAM = ("_msg", "_stream", "_stream_id")
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")  # What such a byte of a header becomes.
 is_field_name = re.compile(r'(?!\s)[^=}"\\,\x00-\x1f]{1,128}(?<!\s)').fullmatch
 
 
 class Lot(NamedTuple):
     """Items that can be joined into the back end's body, each of them in one stream."""
 
-    items: list[bytes]
+    items: list[bytes] | bytes  # Or lines, which are cut apart only if some must go.
     streams: list[bytes]  # Each item's, as a JSON object.
     sizes: list[int] | None = None  # The lines in each item, unless that is one.
     places: Sequence[int] | None = None  # Where each was in the request.
+
+    def joined(self, wanted: Iterable[bool] | None = None) -> bytes:
+        if isinstance(self.items, bytes) and wanted is None:
+            return self.items
+        items = io.BytesIO(self.items) if isinstance(self.items, bytes) else self.items
+        return b"".join(items if wanted is None else compress(items, wanted))
 
 
 def in_lots(source: Iterable[Item], limit: int) -> Iterator[Lot]:
@@ -62,6 +73,8 @@ class Options:
         }
         if max(map(len, lists.values())) > _MAX_OPTION_VALUES:
             raise Refused("corrupt", f"an option for logs may name {_MAX_OPTION_VALUES} fields")
+        if any(_NOT_UTF8.search(word) for words in lists.values() for word in words):
+            raise Refused("corrupt", "an option for logs must be in UTF-8")
         self._lists = lists
         self._ignored_prefixes = tuple(name[:-1] for name in lists["ignore_fields"] if name.endswith("*"))
         self.extra = dict(each.partition("=")[::2] for each in lists["extra_fields"])
@@ -72,7 +85,9 @@ class Options:
 
     def use_stream_fields(self, names: Sequence[str]) -> None:
         kept = {name for name in names if name in self.extra or not self.ignores(name)}
-        self.stream_fields = tuple(sorted(kept.difference(_NEVER_OF_A_STREAM)))
+        # The store would take some of these out of a stream, and so make one that was not counted.
+        taken = *self._lists["_msg_field"], *self.time_fields
+        self.stream_fields = tuple(sorted(kept.difference(_NEVER_OF_A_STREAM, taken)))
         if len(kept) > MAX_STREAM_FIELDS or not all(
             is_field_name(name) and name.count(".") <= 8 for name in kept
         ):
@@ -92,10 +107,14 @@ class Options:
         lists = self._lists | {"_stream_fields": list(self.stream_fields), "extra_fields": extra}
         return [(name, ",".join(values)) for name, values in lists.items() if values]
 
-    def stream_of(self, fields: Sequence[tuple[str, str]]) -> bytes | None:
+    def stream_of(self, fields: Sequence[tuple[str, Value]]) -> bytes | None:
         """None if the store would crash on it, or skip its lines."""
         kept = [(name, value) for name, value in fields if value and not self.ignores(name)]
         stream = dict(sorted(kept))
-        if len(stream) < len(kept) or any("=" in name or "}" in name or not name for name in stream):
+        if len(stream) < len(kept) or not all(map(_store_takes, stream)):
             return None
         return msgspec.json.encode(stream)
+
+
+def _store_takes(name: str) -> bool:
+    return 0 < len(name.encode()) <= LONGEST_NAME and "=" not in name and "}" not in name

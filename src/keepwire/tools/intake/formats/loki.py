@@ -18,6 +18,10 @@ from keepwire.tools.intake.formats.protobuf import Walker, field
 from keepwire.tools.intake.left_out import LeftOut
 
 Labels = list[tuple[str, str]]
+_Nanoseconds = (  # The store reads them into 63 bits.
+    Annotated[int, msgspec.Meta(le=9 * 10**18)]
+    | Annotated[str, msgspec.Meta(pattern=r"\A[0-8]?[0-9]{0,18}\Z")]
+)
 _MAX_LABELS_SIZE = 64 * 1024
 _LABEL = re.compile(rb'\s*+([^=\s]++)\s*+=\s*+"((?:[^"\\]++|\\.)*+)"\s*+(?:,\s*+|$)', re.DOTALL)
 
@@ -32,7 +36,7 @@ class _Stream(msgspec.Struct):
 
 
 class _Entry(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    time: int | Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{0,19}\Z")]
+    time: _Nanoseconds
     line: str
     metadata: dict[str, Raw] | None = None
 

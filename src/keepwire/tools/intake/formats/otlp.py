@@ -29,11 +29,9 @@ def from_json(body: bytes, signal: Signal, limit: int) -> bytes:
     try:
         _ids_to_base64(document)
         request = json_format.ParseDict(document, _REQUESTS[signal](), ignore_unknown_fields=True)
-    except (json_format.ParseError, ValueError, RecursionError) as error:
+    except (json_format.ParseError, ValueError, OverflowError, RecursionError) as error:
         raise json_text.Unreadable(str(error)) from None
-    if (
-        document and not request.ByteSize() and any(document.values())
-    ):  # Such as logs, on the path for traces.
+    if any(document.values()) and not request.ByteSize():  # Such as logs, on the path for traces.
         raise Refused("corrupt", f"the body holds no {signal}")
     return bytes(request.SerializeToString())
 

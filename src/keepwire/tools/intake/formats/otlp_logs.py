@@ -12,16 +12,15 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationSc
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
-from keepwire.tools.intake.formats.logs import Item, Lot, Options, in_lots
+from keepwire.tools.intake.formats.logs import LONGEST_NAME, Item, Lot, Options, Value, in_lots
 from keepwire.tools.intake.formats.otlp import parse_field
 from keepwire.tools.intake.formats.protobuf import Walker, build_messages, field
 from keepwire.tools.intake.left_out import LeftOut
 
-Fields = list[tuple[str, str]]
+Fields = list[tuple[str, Value]]
 _Event = build_messages({"Event": [("name", 12, False, None)]})["Event"]
 _AT_ONCE = 1000
 _MAX_PARSED = 2 * 1024 * 1024  # The store takes no larger record.
-_LONGEST_NAME = 128  # Of a stream field. A longer prefix is cut, so that nesting cannot multiply it.
 
 
 def lots(body: bytes, options: Options, left_out: LeftOut, limit: int) -> Iterator[Lot]:
@@ -50,7 +49,7 @@ def _items(body: bytes, options: Options, left_out: LeftOut, walker: Walker) -> 
 
 def _by_own_fields(
     records: list[memoryview], options: Options, left_out: LeftOut
-) -> dict[tuple[tuple[str, str], ...], list[bytes]]:
+) -> dict[tuple[tuple[str, Value], ...], list[bytes]]:
     alike = defaultdict(list)
     for encoded in map(bytes, records):
         try:
@@ -73,7 +72,9 @@ def _wanted(fields: Fields, options: Options) -> Fields:
 
 
 def _of_scope(scope: InstrumentationScope) -> Fields:
-    named = [("scope.name", scope.name or "unknown"), ("scope.version", scope.version or "unknown")]
+    if not scope.ByteSize():
+        return []
+    named: Fields = [("scope.name", scope.name or "unknown"), ("scope.version", scope.version or "unknown")]
     return named + _flattened(scope.attributes, "scope.attributes.")
 
 
@@ -91,15 +92,18 @@ def _of_record(record: LogRecord) -> Fields:
 
 
 def _flattened(attributes: Iterable[KeyValue], prefix: str) -> Fields:
-    fields = []
+    """A prefix that is too long anyway is cut, so that nesting cannot multiply it."""
+    fields: Fields = []
     for each in attributes:
         if each.key and each.value.HasField("kvlist_value"):
-            fields += _flattened(each.value.kvlist_value.values, f"{(prefix + each.key)[:_LONGEST_NAME]}.")
+            fields += _flattened(each.value.kvlist_value.values, f"{(prefix + each.key)[:LONGEST_NAME]}.")
         elif each.key:
-            fields.append((prefix + each.key, _text(each.value)))
+            fields.append((prefix + each.key, _value(each.value)))
     return fields
 
 
-def _text(value: AnyValue) -> str:
+def _value(value: AnyValue) -> Value:
     """Values that differ in the store differ here."""
-    return value.string_value if value.HasField("string_value") else str(value).strip()
+    if value.WhichOneof("value") in ("string_value", None):
+        return value.string_value
+    return (str(value).strip(),)

@@ -68,9 +68,7 @@ class Translation:
             message, samples_of = _KINDS[number]
             for encoded in walker.each(fields[number], 1):
                 point = parse(message, encoded)
-                if isinstance(
-                    point, metrics_pb2.ExponentialHistogramDataPoint
-                ):  # Empty buckets cost time too.
+                if samples_of is _exponential_histogram:  # Empty buckets cost time too.
                     walker.spend(len(point.positive.bucket_counts) + len(point.negative.bucket_counts))
                 own = self._labeller.labels(point.attributes)
                 stamp = point.time_unix_nano // 10**6 or self._now_ms

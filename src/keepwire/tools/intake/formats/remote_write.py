@@ -89,7 +89,8 @@ def labels_of(label_set: bytes, at_most: int) -> list[tuple[bytes, bytes]]:
 class LabelSets:
     """Many series' labels at once. Series differ mostly in values, so what they share is looked at once."""
 
-    def __init__(self, label_sets: Iterable[bytes]) -> None:
+    def __init__(self, label_sets: list[bytes]) -> None:
+        self._each = label_sets
         self._together = _MESSAGES["Opaque"](timeseries=label_sets).SerializeToString()
 
     def shapes(self) -> list[bytes]:
@@ -100,8 +101,10 @@ class LabelSets:
 
     def values_at(self, places: Iterable[int | None]) -> list[bytes]:
         """Of each one, the value of the label at its place."""
-        series = _parse("Labelled", self._together).timeseries[:]
-        labels = [b"" if at is None else each.labels[at] for each, at in zip(series, places, strict=True)]
+        labels = [  # It is nearly always the first, with a length of one byte.
+            each[2 : 2 + each[1]] if at == 0 and each[1] < 128 else _label_at(each, at)
+            for each, at in zip(self._each, places, strict=True)
+        ]
         values = {label: _parse("Label", label).value for label in set(labels)}
         return list(map(values.__getitem__, labels))
 
@@ -109,6 +112,10 @@ class LabelSets:
         """For estimates: a label is cut where its usual encoding has the name and the value."""
         labels = set(_parse("AllLabels", self._together).timeseries.labels[:])
         return [(label[2 : (end := label[1] + 2)], label[end + 2 :]) for label in labels]
+
+
+def _label_at(label_set: bytes, place: int | None) -> bytes:
+    return b"" if place is None else bytes(_parse("RawLabels", label_set).labels[place])
 
 
 def with_extra(labels: Labels, extra: Labels) -> Labels:

@@ -4,26 +4,28 @@ import asyncio
 import socket
 from functools import partial
 
-from keepwire.net import frames
+from keepwire.net import deflate, frames
 from keepwire.net.http_link import HttpLink, Switch
 from keepwire.net.listener import Listener
 from keepwire.net.reactor import Reactor
 from keepwire.net.scheduler import Scheduler
-from keepwire.net.websocket import WebSocket
+from keepwire.net.websocket import CompressedWebSocket, WebSocket
 from keepwire.settings.server import Settings
 
-SWITCH = b"HTTP/1.1 101 OK\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Accept: %b\r\n\r\n"
+SWITCH = b"HTTP/1.1 101 OK\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Accept: %b\r\n"
 
 
 class Echo:
-    def __init__(self, key, stream, early):
-        self.stream, link = stream, WebSocket(stream)
+    def __init__(self, headers, stream, early):
+        self.agreed = deflate.agree(headers.get(b"sec-websocket-extensions", b""))
+        self.stream, link = stream, (CompressedWebSocket if self.agreed else WebSocket)(stream)
         link.receiver = self
-        stream.write(SWITCH % frames.accept_key(key))
+        stream.write(SWITCH % frames.accept_key(headers[b"sec-websocket-key"]) + self.agreed + b"\r\n")
         link.on_data(early)
 
     def on_message(self, payload, is_text):
-        self.stream.write(frames.encode(payload, frames.TEXT if is_text else frames.BINARY))
+        frame = (deflate.encode if self.agreed else frames.encode)(payload)
+        self.stream.write(frame if is_text else bytes([frame[0] ^ frames.TEXT ^ frames.BINARY]) + frame[1:])
 
     def on_heartbeat(self):
         return True
@@ -36,7 +38,7 @@ class Echo:
 
 class Router:
     def route(self, request, respond):
-        respond(Switch(partial(Echo, request.head.headers[b"sec-websocket-key"])))
+        respond(Switch(partial(Echo, request.head.headers)))
 
 
 async def main():

@@ -12,8 +12,12 @@ import pytest
 from tests.support.services import ROOT, unavailable
 
 TOOL = ROOT / ".tools" / "autobahn"
-# Group 9 measures speed with huge messages, and 12 and 13 test compression, which we do not offer.
+# Group 9 measures speed with huge messages.
 CASES = ["1.*", "2.*", "3.*", "4.*", "5.*", "6.*", "7.*", "10.*"]
+# Groups 12 and 13 test compression with 1,000 messages a case. These send 256 bytes, with each kind of offer.
+CASES += [f"13.{offer}.3" for offer in range(1, 8)]
+# These offer only a small window for the server, which we decline.
+DECLINED = {"13.3.3", "13.5.3"}
 # These want bad UTF-8 refused before its message ends. The RFC allows waiting, as we do.
 NOT_STRICT = {"6.4.1", "6.4.2", "6.4.3", "6.4.4"}
 
@@ -61,6 +65,7 @@ def test_the_autobahn_suite_passes(wstest, echo_port, tmp_path):
 
     results = json.loads((tmp_path / "report" / "index.json").read_text())["keepwire"]
     outcomes = {case: {result["behavior"], result["behaviorClose"]} for case, result in results.items()}
-    assert len(outcomes) == 247
+    assert len(outcomes) == 254
     exceptions = {case: outcome for case, outcome in outcomes.items() if outcome - {"OK", "INFORMATIONAL"}}
-    assert exceptions == {case: {"NON-STRICT", "OK"} for case in NOT_STRICT}
+    declined = {case: {"UNIMPLEMENTED", "OK"} for case in DECLINED}
+    assert exceptions == {case: {"NON-STRICT", "OK"} for case in NOT_STRICT} | declined

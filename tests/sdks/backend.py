@@ -13,6 +13,11 @@ from tests.support.server import APP
 
 HERE = Path(__file__).parent
 MASTER_KEY = base64.b64encode(bytes(range(32))).decode()
+HISTORY = [
+    {"match": "*kept*", "history": 1000},
+    {"match": "*brief*", "history": 5},
+    {"match": "*rewound*", "history": 100, "rewind": 2},
+]
 FILES = {
     "/": HERE / "page.html",
     "/pusher.js": HERE / "node_modules/pusher-js/dist/web/pusher-with-encryption.js",
@@ -30,6 +35,7 @@ class Backend(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.webhooks = []
+        self.names = {}  # By user id, for those who have changed theirs.
         self.signer = python_sdk(self.server_port)  # Signing makes no request.
 
     def __enter__(self):
@@ -61,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
         if channel_name is None:
             watchlist = self.headers.get("X-Watchlist", "").split()
             return signer.authenticate_user(socket_id, {"id": user, "watchlist": watchlist})
-        member = {"user_id": user, "user_info": {"name": user.title()}}
+        member = {"user_id": user, "user_info": {"name": self.server.names.get(user, user.title())}}
         if "forged" in channel_name:
             socket_id = "1.1"
         return signer.authenticate(channel_name, socket_id, member if "presence-" in channel_name else None)

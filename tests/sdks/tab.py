@@ -4,6 +4,8 @@ from tests.support.server import APP
 from tests.support.waiting import wait_until
 
 SUBSCRIBED = "pusher:subscription_succeeded"
+FALLBACKS = ["xhr_streaming", "xhr_polling"]
+LINKS = ["ws", *FALLBACKS]
 
 
 class Tab:
@@ -11,8 +13,10 @@ class Tab:
         self.page = page
         page.goto(backend.url)
 
-    def connect(self, name, port, **options):
-        """`options` go to pusher-js, except `echo` and `watchlist`."""
+    def connect(self, name, port, link=None, **options):
+        """`options` go to pusher-js, except `echo` and `watchlist`. A `link` is its only transport."""
+        if link:
+            options["enabledTransports"] = [link]
         self.page.evaluate(
             "options => start(options)", {"name": name, "key": APP.key, "port": port} | options
         )
@@ -33,6 +37,10 @@ class BrowserClient:
     @property
     def socket_id(self):
         return self.run("return pusher.connection.socket_id")
+
+    @property
+    def link(self):
+        return self.run("return pusher.connection.connection.transport.name")
 
     def seen(self, topic):
         """The values noted so far. The topic of a joined channel's event is "CHANNEL EVENT"."""
@@ -60,3 +68,14 @@ class BrowserClient:
     def sign_in(self):
         self.run("pusher.user.bind_global((event, data) => note(`user ${event}`, data)); pusher.signin()")
         wait_until(lambda: self.run("return pusher.user.serverToUserChannel?.subscribed"))
+
+
+def go_offline(proxy):
+    proxy.stall()
+    proxy.cut()
+
+
+def assert_got(client, channels, numbers):
+    numbers = list(numbers)
+    for channel in channels:
+        assert client.through(f"{channel} n", numbers[-1]) == numbers, channel

@@ -7,62 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.sdks.tab import SUBSCRIBED
-from tests.support.proxy import Proxy
+from tests.sdks.tab import LINKS, SUBSCRIBED, assert_got, go_offline
 from tests.support.services import require
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def proxy(server):
-    with Proxy(server.port) as proxy:
-        yield proxy
-
-
-@pytest.fixture
-def recovering(tab, server, proxy):
-    """Connects a client through the proxy, with the add-on as the server serves it."""
-    tab.page.add_script_tag(url=f"http://{server.address}/keepwire.js")
-
-    def connect(name="ann", **options):
-        client = tab.connect(name, proxy.port, **options)
-        client.run("Keepwire.recover(echo ?? pusher, {onLoss: loss => note('losses', loss)})")
-        return client
-
-    return connect
-
-
-@pytest.fixture
-def channels(name):
-    return [f"{kind}kept-{name}" for kind in ("", "private-", "presence-", "private-encrypted-")]
-
-
-@pytest.fixture
-def publish(sdk):
-    def publish(channels, numbers, **options):
-        for number in numbers:
-            for channel in channels:
-                sdk.trigger(channel, "n", str(number), **options)
-
-    return publish
-
-
-def go_offline(proxy):
-    proxy.stall()
-    proxy.cut()
-
-
-def assert_got(client, channels, numbers):
-    numbers = list(numbers)
-    for channel in channels:
-        assert client.through(f"{channel} n", numbers[-1]) == numbers, channel
-
-
-@pytest.mark.parametrize("echo", [False, True], ids=["pusher-js", "echo"])
-def test_a_cut_loses_nothing_on_any_kind_of_channel(recovering, proxy, publish, channels, echo):
-    ann = recovering(echo=echo)
+@pytest.mark.parametrize(("link", "echo"), [*((link, False) for link in LINKS), ("ws", True)])
+def test_a_cut_loses_nothing_on_any_kind_of_channel(recovering, proxy, publish, channels, link, echo):
+    ann = recovering(link=link, echo=echo)
     for channel in channels:
         ann.join(channel)
     publish(channels, range(5))
@@ -78,21 +32,23 @@ def test_a_cut_loses_nothing_on_any_kind_of_channel(recovering, proxy, publish, 
     assert ann.seen("losses") == []
 
 
-def test_a_client_that_gives_up_on_a_silent_link_loses_nothing(recovering, proxy, publish, channels):
-    ann = recovering(activityTimeout=300, pongTimeout=1000)
+@pytest.mark.parametrize("link", LINKS)
+def test_a_client_that_gives_up_on_a_silent_link_loses_nothing(recovering, proxy, publish, channels, link):
+    ann = recovering(link=link, activityTimeout=300, pongTimeout=1000)
     for channel in channels:
         ann.join(channel)
     proxy.stall()
     publish(channels, range(5))  # These still arrive, on the socket that pusher-js will have abandoned.
-    wait_until(lambda: proxy.connections > 1)
+    ann.wait_for_state("connecting")
     proxy.resume()
     publish(channels, range(5, 10))
     assert_got(ann, channels, range(10))
     assert ann.seen("losses") == []
 
 
-def test_a_cut_in_the_middle_of_a_replay_loses_nothing(recovering, proxy, publish, channels):
-    ann, channels = recovering(), channels[:1]
+@pytest.mark.parametrize("link", ["ws", "xhr_polling"])  # pusher-js gives streaming up after two cuts.
+def test_a_cut_in_the_middle_of_a_replay_loses_nothing(recovering, proxy, publish, channels, link):
+    ann, channels = recovering(link=link), channels[:1]
     ann.join(channels[0])
     go_offline(proxy)
     publish(channels, range(100))
@@ -168,21 +124,33 @@ def test_events_to_a_user_are_recovered_too(recovering, proxy, sdk, name):
     assert user.wait("user n") == [1]
 
 
-def test_a_client_without_the_add_on_or_a_channel_without_history_works_as_before(
-    tab, recovering, proxy, publish, name
-):
-    pairs = [(tab.connect("plain", proxy.port), f"kept-{name}"), (recovering(), name)]
+def test_only_the_add_on_tells_of_a_reconnect_without_history(tab, recovering, proxy, publish, sdk, name):
+    plain, user = tab.connect("plain", proxy.port), recovering(name)
+    pairs = [(plain, f"kept-{name}"), (user, name)]
     channels = [channel for _, channel in pairs]
     for client, channel in pairs:
         client.join(channel)
+    user.sign_in()
+    assert user.seen("losses") == []
     go_offline(proxy)
     publish(channels, [1])
+    sdk.send_to_user(name, "n", "1")
     proxy.resume()
     for client, channel in pairs:
         client.wait(f"{channel} {SUBSCRIBED}", 2)
         publish([channel], [2])
         assert_got(client, [channel], [2])
-        assert client.seen("losses") == []
+    lost = [{"channel": channel, "reason": "no_history"} for channel in (name, f"#server-to-user-{name}")]
+    assert user.wait("losses", 2) == lost
+
+
+def test_a_channel_joined_before_the_add_on_came_is_not_lost_in_silence(tab, server, proxy, name):
+    ann = tab.connect("ann", proxy.port)
+    ann.join(channel := f"kept-{name}")
+    tab.page.add_script_tag(url=f"http://{server.address}/keepwire.js")
+    assert ann.run("return Keepwire.recover(pusher, {onLoss: loss => note('losses', loss)})") is None
+    proxy.cut()
+    assert ann.wait("losses") == [{"channel": channel, "reason": "unrecoverable"}]
 
 
 @pytest.mark.parametrize(
@@ -191,6 +159,7 @@ def test_a_client_without_the_add_on_or_a_channel_without_history_works_as_befor
         pytest.param("a1 a2 a2 a1 a3", [1, 2, 3], 0, id="duplicates"),
         pytest.param("a1 a5", [1, 5], 0, id="holes"),
         pytest.param("a1 gap:a7 a6 a8", [1, 8], 1, id="announced gap"),
+        pytest.param("a1 gap: a2", [1, 2], 1, id="gap without a position"),
         pytest.param("a1 a2 b1 b2", [1, 2, 1, 2], 1, id="new epoch"),
         pytest.param("b1 b2", [1, 2], 0, id="first event of an empty channel"),
         pytest.param("b2", [2], 1, id="first event missed"),
@@ -203,7 +172,8 @@ def test_duplicates_are_swallowed_and_gaps_reported(tab, recovering, frames, del
     script = [{"event": "pusher_internal:subscription_succeeded", "data": "{}", "epoch": "a", "seq": 0}]
     for word in frames.split():
         event = "pusher_internal:gap" if word.startswith("gap:") else "n"
-        script.append({"event": event, "data": word[-1], "epoch": word[-2], "seq": int(word[-1])})
+        position = {} if word == "gap:" else {"epoch": word[-2], "seq": int(word[-1])}
+        script.append({"event": event, "data": word[-1], **position})
     ann.run(f"""const {{transport}} = pusher.connection.connection;
         for (const frame of {script})
             transport.onMessage({{data: JSON.stringify({{channel: 'c', ...frame}})}})""")

@@ -47,8 +47,8 @@ def test_a_fresh_server_ends_with_wss_and_keeps_it_while_its_domains_change(star
     settings = pebble.settings(apps=None, acme_contact="ops@keepwire.test", domain=[DOMAIN])
     server, context = serve(settings), pebble.client_context()
     port = server.tls_address.rpartition(":")[2]
-    snippet = f'wsHost: "{DOMAIN}", wssPort: {port}, forceTLS: true'
-    assert snippet in server.logs
+    snippet = f'wsHost: "{DOMAIN}", wsPort: {port}, wssPort: {port}'
+    assert snippet in server.logs and "forceTLS: true" in server.logs
     assert "PUSHER_SCHEME=https" in server.logs
     key = server.logs.split('new Pusher("')[1].split('"')[0]
     assert snippet in server.cli("apps", "show", server.logs.split("PUSHER_APP_ID=")[1].split()[0]).stdout

@@ -89,7 +89,7 @@ def test_composes_valkey_starts_and_wants_its_password(compose):
 def test_the_image_has_every_extra_and_settings_that_exist():
     text = (ROOT / "deploy/Dockerfile").read_text()
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(re.search(r"/source\[(.*?)\]", text)[1].split(",")) == extras.keys() - {"dev"}
+    assert set(re.search(r"/source\[(.*?)\]", text)[1].split(",")) == extras.keys() - {"dev", "testing"}
     run(require("keepwire"), "check", env=dict(re.findall(r"^[^#\n]*(KEEPWIRE_\w+)=(\S+)", text, re.M)))
 
 

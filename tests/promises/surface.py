@@ -13,7 +13,7 @@ from unittest.mock import Mock
 
 import typer.main
 
-from keepwire import cli, upgrade
+from keepwire import cli, testing, upgrade
 from keepwire.pusher import api
 from keepwire.settings.intake import Intake
 from keepwire.settings.server import Settings
@@ -58,6 +58,9 @@ def _routes():
 
 
 def _library():
+    yield "keepwire.testing", testing.__all__
+    for kind in (testing.Server, testing.Client):
+        yield f"testing.{kind.__name__}", [name for name in vars(kind) if not name.startswith("_")]
     yield "keepwire.upgrade", upgrade.__all__
     for name in upgrade.__all__:
         thing = getattr(upgrade, name)

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.slow
 LISTEN = """url => {
     const source = window.source = new EventSource(url);
     window.seen = {n: [], "pusher:subscription_succeeded": []};
-    for (const name in seen) source.addEventListener(name, each => seen[name].push([each.data, each.lastEventId]));
+    for (const name in seen)
+        source.addEventListener(name, each => seen[name].push([each.data, each.lastEventId]));
 }"""
 
 

@@ -1,15 +1,21 @@
 """pusher-js's HTTP fallbacks in Chromium, behind the nginx site of deploy/ and proxies that are worse."""
 
+import re
 from contextlib import ExitStack
+from urllib.parse import urlsplit
 
 import pytest
 
+from keepwire.cli.snippets import snippets
+from keepwire.settings.server import Settings
+from keepwire.settings.tenancy import App
 from tests.sdks.backend import HISTORY, python_sdk
 from tests.sdks.tab import FALLBACKS, SUBSCRIBED, assert_got
 from tests.support.nginx import nginx
 from tests.support.proxy import Proxy
 from tests.support.redis import Redis
 from tests.support.server import APP, Server
+from tests.support.services import ROOT
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -47,6 +53,22 @@ def test_a_client_finds_its_way_past_a_proxy_that_refuses_cuts_and_stalls(tab, s
         publish(channels, [3])
         assert_got(ann, channels, [1, 2, 3])
         assert ann.seen("losses") == []
+
+
+@pytest.mark.parametrize("source", ["banner", "manual"])
+def test_pasted_settings_fall_back_to_this_server_and_try_no_other(tab, serve, source):
+    prefix = "/realtime" if source == "banner" else ""
+    server, urls = serve({"path_prefix": prefix}, console=False), []
+    tab.page.on("request", lambda request: urls.append(request.url))
+    tab.page.on("websocket", lambda socket: urls.append(socket.url))
+    with nginx(server.port, tls=False, changes=NO_WEBSOCKETS) as port:
+        text = snippets(Settings(path_prefix=prefix), App(**APP.config()), f"127.0.0.1:{port}")
+        if source == "manual":
+            text = (ROOT / "docs/clients.md").read_text().replace("6001", str(port))
+        pasted = re.search(r"const pusher = .*?}\);", text, re.S)[0]
+        tab.page.add_script_tag(content=f"const KEY = {APP.key!r}; {pasted}")
+        tab.page.wait_for_function("pusher.subscribe('news').subscribed")
+    assert {urlsplit(url)[:2] for url in urls} == {(each, f"127.0.0.1:{port}") for each in ("ws", "http")}
 
 
 def test_behind_a_proxy_that_buffers_too_it_polls(tab, server, sdk, name):

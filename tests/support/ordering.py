@@ -30,6 +30,8 @@ LONGEST = [
     "node/test_keeper.py",
     "console/test_dashboard.py",
     "tenants/test_serving.py",
+    "sdks/test_fallbacks.py",
+    "sdks/test_starting_points.py",
 ]
 
 

@@ -78,6 +78,9 @@ def serve(
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Log each connect, subscribe and event.")
     ] = False,
+    ephemeral: Annotated[
+        bool, typer.Option("--ephemeral", help="For an app's tests: free ports, nothing kept. Prints JSON.")
+    ] = False,
     print_plan: Annotated[bool, typer.Option("--print-plan", hidden=True)] = False,
 ) -> None:
     """Run the server."""
@@ -90,6 +93,9 @@ def serve(
     flags |= {"workers": workers, "redis": redis, "database": database, "verbose": verbose or None}
     flags |= {"tls_port": tls_port, "tls_cert": tls_cert or None, "tls_key": tls_key or None}
     flags |= {"domain": domain or None}
+    if ephemeral:
+        _serve_ephemeral(config, flags)
+        return
     settings = _checked(config, flags)
     plan = _plan(settings, config, flags)
     if print_plan:  # A running keeper asks what this release makes of the configuration.
@@ -125,6 +131,27 @@ def check(config: ConfigOption = None) -> None:
         places.append(f"{tls[0]}:{tls[1]} with TLS")
     where = " and ".join(places or settings.listen)
     print(f"The configuration is valid: {apps}, on {where}, data in {settings.data_dir}")
+
+
+def _serve_ephemeral(config: Path | None, flags: dict[str, Any]) -> None:
+    import uvloop
+
+    from keepwire.tools.ephemeral.main import run
+
+    for name, value in flags.items():
+        if value is not None and name not in ("host", "port", "verbose"):
+            fail(
+                f"--ephemeral is one plain worker that keeps nothing; leave out --{name.replace('_', '-')}", 2
+            )
+    settings = read_settings(config, **flags)
+    port = 0 if flags["port"] is None else settings.port
+    if port is None:
+        fail("--ephemeral needs a port; leave out --port off", 2)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+    try:
+        uvloop.run(run(settings, flags["host"] or "127.0.0.1", port))
+    except OSError as error:
+        fail(error.strerror or str(error))
 
 
 def _checked(config: Path | None, flags: dict[str, Any]) -> "Settings":

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 _SNIPPETS = """\
 pusher-js:
   const pusher = new Pusher({quoted[key]}, {{
-    wsHost: "{host}", {port_option}: {port}, forceTLS: {force_tls}, cluster: "keepwire",{path}
-    enabledTransports: {transports},  // or it falls back to Pusher's cloud
+    wsHost: "{host}", wsPort: {port}, wssPort: {port},
+    httpHost: "{host}", httpPort: {port}, httpsPort: {port},  // or it falls back to Pusher's cloud
+    enabledTransports: ["ws", "xhr_streaming", "xhr_polling"],
+    forceTLS: {force_tls}, cluster: "keepwire",{paths}
   }});
 
 Laravel's .env:
@@ -43,7 +45,7 @@ def snippets(settings: "Settings", app: "App", address: str) -> str:
     """`address` is the TLS listener's whenever there is one."""
     from keepwire.certificates.names import named_address
 
-    tls = bool(settings.certificates)
+    tls, prefix = bool(settings.certificates), settings.path_prefix
     host, _, port = reachable(named_address(settings, address)).rpartition(":")
     credentials = {"id": app.id, "key": app.key, "secret": app.secret}
     return _SNIPPETS.format(
@@ -52,12 +54,10 @@ def snippets(settings: "Settings", app: "App", address: str) -> str:
         vite="\n".join(f'  VITE_{driver}_{name}="${{PUSHER_{name}}}"' for driver, name in _FOR_VITE),
         host=host,
         port=port,
-        path=f' wsPath: "{settings.path_prefix}",' if settings.path_prefix else "",
+        paths=prefix and f' wsPath: "{prefix}", httpPath: "{prefix}/pusher",',
         tls=tls,
         force_tls=str(tls).lower(),
         scheme="https" if tls else "http",
-        port_option="wssPort" if tls else "wsPort",
-        transports='["ws", "wss"]' if tls else '["ws"]',
     )
 
 

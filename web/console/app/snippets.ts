@@ -20,9 +20,13 @@ const needsNoPrefix = (comment: string, { prefix }: Place) =>
 export const SNIPPETS: Record<string, (place: Place) => string> = {
   "pusher-js": ({ key, host, port, tls, prefix }) => `const pusher = new Pusher(${key}, {
   wsHost: ${host},
-  ${tls ? "wssPort" : "wsPort"}: ${port},${prefix && `\n  wsPath: ${prefix},`}
+  wsPort: ${port},
+  wssPort: ${port},${prefix && `\n  wsPath: ${prefix},`}
+  httpHost: ${host}, // Without this, it falls back to Pusher's cloud.
+  httpPort: ${port},
+  httpsPort: ${port},${prefix && `\n  httpPath: ${quote(`${unquote(prefix)}/pusher`)},`}
   forceTLS: ${tls},
-  enabledTransports: ["ws", "wss"], // Without this, it falls back to Pusher's cloud.
+  enabledTransports: ["ws", "xhr_streaming", "xhr_polling"],
   cluster: "keepwire", // Required, and not used.
 });
 pusher.subscribe("my-channel").bind("my-event", (data) => console.log(data));`,

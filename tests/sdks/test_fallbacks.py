@@ -114,7 +114,7 @@ def test_everything_works_with_two_workers_behind_nginx_and_through_an_upgrade(t
 )
 def test_a_long_stream_of_any_text_arrives_whole_on_one_session(tab, server, call, name, link, proxied):
     """pusher-js renews a streaming request after 256 K characters, and drops what follows in the old one."""
-    renewals, texts = [], [f"{n} {TEXT * (n * 37 % 1500)}" for n in range(120)]
+    renewals, texts = [], [f"{n}: {TEXT * (n * 37 % 1500)}" for n in range(120)]
     tab.page.on("request", lambda request: "/xhr_streaming" in request.url and renewals.append(request))
     with ExitStack() as stack:
         port = stack.enter_context(nginx(server.port, tls=False)) if proxied else server.port

@@ -4,15 +4,18 @@ import hmac
 import re
 import subprocess
 import time
+from functools import partial
 
 import pytest
 
 from tests.sdks.backend import python_sdk
-from tests.sdks.tab import go_offline
+from tests.sdks.tab import FALLBACKS, go_offline
+from tests.support.holder import Holder, replace
 from tests.support.nginx import nginx
 from tests.support.proxy import Proxy
 from tests.support.server import APP
 from tests.support.services import ROOT, require
+from tests.support.tls import certificate
 from tests.support.waiting import PATIENCE, wait_until
 
 pytestmark = pytest.mark.slow
@@ -111,3 +114,21 @@ def test_compression_works_both_ways_and_through_an_upgrade(tab, serve):
                 server.upgrade()
         assert len(proxy.uploaded) < len("".join(texts).encode())  # Half of what was sent.
         assert ann.seen("states") == ["connected"]
+
+
+def test_a_browsers_requests_live_through_an_upgrade_and_the_holder_over_tls(tab, serve, tmp_path):
+    server = serve(certificate(tmp_path), console=False)
+    port = int(server.tls_address.rpartition(":")[2])
+    clients = [tab.connect(link, port, link, forceTLS=True) for link in FALLBACKS]
+    for client in clients:
+        client.join("private-a")
+    tab.page.evaluate(LISTEN, f"https://{server.tls_address}{path_for('private-a')}")
+    seen(tab.page, "pusher:subscription_succeeded", 1)
+    with Holder(server):
+        for number, move in enumerate((server.upgrade, partial(replace, server))):
+            move()
+            python_sdk(server.port).trigger("private-a", "n", str(number))
+    for client in clients:
+        assert (client.wait("private-a n", 2), client.seen("states")) == ([0, 1], ["connected"])
+    assert [data for data, _ in seen(tab.page, "n", 2)] == ["0", "1"]
+    assert len(seen(tab.page, "pusher:subscription_succeeded", 1)) == 1

@@ -22,7 +22,9 @@ class Ephemeral:
         (self.settings.data_dir / "run").mkdir(parents=True)
         self._node = node = Node(self.settings, 0, [self._listener])
         self.app = node.hub.apps.of(node.directory.by_id[self.settings.apps[0].id])
-        self.app.monitor = self.recorder = Recorder(self.app.id, self.settings.verbose, self.app.monitor.trace)
+        self.app.monitor = self.recorder = Recorder(
+            self.app.id, self.settings.verbose, self.app.monitor.trace
+        )
         await node.open()
 
     async def close(self) -> None:

@@ -296,7 +296,7 @@ def test_every_page_fits_a_phone_and_keeps_markup_as_text(page, server, operator
     app = ok(operator.post("apps", json={"name": MARKUP + "x" * 100, "account": MARKUP}))
     tabs = [
         f"apps/{app['id']}/{tab}"
-        for tab in ("", "channels", "history/a", "users/a", "debug", "webhooks", "keys", "settings")
+        for tab in ("", "channels", "history/a", "users/a", "trace", "debug", "webhooks", "keys", "settings")
     ]
     page.set_viewport_size({"width": 360, "height": 740})
     sign_in(page, server)

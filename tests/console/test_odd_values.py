@@ -220,7 +220,7 @@ async def test_nothing_that_clients_and_back_ends_send_breaks_a_look_at_their_ap
             stranger, odd = await open_socket(server), str(value).encode(errors="surrogatepass") + b"\xff"
             await stranger.write(handshake(APP, {"Origin": "ODD", "User-Agent": "ODD"}).replace(b"ODD", odd))
             await stranger.response()
-            for path in ("events", "channels", "members", "history", "sockets", "slowest", "stats"):
+            for path in ("events", "channels", "members", "history", "sockets", "trace", "slowest", "stats"):
                 answer = operator.get(f"apps/1/{path}", params={"channel": "presence-a", "user": user})
                 assert answer.status_code == 200, (path, value, answer.text)
     assert "keepwire_connections" in server.console_get("/metrics")

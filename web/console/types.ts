@@ -18,6 +18,7 @@ export type App = AppSummary & {
   previous_secret_until: string | null;
   max_connections: number | null;
   subscription_count: boolean;
+  trace_payloads: boolean;
   webhooks: { events: string[] }[];
   in_effect: Values;
   drop_metrics: string[];

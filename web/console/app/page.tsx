@@ -10,6 +10,7 @@ import { Keys } from "./keys";
 import { Settings } from "./settings";
 import { Summary } from "./summary";
 import { Telemetry } from "./telemetry";
+import { Trace } from "./trace";
 import { Users } from "./users";
 import { Webhooks } from "./webhooks";
 
@@ -21,6 +22,7 @@ const TABS: [name: string, label: string, view: FunctionComponent<TabProps>][] =
   ["channels", "Channels", Channels],
   ["history", "History", History],
   ["users", "Users", Users],
+  ["trace", "Trace", Trace],
   ["debug", "Debug console", Debug],
   ["webhooks", "Webhooks", Webhooks],
   ["telemetry", "Telemetry", Telemetry],

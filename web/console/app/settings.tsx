@@ -33,6 +33,12 @@ const BEHAVIOUR: Field[] = [
     hint: "Clients hear how many listen.",
   },
   { name: "watchlists", label: "Watchlists", kind: "flag", hint: "Users hear who comes online." },
+  {
+    name: "trace_payloads",
+    label: "Data in the trace",
+    kind: "flag",
+    hint: "Keeps the first 1,000 characters of each event.",
+  },
 ];
 
 function rules(plan?: Plan): Field {

@@ -3,6 +3,7 @@ import { path, useLive } from "../api";
 import { count } from "../format";
 import { Card, Loaded, LookUp, Table } from "../ui";
 import type { TabProps } from "./page";
+import { traceLink } from "./trace";
 
 type Socket = {
   socket_id: string;
@@ -49,6 +50,7 @@ export function Users({ url, subject: user = "" }: TabProps) {
               {sockets.length < total && (
                 <p class="empty">{`${count(sockets.length)} of ${count(total)} are listed.`}</p>
               )}
+              <a href={traceLink(url, { user })}>This user in the trace</a>
             </>
           )}
         </Loaded>

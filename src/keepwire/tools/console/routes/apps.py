@@ -29,6 +29,7 @@ TENANT_SETTINGS = (
     "client_events",
     "subscription_count",
     "watchlists",
+    "trace_payloads",
     "allowed_origins",
     "auth_deadline",
     "cache_ttl",

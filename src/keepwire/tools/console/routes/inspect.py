@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, Query, Response
@@ -28,6 +28,7 @@ _LARGEST_REQUEST = 60 * 1024  # A control socket reads 64 KB.
 _EVENTS_A_PAGE = 50
 
 Word = Annotated[str, Query(max_length=500)]
+Kinds = Annotated[tuple[Literal["event", "duplicate", "refusal", "loss", "close"], ...], Query()]
 
 
 class Event(Body):
@@ -84,13 +85,15 @@ async def list_sockets_of_user(app: OwnApp, console: Console, user: Word) -> Res
 
 @router.get("/trace")
 async def read_trace(
-    app: OwnApp, console: Console, channel: Word = "", user: Word = "", socket: Word = ""
+    app: OwnApp, console: Console, channel: Word = "", user: Word = "", socket: Word = "", kind: Kinds = ()
 ) -> Response:
     """Up to 200 recent events, refusals and closes, newest first. `channel` may be any part of a name.
 
     `skipped` counts what was left out under load.
     """
-    return as_json(await search_trace(console.workers, app.identity, channel, user, socket, MOST_LISTED))
+    return as_json(
+        await search_trace(console.workers, app.identity, channel, user, socket, MOST_LISTED, kind)
+    )
 
 
 @router.get("/slowest")

@@ -146,6 +146,7 @@ def drive(clients, method, path, spec, document):
     return statuses
 
 
+@pytest.mark.timeout(600)  # Well over a thousand requests, to a console that yields the processor.
 @pytest.mark.parametrize("store", ["sqlite", "postgresql"])
 def test_no_input_gives_a_server_error(serve, request, store):
     database = request.getfixturevalue("database_url") if store == "postgresql" else None

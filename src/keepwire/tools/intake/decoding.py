@@ -143,7 +143,7 @@ class Decoding:
         data = await self._spend(self._unpack, body, encoding)
         lots, content_type = await self._spend(self._lots, data, options, bulk)
         gate, parts, size = StreamGate(self.admission, self.daily, options, self.left_out), [], 0
-        parsed = _PARSED_GROWTH * min(len(data), lines.PIECE)
+        parsed = _PARSED_GROWTH * min(len(data), lines.STEP)
         while lot := await self._spend(next, lots, None):
             if passed := await gate.filter(lot):
                 parts.append(passed)

@@ -30,7 +30,7 @@ InThread = Callable[[Callable[[], set[str]]], Awaitable[set[str]]]
 _TENANT_LABEL = TENANT_LABEL.encode()
 _find_tenant_label = re2.compile(_TENANT_LABEL).search  # Several times as fast as `in`.
 RESERVED = frozenset({_TENANT_LABEL, b"vm_account_id", b"vm_project_id"})
-_BETWEEN_PAUSES = 2000
+_BETWEEN_PAUSES = 5000
 _PARSED_SERIES = 200
 
 

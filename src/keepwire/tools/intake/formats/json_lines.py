@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import repeat
+from itertools import chain, islice, repeat
 from typing import Any
 
 import msgspec
@@ -21,7 +21,7 @@ from keepwire.tools.intake.left_out import LeftOut
 from keepwire.tools.intake.refusals import Refused
 
 Row = dict[str, Raw]
-# Lines from one source have the same nested objects. By key: the last piece's, and what replaces each.
+# Lines from one source have the same nested objects. By key: those seen lately, and what replaces each.
 _TakenApart = dict[str, dict[bytes, Row]]
 
 MAX_FIELDS = 1000  # VictoriaLogs skips a wider line without a word.
@@ -55,15 +55,26 @@ def lots(body: bytes, options: Options, left_out: LeftOut, limit: int) -> Iterat
 
 
 def lots_of(pieces: Iterable[lines.Numbered], options: Options, left_out: LeftOut) -> Iterator[Lot]:
+    parsed = _parsed(pieces, options, left_out)
+    while some := list(islice(parsed, lines.STEP // lines.PIECE)):
+        texts, streams, places = zip(*some, strict=True)
+        yield Lot(b"".join(texts), list(chain(*streams)), places=chain(*places))
+
+
+def _parsed(
+    pieces: Iterable[lines.Numbered], options: Options, left_out: LeftOut
+) -> Iterator[tuple[bytes, list[bytes], Iterable[int]]]:
+    """Of each piece: its lines written afresh, their streams and their places."""
     taken_apart: _TakenApart = {}
     for numbers, texts in pieces:
         places, rows = _rows(numbers, texts, left_out)
-        if not rows:
-            continue
-        for name in options.time_fields:
-            _set_aside_unreadable(rows, name)
-        streams = _streams(rows, options, taken_apart)
-        yield Lot(_encode_lines(rows), streams, places=places)
+        if sum(map(len, chain(*taken_apart.values()))) > lines.STEP // 2:
+            taken_apart.clear()
+        if rows:
+            for name in options.time_fields:
+                _set_aside_unreadable(rows, name)
+            streams = _streams(rows, options, taken_apart)
+            yield _encode_lines(rows), streams, places
 
 
 def none_good(left_out: LeftOut) -> Refused:
@@ -146,17 +157,13 @@ def _hoist(rows: list[Row], names: Collection[str], taken_apart: _TakenApart) ->
     for name in names:
         for dot in re.finditer(r"\.", name):
             inside.setdefault(name[: dot.start()], []).append(name[dot.end() :])
-    earlier = taken_apart.copy()
-    taken_apart.clear()
     for key in sorted(inside, key=len, reverse=True):
         if not any(map(dict.__contains__, rows, repeat(key))):
             continue
         texts = _encode_lines(map(dict.get, rows, repeat(key))).split(b"\n")
-        distinct, known = set(texts), earlier.get(key, {})
-        changes = taken_apart[key] = {text: known[text] for text in distinct.intersection(known)}
-        objects = {
-            text: json_text.load(_ROW, text) for text in distinct.difference(known) if text[:1] == b"{"
-        }
+        changes = taken_apart.setdefault(key, {})
+        unseen = set(texts).difference(changes)
+        objects = {text: json_text.load(_ROW, text) for text in unseen if text[:1] == b"{"}
         _hoist(list(objects.values()), inside[key], {})
         for text, nested in objects.items():
             moved = {f"{key}.{rest}": nested.pop(rest) for rest in inside[key] if rest in nested}

@@ -10,7 +10,8 @@ from keepwire.tools.intake.formats.protobuf import too_many
 from keepwire.tools.intake.refusals import Refused
 
 MAX_LINE = 256 * 1024  # VictoriaLogs skips longer ones without a word.
-PIECE = 256 * 1024  # About how much is parsed at once.
+STEP = 256 * 1024  # About how much a decode takes on before it looks whether others wait.
+PIECE = 32 * 1024  # About how much is parsed at once. What that becomes still fits in the CPU's cache.
 Numbered = tuple[range | list[int], list[bytes]]
 
 
@@ -19,7 +20,7 @@ def as_utf8(body: bytes) -> bytes:
     if not body.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return body
     try:
-        slices = (body[start : start + PIECE] for start in range(0, len(body), PIECE))
+        slices = (body[start : start + STEP] for start in range(0, len(body), STEP))
         texts, _ = webencodings.iter_decode(slices, "utf-8", "surrogateescape")
         return b"".join(text.encode(errors="surrogateescape") for text in texts)
     except UnicodeError:

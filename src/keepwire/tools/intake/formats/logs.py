@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from keepwire.tools.intake.formats.lines import PIECE
+from keepwire.tools.intake.formats.lines import STEP
 from keepwire.tools.intake.formats.protobuf import too_many
 from keepwire.tools.intake.refusals import Refused
 
@@ -41,7 +41,7 @@ class Lot(NamedTuple):
     items: list[bytes] | bytes  # Or lines, which are cut apart only if some must go.
     streams: list[bytes]  # Each item's, as a JSON object.
     sizes: list[int] | None = None  # The lines in each item, unless that is one.
-    places: Sequence[int] | None = None  # Where each was in the request.
+    places: Iterable[int | None] | None = None  # Where each was in the request.
 
     def joined(self, wanted: Iterable[bool] | None = None) -> bytes:
         if isinstance(self.items, bytes) and wanted is None:
@@ -58,7 +58,7 @@ def in_lots(source: Iterable[Item], limit: int) -> Iterator[Lot]:
         items.append(item)
         streams.append(stream)
         sizes.append(size)
-        if (weight := weight + len(item) + len(stream)) > PIECE:
+        if (weight := weight + len(item) + len(stream)) > STEP:
             yield Lot(items, streams, sizes)
             items, streams, sizes, weight = [], [], [], 0
     if items:

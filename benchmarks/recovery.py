@@ -1,4 +1,7 @@
-"""Every client resumes at once, far behind. Then the cost of history to a publisher that goes flat out."""
+"""Every client resumes at once, far behind. Then the cost of history to a publisher that goes flat out.
+
+--clients 0 measures only the second.
+"""
 
 import asyncio
 import time
@@ -47,17 +50,18 @@ def publish_flat_out(server, options, card):
     shape = Shape(options.channels, options.channels, rate=0, seconds=options.seconds, publishers=16)
     rates = {"plain-": [], "kept-": []}
     for prefix in alternating(list(rates), options.rounds):
-        with Client(shape, server.port, prefix=prefix) as client:
+        with Client(shape._replace(prefix=prefix), server.port) as client:
             rates[prefix].append(client.run().publishes_a_second)
     show_rounds("publishes a second without history", rates["plain-"])
     show_rounds("publishes a second with history", rates["kept-"])
-    card.at_least("ratio", median_ratio(rates["kept-"], rates["plain-"]), 0.5)
+    card.at_least("ratio", median_ratio(rates["kept-"], rates["plain-"]), 0.75)
 
 
 if __name__ == "__main__":
-    options = begin(__doc__, clients=10_000, channels=100, behind=100, seconds=4.0, rounds=7)
+    options = begin(__doc__, clients=10_000, channels=100, behind=100, seconds=2.0, rounds=7)
     card = Scorecard()
     with PinnedServer(apps=[APP.config(channels=[{"match": "kept-*", "history": 1000}])]) as server:
-        uvloop.run(resume_at_once(server, options, card))
+        if options.clients:
+            uvloop.run(resume_at_once(server, options, card))
         publish_flat_out(server, options, card)
     card.exit()

@@ -1,4 +1,8 @@
-"""Upgrades in a row under load; a few at a half and a quarter of the connections; a few with more state."""
+"""Upgrades in a row under load; a few at a half and a quarter of the connections; a few with more state.
+
+Last come 200,000 channels, without history and with it. --upgrades 0 --smaller-upgrades 0 runs only those,
+and --channels 0 leaves them out. --program names another keepwire to put through them.
+"""
 
 import asyncio
 import gc
@@ -8,15 +12,18 @@ from statistics import median
 import uvloop
 
 from benchmarks.rig import PinnedServer, Scorecard, begin, show, show_rounds
+from benchmarks.shapes import servers
 from keepwire.cli.common import ask_keeper
 from keepwire.tools.bench.load import Load
 from keepwire.tools.bench.usage import usage_of
+from tests.support.client import SUBSCRIBED, RawSocket, frame
 from tests.support.server import APP, is_alive
 from tests.support.waiting import eventually, wait_until
 
 FANOUT = 10
 PROBE_INTERVAL = 0.004  # One client gets events this often, so that its longest gap is the pause.
 FOR_EVER = 86_400
+CHANNELS_EACH, CHANNELS_A_PUBLISH = 1000, 100  # The most that are allowed.
 
 
 def upgrade(server):
@@ -82,7 +89,7 @@ async def measure(server, connections, upgrades, rate, card, *, lived_in=False):
         await load.settle()
         card.faultless(load.take())
 
-    show("median pause that the server reports, ms", median(pauses))
+    card.at_most("median pause that the server reports, ms", median(pauses), 100)
     show_rounds("gap that a client sees, ms", [round(gap) for gap in gaps])
     card.at_most("longest gap, ms", max(gaps), 100)
     card.at_most(
@@ -92,8 +99,72 @@ async def measure(server, connections, upgrades, rate, card, *, lived_in=False):
     return median(gaps)
 
 
+async def occupy(server, names):
+    client = await RawSocket.connect(server.address, APP)
+    subscribes = (json.dumps({"event": "pusher:subscribe", "data": {"channel": name}}) for name in names)
+    await client.write(b"".join(map(frame, subscribes)))
+    for _ in names:
+        await client.expect(SUBSCRIBED)
+    return client
+
+
+async def publish_to_each(server, crowd):
+    """Returns the place in its history that each channel's event came with. A lost event times out."""
+    api, places = server.api(), {}
+    async with await RawSocket.open(server.address) as publisher:
+        for client, names in crowd.items():
+            bodies = [
+                {"name": "e", "channels": part, "data": "{}"} for part in split(names, CHANNELS_A_PUBLISH)
+            ]
+            for answer in await publisher.pipeline([api.wire("POST", "events", body) for body in bodies]):
+                answer.json()
+            for event in await client.take(len(names)):
+                places[event["channel"]] = event.get("epoch"), event.get("seq")
+    return places
+
+
+def split(items, size):
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+async def measure_many_channels(server, options, card, history):
+    print(
+        f"\n{options.channels:,} channels {'with' if history else 'without'} history, and beside them:",
+        end="",
+    )
+    names = [f"room-{number}" for number in range(options.channels)]
+    crowd = {await occupy(server, part): part for part in split(names, CHANNELS_EACH)}
+    before = await publish_to_each(server, crowd) if history else {}
+    await measure(server, 100, options.channel_upgrades, options.rate, card)
+    after = await publish_to_each(server, crowd)
+    card.at_least("channels that still deliver", len(after), len(names))
+    if history:
+        unbroken = sum(seq == 1 and after.get(name) == (epoch, 2) for name, (epoch, seq) in before.items())
+        card.at_least("channels whose numbering goes on", unbroken, len(names))
+    for client in crowd:
+        client.abort()
+
+
+def with_many_channels(options, card, history):
+    # The crowd answers no ping, and the default bounds on history hold fewer channels.
+    app = APP.config(max_history_size="1GB", channels=[{"match": "*", "history": 100}] if history else [])
+    program = options.program and servers.find("--program", options.program)
+    with servers.release(program, options.tls, apps=[app], ping_interval=300, memory_budget="4GB") as server:
+        uvloop.run(measure_many_channels(server, options, card, history))
+
+
 if __name__ == "__main__":
-    options = begin(__doc__, connections=10_000, rate=1000, upgrades=50, smaller_upgrades=5, tls=False)
+    options = begin(
+        __doc__,
+        connections=10_000,
+        rate=1000,
+        upgrades=50,
+        smaller_upgrades=5,
+        tls=False,
+        channels=200_000,
+        channel_upgrades=3,
+        program="",
+    )
     card, gaps = Scorecard(), {}
     for share, upgrades in (
         (1, options.upgrades),
@@ -111,6 +182,9 @@ if __name__ == "__main__":
         ) as server:
             upgrades = 2 * options.smaller_upgrades
             uvloop.run(measure(server, options.connections, upgrades, options.rate, card, lived_in=True))
+    if options.channels:
+        with_many_channels(options, card, history=False)
+        with_many_channels(options, card, history=True)
     print()
     if options.tls and options.upgrades:
         card.at_most("median gap over TLS, ms", gaps[1], 40)

@@ -1,1 +1,1 @@
-"""Four shapes of load on keepwire and on other servers: `make bench`."""
+"""Shapes of load on keepwire, on an earlier release and on other servers: `make bench`."""

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import os
+import ssl
 
 import uvloop
 from aiohttp import WSMsgType, web
@@ -43,11 +44,15 @@ async def subscribe(request):
     await socket.prepare(request)
     established = message("pusher:connection_established", '{"socket_id":"1.1","activity_timeout":120}')
     await socket.send_frame(established, WSMsgType.TEXT)
+    joined = []
     async for frame in socket:
         channel = json.decode(frame.data)["data"]["channel"]
-        audiences.setdefault(channel, []).append(socket)
+        joined.append(audiences.setdefault(channel, []))
+        joined[-1].append(socket)
         subscribed = message("pusher_internal:subscription_succeeded", "{}", channel=channel)
         await socket.send_frame(subscribed, WSMsgType.TEXT)
+    for audience in joined:
+        audience.remove(socket)
     return socket
 
 
@@ -55,4 +60,17 @@ if __name__ == "__main__":
     app = web.Application()
     app.add_routes(routes)
     port, loop = int(os.environ["PORT"]), uvloop.new_event_loop()
-    web.run_app(app, host="127.0.0.1", port=port, backlog=4096, access_log=None, print=None, loop=loop)
+    tls = None
+    if "SSL_ENABLED" in os.environ:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(os.environ["SSL_CERT_PATH"], os.environ["SSL_KEY_PATH"])
+    web.run_app(
+        app,
+        host="127.0.0.1",
+        port=port,
+        ssl_context=tls,
+        backlog=4096,
+        access_log=None,
+        print=None,
+        loop=loop,
+    )

@@ -42,7 +42,8 @@ class Child:
             sock.set_inheritable(False)
         plan = os.pread(given["plan"], os.fstat(given["plan"]).st_size, 0)
         os.close(given["plan"])
-        self.settings = Settings.load(json.loads(plan)["settings"])
+        self.plan = json.loads(plan)
+        self.settings = Settings.load(self.plan["settings"])
         self._stop = asyncio.Event()
 
     @classmethod
@@ -63,11 +64,14 @@ class Child:
     async def serve(self, on_order: Order | None = None) -> None:
         """Reports ready, and returns when the program must drain and exit."""
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        loop.add_signal_handler(signal.SIGTERM, self.stop)
         loop.add_reader(self._control, self._read_order, on_order)
         self.tell("ready")
         self._beat()
         await self._stop.wait()
+
+    def stop(self) -> None:
+        self._stop.set()
 
     def tell(self, kind: str, **fields: Any) -> None:
         with suppress(OSError):

@@ -1,5 +1,6 @@
 """The console's routes on a real store and a real port, but without a keeper or workers."""
 
+import asyncio
 import socket
 import threading
 from contextlib import ExitStack
@@ -9,7 +10,8 @@ import httpx
 import uvicorn
 
 from keepwire.settings.server import Settings
-from keepwire.tools.console.main import configure
+from keepwire.tools.console.dashboard import configure
+from keepwire.tools.console.monitor import Monitor
 from keepwire.tools.console.services import Services
 from tests.support.server import ADMIN_TOKEN
 from tests.support.waiting import PATIENCE
@@ -39,7 +41,10 @@ class Console(ExitStack):
     def __init__(self, folder, **settings):
         super().__init__()
         settings = {"trusted_proxies": ["127.0.0.1"]} | settings
-        self.services = Services(Settings(data_dir=folder, admin_token=ADMIN_TOKEN, **settings))
+        self.monitor = monitor = Monitor(Settings(data_dir=folder, admin_token=ADMIN_TOKEN, **settings))
+        self.services = Services(
+            monitor.settings, lambda question: asyncio.run(monitor.answer(question)), monitor.refusals
+        )
         self.callback(self.services.registry.close)
         listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.address = f"127.0.0.1:{listener.getsockname()[1]}"

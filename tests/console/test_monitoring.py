@@ -141,7 +141,7 @@ def test_a_worker_of_the_first_release_has_its_other_metrics(server):
     new = server.worker_stats()
     old = {key: new[key] for key in new.keys() - {"memory_budget", "budgets", "shares"}}
     console = {"store_error": None, "store_failures": 0, "key_evictions": 0, "refusals": {}}
-    text = metrics.render(Sample(0, {"new": new, "old": old}, {}, None), console).decode()
+    text = metrics.render(Sample(0, {"new": new, "old": old}, {}, None), console)
     assert 'keepwire_sockets{worker="old"}' in text
     assert set(re.findall(r'keepwire_(?:tenant|budget|memory)_.*worker="(\w+)"', text)) == {"new"}
 

@@ -4,8 +4,6 @@ import asyncio
 import hmac
 import json
 import re
-import subprocess
-import sys
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -70,8 +68,8 @@ def selling(tmp_path, billing):
 
 async def look(console):
     """One run of each periodic job."""
-    await console.services.watch.step()
-    while await send_next(console.services.settings, console.services.watch.queue):
+    await console.monitor.watch.step()
+    while await send_next(console.services.settings, console.monitor.watch.operator.queue):
         pass
 
 
@@ -126,7 +124,7 @@ async def test_an_expiry_is_told_as_it_nears_and_passes(selling, billing):
 
 
 async def test_a_failure_is_tried_again_for_days_and_then_by_hand(selling, billing):
-    operator, queue = selling.operator, selling.services.watch.queue
+    operator, queue = selling.operator, selling.monitor.watch.operator.queue
     ok(operator.post("accounts", json={"name": "acme", "expires": day(1)}))
     billing.status = 500
     await look(selling)
@@ -155,7 +153,7 @@ async def test_a_tenant_with_many_apps_cannot_flood_the_operator(selling, billin
     await look(selling)
     assert billing.names == ["quota.warning", "quota.spent", "quota.warning", "account.expiring"]
     assert billing.calls[2]["quota"] == {"name": "samples_per_day", "used": 10, "limit": 10, "app": "2"}
-    assert selling.services.watch.queue.left_out == 3
+    assert selling.monitor.watch.operator.queue.left_out == 3
 
 
 async def test_a_server_tells_of_real_use_shows_gauges_and_keeps_events_through_a_restart(
@@ -201,7 +199,7 @@ def test_a_peak_between_two_readings_is_told_by_its_refusal(selling):
     ok(selling.operator.post("plans", json={"name": "small", "max_connections": 5}))
     ok(selling.operator.post("accounts", json={"name": "acme", "plan": "small"}))
     ok(selling.operator.post("apps", json={"id": "1", "account": "acme"}))
-    ((owner, standing),) = selling.services.watch.standings.read(0, Live({"1": 4})).items()
+    ((owner, standing),) = selling.monitor.watch.standings.read(0, Live({"1": 4})).items()
     for refused, names in (((), []), ([("1", "plan_connections")], ["connections.full"])):
         events = operator_events.events_of(owner, standing, refused, selling.services.settings, 0)
         assert [event.fields["name"] for event in events] == names
@@ -285,11 +283,3 @@ async def test_the_manuals_glue_takes_each_payment_once(selling, billing):
     assert mails[-1] == ("a@b.test", "account.expiring: see https://billing.test/?account=a%40b.test")
     with pytest.raises(PermissionError):
         glue["keepwire_webhook"]("another secret", None, *billing.raw[0])
-
-
-def test_the_periodic_jobs_need_no_web_framework():
-    jobs = ", ".join(
-        f"keepwire.tools.console.{name}" for name in ("watch", "operator_webhooks", "charts", "metrics")
-    )
-    script = f"import sys, {jobs}; sys.exit('starlette' in sys.modules)"
-    subprocess.run([sys.executable, "-c", script], check=True)

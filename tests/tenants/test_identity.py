@@ -10,7 +10,8 @@ from keepwire.tenants.errors import Invalid
 from keepwire.tenants.meter import Meter, Sheet
 from keepwire.tenants.policy import Action
 from keepwire.tenants.roster import Roster
-from keepwire.tenants.sync import Sync, prepare
+from keepwire.tenants.startup import prepare
+from keepwire.tenants.sync import Sync
 
 BY = {"actor": "test"}
 SHOP = {"id": "7", "key": "k", "secret": "s"}
@@ -74,7 +75,7 @@ def test_a_successor_within_one_tick_starts_with_its_quotas_whole(registry):
     old.count_messages(5)
     old.count_connections(1)
     meter.flush()
-    Sync(registry).move_usage()
+    Sync(registry.settings, registry.store).move_usage()
 
     registry.delete_account("acme", with_apps=True, **BY)
     create_both(registry, plan="small")

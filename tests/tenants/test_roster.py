@@ -71,7 +71,7 @@ def test_a_damaged_or_lost_roster_leaves_apps_working_until_it_is_rewritten(open
     registry = open_registry()
     app = registry.create_app({}, **BY)
     directory, roster = follow(registry.settings)
-    sync, path = Sync(registry), roster_path(registry.settings)
+    sync, path = Sync(registry.settings, registry.store), roster_path(registry.settings)
     sync.step()
     path.unlink() if content is None else path.write_bytes(content)
     assert roster.refresh() == []
@@ -101,7 +101,7 @@ def test_a_change_on_one_node_reaches_another_and_an_outage_is_only_reported(
     open_registry, postgres, database_url
 ):
     here, there = (open_registry(folder, database=database_url) for folder in ("here", "there"))
-    sync, (directory, roster) = Sync(there), follow(there.settings)
+    sync, (directory, roster) = Sync(there.settings, there.store), follow(there.settings)
     app = here.create_app({}, **BY)
     sync.step()
     written = files.stamp(roster_path(there.settings))

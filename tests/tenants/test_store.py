@@ -13,7 +13,7 @@ from sqlalchemy import text
 from keepwire.tenants import schema
 from keepwire.tenants.errors import Invalid, StoreDown
 from keepwire.tenants.roster import roster_path
-from keepwire.tenants.sync import prepare
+from keepwire.tenants.startup import prepare
 
 
 def python(code, *args):
@@ -29,7 +29,7 @@ def output(process):
 START = """
 import sys
 from keepwire.settings.server import Settings
-from keepwire.tenants.sync import prepare
+from keepwire.tenants.startup import prepare
 app = prepare(Settings(data_dir=sys.argv[1], database=sys.argv[2] or None))
 print("created" if app else "found", "alembic" in sys.modules)
 """

@@ -51,7 +51,7 @@ def move(registry, now=NOON):
     for sheet in usage_folder(registry.settings).glob("*.json"):
         if sheet.stat().st_mtime > now:  # As this clock would have stamped it.
             os.utime(sheet, (now, now))
-    Sync(registry, lambda: now).move_usage()
+    Sync(registry.settings, registry.store, lambda: now).move_usage()
 
 
 def messages(registry, **whose):
@@ -103,7 +103,7 @@ def test_an_abandoned_sheet_is_cleared_away_and_still_counted_once(registry):
 
 def test_usage_comes_back_from_the_store_when_the_run_folder_is_lost(registry):
     Run(registry).send(5)
-    sync = Sync(registry, lambda: NOON)
+    sync = Sync(registry.settings, registry.store, lambda: NOON)
     sync.move_usage()
     for _ in range(2):
         shutil.rmtree(usage_folder(registry.settings))
@@ -145,7 +145,7 @@ def test_a_sheet_that_a_clock_far_ahead_left_is_cleared_away(open_registry):
     Run(registry, now).send(4)
     (sheet,) = usage_folder(registry.settings).iterdir()
     os.utime(sheet, (now + 10**8, now + 10**8))
-    Sync(registry).move_usage()
+    Sync(registry.settings, registry.store).move_usage()
     assert not sheet.exists() and Run(registry, now).used == 4
 
 

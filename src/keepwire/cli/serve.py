@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -118,6 +119,8 @@ def serve(
     if first_app:
         address = (addresses.get("tls") or addresses["public"])[0]
         print(_introduce(settings, first_app, address, data_dir is not None))
+    if not (state.run_dir / "settings.json").exists():  # The folder has never been served.
+        _print_first_link(settings, addresses["console"][0])
     sys.stdout.flush()
     state.exec_keeper()
 
@@ -254,13 +257,25 @@ def _store_can_wait(settings: "Settings", plan: "LaunchPlan") -> bool:
 def _prepare_store(settings: "Settings") -> "App | None":
     from keepwire.logs import log
     from keepwire.tenants.errors import StoreError
-    from keepwire.tenants.sync import prepare
+    from keepwire.tenants.startup import prepare
 
     log.configure("keeper", settings.log_format, background=False)
     try:
         return prepare(settings)
     except StoreError as error:
         fail(str(error))
+
+
+def _print_first_link(settings: "Settings", address: str) -> None:
+    """On standard output: it is a secret, and logs are shipped elsewhere."""
+    from keepwire.tenants.errors import StoreError
+    from keepwire.tenants.registry import Registry
+    from keepwire.tools.console.credentials import Credentials, console_link
+
+    with suppress(StoreError), closing(Registry(settings)) as registry:
+        if secret := Credentials(registry).first_link():
+            url = console_link(settings, address, secret)
+            print(f"\nOpen the console (works once; `keepwire login` prints another):\n  {url}\n")
 
 
 def _introduce(settings: "Settings", app: "App", address: str, name_folder: bool) -> str:

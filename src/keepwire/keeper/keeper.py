@@ -146,16 +146,10 @@ class Keeper:
                 self._replace(process)
 
     def _watch(self, process: Process, elapsed: float) -> None:
-        process.age += elapsed
-        process.silent_for += elapsed
         allowed = self._settings["hang_timeout" if process.ready else "start_timeout"]
         if self._upgrade and self._upgrade.frozen is process:
             allowed += _FREEZE_ALLOWANCE
-        if process.hung:
-            process.signal(signal.SIGKILL)
-        elif process.silent_for > allowed:
-            process.hung = True
-            process.signal(signal.SIGUSR1)  # It has until the next tick to write its stacks.
+        process.watch(elapsed, allowed)
 
     def _replace(self, process: Process) -> None:
         name, now = process.name, time.monotonic()

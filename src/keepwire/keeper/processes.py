@@ -54,13 +54,23 @@ class Process:
             "ready": self.ready,
         }
 
-    def order(self, kind: str, fds: Sequence[int] = ()) -> None:
+    def order(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
         with suppress(OSError):
-            socket.send_fds(self._control, [json.dumps({"kind": kind}).encode() + b"\n"], fds)
+            socket.send_fds(self._control, [json.dumps({"kind": kind, **fields}).encode() + b"\n"], fds)
 
     def signal(self, number: signal.Signals) -> None:
         if self.exit_reason is None:  # Until it is reaped, its PID cannot be anyone else's.
             os.kill(self.pid, number)
+
+    def watch(self, elapsed: float, allowed: float) -> None:
+        """Ends it once it has been silent for longer than is allowed."""
+        self.age += elapsed
+        self.silent_for += elapsed
+        if self.hung:
+            self.signal(signal.SIGKILL)
+        elif self.silent_for > allowed:
+            self.hung = True
+            self.signal(signal.SIGUSR1)  # It has until the next call to write its stacks.
 
     def ended(self, wait_status: int) -> None:
         self._listen()

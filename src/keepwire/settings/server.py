@@ -72,6 +72,7 @@ class Settings(Section):
     console_host: Text = "127.0.0.1"
     console_port: Port = 6002
     console_tls: bool = False
+    console_idle: Seconds = 60
     public_url: HttpUrl | None = None  # Where clients reach the server, for the console's snippets.
     console_url: HttpUrl | None = None  # Where people reach the console, for links.
     billing_url: HttpUrl | None = None

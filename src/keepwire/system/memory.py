@@ -1,6 +1,8 @@
 """How much memory is left before the kernel kills something: in our control group, else on the host."""
 
+import ctypes
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -83,6 +85,12 @@ def _groups_on(line: str, root: Path) -> Iterator[Group]:
     for folder in (own, *own.parents):
         limit, usage, peak, events, stat = (root / top / folder / f"memory.{each}" for each in names)
         yield Group(source, limit, usage, peak, events, stat, reclaimable)
+
+
+def trim_heap() -> None:
+    """Gives freed memory back to the system. Only glibc has the call, and needs it."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def read_fields(path: Path) -> dict[str, int]:

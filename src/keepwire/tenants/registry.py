@@ -14,7 +14,7 @@ from datetime import UTC, date, datetime, timedelta
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, insert, select, text, update
 
 from keepwire.logs import log
 from keepwire.settings.intake import TOKEN_SETTINGS, TokenKind, token_id
@@ -29,7 +29,7 @@ from keepwire.tenants import (
     passwords,
     roster_writer,
     schema,
-    usage,
+    usage_report,
     used_names,
 )
 from keepwire.tenants.catalog import Catalog
@@ -422,12 +422,12 @@ class Registry:
         app: str | None = None,
         since: date | None = None,
         until: date | None = None,
-    ) -> usage.Report:
+    ) -> usage_report.Report:
         """Both days are included."""
         with self.store.read() as db:
             of_account = None if account is None else _holder(db, self._accounts, account)
             of_app = None if app is None else _holder(db, self._apps, app)
-        return usage.Report(self.store, of_account, of_app, since, until)
+        return usage_report.Report(self.store, of_account, of_app, since, until)
 
     def actions(
         self, *, account: str | None = None, limit: int = 100, before: int | None = None
@@ -469,22 +469,14 @@ class Registry:
             return db.scalar(select(schema.state.c.store_id)) or ""
 
     def revision(self) -> str:
-        with self.store.read() as db:
-            return str(db.scalar(select(schema.state.c.revision)))
+        return roster_writer.revision(self.store)
 
     def write_roster(self) -> None:
         """Raises OSError too."""
-
-        def read() -> RosterFile:
-            with self.store.read() as db:
-                return self._roster(db)
-
-        with roster_writer.replacing(roster_path(self.settings), read):
-            pass
+        roster_writer.write(roster_path(self.settings), self.store)
 
     def _roster(self, db: Connection) -> RosterFile:
-        revision = str(db.scalar(select(schema.state.c.revision)))
-        return RosterFile(1, revision, self._plans.texts(db), self._accounts.texts(db), self._apps.texts(db))
+        return roster_writer.roster_of(db.execute(text(roster_writer.QUERY)))
 
     # Transactions
 

@@ -1,17 +1,43 @@
 """Replaces the roster in two steps, so that all that can fail for lack of room comes before a commit."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from keepwire.system import files
 from keepwire.tenants.locks import locked
 from keepwire.tenants.roster import RosterFile
+from keepwire.tenants.tables import Tables
 
 _ROOM_TO_GROW = 64 * 1024
+# One statement, so that all of it is of one moment.
+QUERY = """
+SELECT 'state', '', revision FROM state UNION ALL SELECT 'plans', name, settings FROM plans
+UNION ALL SELECT 'accounts', name, settings FROM accounts UNION ALL SELECT 'apps', id, settings FROM apps
+ORDER BY 1, 2
+"""
+
+
+def roster_of(rows: Iterable[Sequence[Any]]) -> RosterFile:
+    """From the answer to QUERY."""
+    found: dict[str, dict[str, str]] = {"state": {}, "plans": {}, "accounts": {}, "apps": {}}
+    for table, name, text in rows:
+        found[table][name] = text
+    return RosterFile(1, found["state"].get("", ""), found["plans"], found["accounts"], found["apps"])
+
+
+def revision(tables: Tables) -> str:
+    return next((str(found) for (found,) in tables.rows("SELECT revision FROM state")), "")
+
+
+def write(path: Path, tables: Tables) -> None:
+    """Raises StoreError or OSError."""
+    with replacing(path, lambda: roster_of(tables.rows(QUERY))):
+        pass
 
 
 @contextmanager

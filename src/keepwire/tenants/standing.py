@@ -16,7 +16,7 @@ from keepwire.tenants.directory import Directory
 from keepwire.tenants.meter import MESSAGES, day_of
 from keepwire.tenants.policy import AccountQuota
 from keepwire.tenants.roster import Roster
-from keepwire.tenants.store import Store
+from keepwire.tenants.tables import Tables
 
 State = Literal["active", "grace", "expired", "suspended"]
 CONNECTIONS = "max_connections"
@@ -69,8 +69,8 @@ def billing_url(settings: Settings, account: Account) -> str | None:
 class Standings:
     """Follows the roster as a worker does, so a reading parses only the entries that have changed."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self._store = store
+    def __init__(self, settings: Settings, tables: Tables) -> None:
+        self._tables = tables
         self._directory = Directory(settings)
         self._roster = Roster(settings, self._directory)
         self._lock = threading.Lock()
@@ -84,7 +84,7 @@ class Standings:
         """By owner, as `AppPolicy.owner` has it. Blocks, and raises StoreError."""
         of_app: defaultdict[str, Counter[str]] = defaultdict(Counter)
         of_account: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        totals = usage.totals(self._store, day_of(now), only.identity if only else None)
+        totals = usage.totals(self._tables, day_of(now), only.identity if only else None)
         for (metric, account, app), amount in totals:
             of_app[app][metric] += amount
             of_account[account][metric] += amount

@@ -1,10 +1,10 @@
 """Transactions on SQLite or PostgreSQL, with the schema brought up to date before the first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from sqlalchemy import URL, Connection, Table, create_engine, exc
+from sqlalchemy import URL, Connection, Table, create_engine, exc, text
 
 from keepwire.settings.server import Settings
 from keepwire.system import files
@@ -12,6 +12,7 @@ from keepwire.tenants import migrations
 from keepwire.tenants.errors import Conflict, Invalid, StoreDown
 from keepwire.tenants.locks import locked
 from keepwire.tenants.postgres import choose_schema, postgres_engine
+from keepwire.tenants.tables import BUSY_SECONDS, Values, store_file
 
 _MIGRATION_LOCK = int.from_bytes(b"keepwire")
 
@@ -20,7 +21,7 @@ class Store:
     """Safe to share between threads. It connects at first use, so it can be made while the store is down."""
 
     def __init__(self, settings: Settings) -> None:
-        self._file = None if settings.database else settings.data_dir / "tenants.db"
+        self._file = None if settings.database else store_file(settings)
         self._lock = settings.data_dir / "run" / "store.lock"
         self._migrated = False
         self._schema: str | None = None
@@ -28,7 +29,7 @@ class Store:
             self._engine = postgres_engine(settings.database)
         else:
             url = URL.create("sqlite", database=str(self._file))
-            self._engine = create_engine(url, connect_args={"isolation_level": None, "timeout": 5})
+            self._engine = create_engine(url, connect_args={"isolation_level": None, "timeout": BUSY_SECONDS})
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -50,6 +51,14 @@ class Store:
                 db.exec_driver_sql("BEGIN IMMEDIATE" if self._file else "SET LOCAL lock_timeout = '5s'")
                 self._enter_schema(db)
                 yield db
+
+    def rows(self, query: str, **values: object) -> Sequence[Sequence[Any]]:
+        with self.read() as db:
+            return db.execute(text(query), values).all()
+
+    def change(self, statement: str, each: Sequence[Values]) -> None:
+        with self.write() as db:
+            db.execute(text(statement), each)
 
     def upsert(self, table: Table) -> Any:
         """An INSERT that has `on_conflict_do_update`, which both databases spell alike."""

@@ -2,48 +2,31 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from keepwire.logs import log
 from keepwire.settings.server import Settings
-from keepwire.settings.tenancy import App
 from keepwire.system import files
-from keepwire.tenants import usage
-from keepwire.tenants.errors import StoreDown, StoreError
+from keepwire.tenants import roster_writer, usage
+from keepwire.tenants.errors import StoreError
 from keepwire.tenants.meter import ELSEWHERE, RESAVE_INTERVAL, Line, Sheet, day_of, read_sheet, usage_folder
-from keepwire.tenants.registry import Registry
 from keepwire.tenants.roster import read_roster, roster_path
+from keepwire.tenants.tables import Tables
 
 _ABANDONED_AFTER = 10 * RESAVE_INTERVAL
 _USAGE_INTERVAL = 0.5
 
 
-def prepare(settings: Settings) -> App | None:
-    """Readies the store and the roster. Returns the first app if it made one. Raises StoreError."""
-    with closing(Registry(settings)) as registry:
-        try:
-            app = registry.create_first_app()
-            registry.write_roster()
-            registry.note_fixed_names()
-            Sync(registry).move_usage()
-        except (StoreDown, OSError) as error:
-            if not roster_path(settings).exists():
-                raise StoreDown(str(error)) from None
-            log.warning("the tenant store is down; starting with the apps last seen", error=str(error))
-            return None
-        return app
-
-
 class Sync:
-    def __init__(self, registry: Registry, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, settings: Settings, tables: Tables, clock: Callable[[], float] = time.time) -> None:
         self.problem: str | None = None  # Why the last step failed.
         self.failures = 0
-        self._registry = registry
+        self._tables = tables
         self._clock = clock
-        self._roster = roster_path(registry.settings)
+        self._roster = roster_path(settings)
         self._roster_seen: tuple[files.Stamp | None, str | None] = (None, None)
-        self._folder = usage_folder(registry.settings)
+        self._folder = usage_folder(settings)
         self._stored: dict[Path, tuple[files.Stamp, dict[Line, int]]] = {}
         self._elsewhere: Sheet | None = None
         self._usage_due = 0.0
@@ -51,8 +34,8 @@ class Sync:
     def step(self) -> None:
         """Blocks. A failure is logged and kept in `problem`, and the next step tries again."""
         try:
-            if self._registry.revision() != self._roster_revision():
-                self._registry.write_roster()
+            if roster_writer.revision(self._tables) != self._roster_revision():
+                roster_writer.write(self._roster, self._tables)
             if time.monotonic() >= self._usage_due:
                 self.move_usage()
                 self._usage_due = time.monotonic() + _USAGE_INTERVAL
@@ -70,7 +53,7 @@ class Sync:
 
     def move_usage(self) -> None:
         """Stores this machine's sheets, and writes the one that says what was used anywhere else."""
-        store, now = self._registry.store, self._clock()
+        tables, now = self._tables, self._clock()
         runs = set()
         for path in self._folder.glob("*.*.json"):
             run, stamp = path.name.split(".")[1], files.stamp(path)
@@ -85,10 +68,10 @@ class Sync:
                 runs.add(run)
         self._stored = {path: stored for path, stored in self._stored.items() if path.exists()}
         day = day_of(now)
-        lines = usage.messages_by_account(store, day, runs) + usage.telemetry_by_app(store, day, runs)
+        lines = usage.messages_by_account(tables, day, runs) + usage.telemetry_by_app(tables, day, runs)
         elsewhere = Sheet(day, ELSEWHERE, lines)
         if self._elsewhere is None or self._elsewhere.day != elsewhere.day:
-            usage.forget_old(store, elsewhere.day)
+            usage.forget_old(tables, elsewhere.day)
         if elsewhere != self._elsewhere or ELSEWHERE not in runs:
             elsewhere.save(self._folder)
             self._elsewhere = elsewhere
@@ -100,7 +83,7 @@ class Sync:
         with suppress(FileNotFoundError):  # During an upgrade, two consoles share the folder.
             if sheet := read_sheet(path):
                 news = [(line, amount) for line, amount in sheet.lines if amounts.get(line) != amount]
-                usage.record(self._registry.store, sheet, news)
+                usage.record(self._tables, sheet, news)
                 amounts = dict(sheet.lines)
             self._stored[path] = stamp, amounts
 

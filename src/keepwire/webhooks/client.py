@@ -66,6 +66,12 @@ class _AddressRefused(OSError):
     pass
 
 
+def load_libraries() -> None:
+    """Blocks, and raises what an import may."""
+    for name in _LIBRARIES:
+        import_module(name)
+
+
 class WebhookClient:
     def __init__(self, allowed_networks: Iterable[str], max_lookups: int, max_kept: int) -> None:
         self.lookups: Budget[str] = Budget(max_lookups)
@@ -77,9 +83,7 @@ class WebhookClient:
         self._loading = asyncio.Lock()
 
     def load(self) -> None:
-        """Blocks, and raises what an import may."""
-        for name in _LIBRARIES:
-            import_module(name)
+        load_libraries()
         self._loaded = True
 
     async def post(self, policy: AppPolicy, webhook: Webhook, delivery: Delivery) -> AttemptResult:

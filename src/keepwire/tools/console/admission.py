@@ -7,6 +7,7 @@ from fastapi.security import APIKeyCookie, HTTPBearer
 
 from keepwire.tools.console.authenticator import Authenticator, Caller
 from keepwire.tools.console.errors import Refused
+from keepwire.tools.console.port import BAD_TOKEN, SIGN_IN
 
 READS = ("GET", "HEAD")
 COOKIE = "keepwire_login"  # As 0.1.0 names it. See `cookie_names`.
@@ -46,9 +47,9 @@ class Admission(AsyncExitStack):
 
     async def _identify(self) -> Caller:
         request, identify = self._request, self._authenticator.identify
-        caller, why = None, "send Authorization: Bearer TOKEN, or sign in"
+        caller, why = None, SIGN_IN
         if token := await bearer(request):
-            self.secret, why = token.credentials, "the token is not valid"
+            self.secret, why = token.credentials, BAD_TOKEN
             caller = await identify("token", self.secret, address_of(request))
         elif any(name.startswith(COOKIE) for name in request.cookies):
             logins = (request.cookies.get(name) for name in await cookie_names(self._authenticator))

@@ -16,8 +16,9 @@ from keepwire.system import files
 from keepwire.tenants.errors import NotFound
 from keepwire.tenants.registry import Registry
 from keepwire.tenants.roster import roster_path
-from keepwire.tools.console.credentials import LOGIN_SECONDS, Credentials, Kind, digest
+from keepwire.tools.console.credentials import LOGIN_SECONDS, Credentials, Kind
 from keepwire.tools.console.errors import Refused
+from keepwire.tools.console.tokens import digest
 from keepwire.tools.console.turns import Turns
 
 ATTEMPTS_FROM_AN_ADDRESS = Rate(10, 60)

@@ -11,11 +11,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from msgspec import json
-from pydantic import BaseModel, Field
 
 from keepwire.logs import log
 from keepwire.tenants.errors import StoreDown
@@ -67,7 +67,8 @@ class Point(NamedTuple):
     messages: float  # A second.
 
 
-class Chart(BaseModel):
+@dataclass
+class Chart:
     """Peak connections and channels, and mean messages a second, in each step. Null is a gap."""
 
     step: int
@@ -75,7 +76,9 @@ class Chart(BaseModel):
     connections: list[float | None]
     channels: list[float | None]
     messages: list[float | None]
-    peak_messages: float | None = Field(description="The most a second in any one reading, of 5 seconds.")
+    peak_messages: float | None = field(
+        metadata={"description": "The most a second in any one reading, of 5 seconds."}
+    )
 
 
 class Charts:

@@ -1,4 +1,4 @@
-"""Bounds on what a connection to the console can hold, which uvicorn leaves to a proxy.
+"""Bounds on what a connection to the dashboard can hold, which uvicorn leaves to a proxy.
 
 A connection is either being served, or waits for its client: to send a request, or to read an answer. Those
 that wait have a deadline, and the one that has waited longest gives way when there are too many.
@@ -12,13 +12,10 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-MAX_CONNECTIONS = 1000
-MAX_HEAD = 32 * 1024
-MAX_HEADERS = 100
+from keepwire.tools.console.port import BUFFER, MAX_CONNECTIONS, MAX_HEAD, MAX_HEADERS, PATIENCE
+
 MAX_PIPELINED = 32
-PATIENCE = 30.0
 _PIECE = 2048  # Limits are checked after each of these, since a read may hold thousands of requests.
-_RECEIVE_BUFFER = 32 * 1024  # Which also bounds one read.
 _HEAD_TOO_LARGE = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 )
@@ -66,7 +63,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER)
         self._begin_wait()
         self._pool.add(self)
 

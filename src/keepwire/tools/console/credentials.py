@@ -1,13 +1,12 @@
 """Tokens, logins and one-time links. The store keeps only their digests. Every method blocks."""
 
-import hashlib
 import secrets
 import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
-from sqlalchemy import ColumnElement, delete, insert, or_, select, update
+from sqlalchemy import ColumnElement, TextClause, delete, insert, or_, select, text, update
 
 from keepwire.certificates.names import named_address
 from keepwire.settings.server import Settings
@@ -15,13 +14,13 @@ from keepwire.tenants.errors import Conflict, NotFound
 from keepwire.tenants.idempotency import mark_applied
 from keepwire.tenants.registry import Registry
 from keepwire.tenants.schema import credentials as table
+from keepwire.tools.console.tokens import UNEXPIRED, digest
 
 Kind = Literal["token", "login", "link"]
 
 LOGIN_SECONDS = 30 * 86400
 LINK_SECONDS = 3600
 MOST_OF_A_KIND = 100  # For each account, and for the operator.
-_MAX_CLOCK_SKEW = 86400
 _FIRST_LINK = "first"  # This row is never deleted, so that only the first start prints a link.
 
 
@@ -37,11 +36,6 @@ class Credential(NamedTuple):
 
 
 _COLUMNS = [table.c[name] for name in Credential._fields]
-
-
-def digest(secret: str) -> str:
-    """Secrets are 256 random bits, so a slow hash would add nothing."""
-    return hashlib.sha256(secret.encode(errors="surrogatepass")).hexdigest()
 
 
 def console_link(settings: Settings, address: str, secret: str) -> str:
@@ -143,8 +137,5 @@ class Credentials:
             db.execute(insert(table).values(digest=digest(secret), stamp=stamp, **credential._asdict()))
         return credential, secret
 
-    def _unexpired(self) -> ColumnElement[bool]:
-        now = self._clock()
-        # One that was issued by a clock far ahead would outlast its term by as much.
-        in_term = (table.c.expires > now) & (table.c.created < now + _MAX_CLOCK_SKEW)
-        return or_(table.c.expires.is_(None), in_term)
+    def _unexpired(self) -> TextClause:
+        return text(UNEXPIRED).bindparams(now=self._clock())

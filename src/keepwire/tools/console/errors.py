@@ -1,6 +1,5 @@
 """Every failure is answered as {"error": text, "cause": name, "problems": [...]}, and counted by cause."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -10,6 +9,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from keepwire.tenants.errors import Conflict, Harmful, Invalid, NotFound, ReadOnly, Stale, StoreDown
+from keepwire.tools.console.port import failure
 from keepwire.tools.console.workers import Unanswered
 
 _KNOWN: dict[type[Exception], tuple[int, str]] = {
@@ -49,8 +49,7 @@ class Refused(Exception):
 
     def answer(self, counts: Counter[str]) -> Response:
         counts[self.cause] += 1
-        problems = [{"path": path, "text": text} for path, text in self.problems]
-        body = json.dumps({"error": str(self), "cause": self.cause, "problems": problems})
+        body = failure(self.cause, str(self), self.problems)
         return Response(body, self.status, self.headers, "application/json")
 
 

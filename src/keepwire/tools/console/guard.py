@@ -10,23 +10,12 @@ from keepwire.tenants.errors import StoreDown
 from keepwire.tools.console import repeats
 from keepwire.tools.console.admission import READS, Admission
 from keepwire.tools.console.errors import Refused, answer_to
+from keepwire.tools.console.port import HEADERS
 from keepwire.tools.console.services import Services
 
 MAX_BODY = 1024 * 1024
 _MAX_ANONYMOUS_BODY = 20 * 1024  # The longest name and password, with every character escaped.
 _LARGE_ANSWER = 64 * 1024
-
-_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-)
-_HEADERS = [
-    (b"content-security-policy", _POLICY.encode()),
-    (b"cross-origin-opener-policy", b"same-origin"),
-    (b"cross-origin-resource-policy", b"same-origin"),
-    (b"referrer-policy", b"no-referrer"),
-    (b"x-content-type-options", b"nosniff"),
-]
 
 
 class Guard:
@@ -95,7 +84,7 @@ def _giving_again(body: bytes, receive: Receive) -> Receive:
 
 async def _send(send: Send, message: Message) -> None:
     if message["type"] == "http.response.start":
-        headers = [*message["headers"], *_HEADERS]
+        headers = [*message["headers"], *HEADERS]
         if all(name != b"cache-control" for name, _ in headers):
             headers.append((b"cache-control", b"no-store"))
         message["headers"] = headers

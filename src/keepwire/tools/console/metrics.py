@@ -1,30 +1,24 @@
 """A sample in Prometheus's text format. What could not be read has no series; it is never zero."""
 
-import re
-from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate, chain
 
-from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
-
 from keepwire.tools.console import tenant_metrics
+from keepwire.tools.console.exposition import Exposition
 from keepwire.tools.console.sampler import Sample
 from keepwire.tools.console.watch import Watch
 from keepwire.tools.console.workers import Json
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-
-def render(sample: Sample, console: Json, order: Json | None = None, watch: Watch | None = None) -> bytes:
+def render(sample: Sample, console: Json, order: Json | None = None, watch: Watch | None = None) -> str:
     standings = watch.latest.values() if watch else ()
     tenants = chain(tenant_metrics.of_apps(sample.workers), tenant_metrics.of_accounts(standings))
-    return b"".join([generate_latest(_Families(sample, console, order, watch)), *map(str.encode, tenants)])
+    return "".join([_Families(sample, console, order, watch).text(), *tenants])
 
 
-class _Families(Collector):
+class _Families(Exposition):
     def __init__(self, sample: Sample, console: Json, order: Json | None, watch: Watch | None) -> None:
-        self._families: dict[str, Metric] = {}
+        super().__init__()
         self._add_keeper(sample.keeper)
         self._add_console(console)
         if order:
@@ -32,53 +26,52 @@ class _Families(Collector):
         if watch:
             self._add_operator_webhooks(watch)
         if memory := sample.memory:
-            self._gauge("memory_limit_bytes", "The tightest limit", memory.total, source=memory.source)
-            self._gauge("memory_headroom_bytes", "Room under that limit", memory.free, source=memory.source)
+            self.gauge("memory_limit_bytes", "The tightest limit", memory.total, source=memory.source)
+            self.gauge("memory_headroom_bytes", "Room under that limit", memory.free, source=memory.source)
         for worker, answer in sample.workers.items():
-            self._gauge("worker_up", "Whether the worker answered", "error" not in answer, worker=worker)
+            self.gauge("worker_up", "Whether the worker answered", "error" not in answer, worker=worker)
             if "error" not in answer:
                 self._add_worker(answer, worker=worker)
 
-    def collect(self) -> Iterator[Metric]:
-        return iter(self._families.values())
-
     def _add_keeper(self, status: Json) -> None:
-        self._gauge("keeper_up", "Whether the keeper answered", "error" not in status)
+        self.gauge("keeper_up", "Whether the keeper answered", "error" not in status)
         for child in status.get("children", ()):
-            self._count(
+            self.count(
                 "restarts", "Restarts after a crash or a hang", child["restarts"], process=child["name"]
             )
 
     def _add_console(self, status: Json) -> None:
-        self._gauge("store_up", "Whether the tenant store can be used", status["store_error"] is None)
-        self._count("store_failures", "Failed attempts to use the tenant store", status["store_failures"])
-        self._count(
+        self.gauge("store_up", "Whether the tenant store can be used", status["store_error"] is None)
+        self.count("store_failures", "Failed attempts to use the tenant store", status["store_failures"])
+        self.count(
             "console_key_evictions", "Idempotency keys forgotten for lack of room", status["key_evictions"]
         )
         for cause, value in status["refusals"].items():
-            self._count("console_refusals", "The console's failed requests, by cause", value, cause=cause)
+            self.count("console_refusals", "The console's failed requests, by cause", value, cause=cause)
 
     def _add_operator_webhooks(self, watch: Watch) -> None:
-        if (undelivered := watch.undelivered) is not None:
+        if watch.operator and (undelivered := watch.undelivered) is not None:
             for status in ("pending", "failed"):
-                self._gauge("operator_webhooks", "Those not delivered", undelivered[status], status=status)
-            self._count(
-                "operator_webhooks_left_out", "Those over an account's daily limit", watch.queue.left_out
+                self.gauge("operator_webhooks", "Those not delivered", undelivered[status], status=status)
+            self.count(
+                "operator_webhooks_left_out",
+                "Those over an account's daily limit",
+                watch.operator.queue.left_out,
             )
 
     def _add_order(self, order: Json) -> None:
-        self._gauge("acme_attempts", "Orders begun since the last certificate", order["attempts"])
+        self.gauge("acme_attempts", "Orders begun since the last certificate", order["attempts"])
         if order["cause"]:
-            self._gauge("acme_failing", "The last order failed, for this cause", 1, cause=order["cause"])
+            self.gauge("acme_failing", "The last order failed, for this cause", 1, cause=order["cause"])
         if order["renew_at"]:
-            self._gauge("acme_renewal_timestamp_seconds", "When renewal is due", order["renew_at"])
+            self.gauge("acme_renewal_timestamp_seconds", "When renewal is due", order["renew_at"])
         for cause, value in order["refusals"].items():
-            self._count("acme_refusals", "Connections to port 80 that were refused", value, cause=cause)
+            self.count("acme_refusals", "Connections to port 80 that were refused", value, cause=cause)
 
     def _add_certificates(self, stats: Json, labels: dict[str, str]) -> None:
         served = stats["certificates"]
-        self._gauge("certificates", "How many are served", len(served), **labels)
-        self._gauge(
+        self.gauge("certificates", "How many are served", len(served), **labels)
+        self.gauge(
             "certificate_refused",
             "Whether a changed file is not used",
             bool(stats["certificate_problem"]),
@@ -87,17 +80,17 @@ class _Families(Collector):
         for file, (starts, expires) in {
             each["file"]: (each["starts"], each["expires"]) for each in served
         }.items():
-            self._gauge(
+            self.gauge(
                 "certificate_expiry_timestamp_seconds", "When it expires", expires, **labels, file=file
             )
-            self._gauge(
+            self.gauge(
                 "certificate_lifetime_seconds", "From start to expiry", expires - starts, **labels, file=file
             )
 
     def _add_worker(self, stats: Json, **labels: str) -> None:
         outbox = stats["outbox"]
         build = {"version": stats["version"], "send_path": stats["send_path"]}
-        self._gauge("build_info", "The worker's release and send loop", 1, **labels, **build)
+        self.gauge("build_info", "The worker's release and send loop", 1, **labels, **build)
         for name, meaning, value in (
             ("ready", "Whether the worker should get traffic", stats["ready"]),
             ("shedding", "Whether the worker is shedding load", stats["shedding"] != "nothing"),
@@ -109,7 +102,7 @@ class _Families(Collector):
             ("outbox_budget_bytes", "The bound on all outboxes together", outbox["budget"]),
             ("outbox_fill_p99_ratio", "The 99th percentile of outbox fill", outbox["p99"]),
         ):
-            self._gauge(name, meaning, value, **labels)
+            self.gauge(name, meaning, value, **labels)
         self._add_fill(outbox["fill"], labels)
         if "certificates" in stats:
             self._add_certificates(stats, labels)
@@ -118,50 +111,36 @@ class _Families(Collector):
             for share in stats["shares"]:
                 self._add_share(share, **labels, tenant=share["owner"])
         for name, value in stats["counters"].items():
-            self._count(f"worker_{name}", f"The worker's {name.replace('_', ' ')}", value, **labels)
+            self.count(f"worker_{name}", f"The worker's {name.replace('_', ' ')}", value, **labels)
         for cause, value in stats["refusals"].items():
-            self._count("worker_refusals", "The worker's refusals, by cause", value, **labels, cause=cause)
+            self.count("worker_refusals", "The worker's refusals, by cause", value, **labels, cause=cause)
 
     def _add_fill(self, fill: Json, labels: dict[str, str]) -> None:
-        name = "keepwire_outbox_fill_ratio"
-        family = self._families.setdefault(name, HistogramMetricFamily(name, "How full outboxes were found"))
+        add = partial(self.add, "histogram", "outbox_fill_ratio", "How full outboxes were found")
         count = sum(fill["counts"])
         buckets = zip(map(str, fill["bounds"]), accumulate(fill["counts"]), strict=False)
         for bound, below in (*buckets, ("+Inf", count)):
-            family.add_sample(f"{name}_bucket", labels | {"le": bound}, below)
-        family.add_sample(f"{name}_count", labels, count)
-        family.add_sample(f"{name}_sum", labels, fill["sum"])
+            add(below, labels | {"le": bound}, "_bucket")
+        add(count, labels, "_count")
+        add(fill["sum"], labels, "_sum")
 
     def _add_budgets(self, stats: Json, labels: dict[str, str]) -> None:
-        self._gauge("memory_budget_bytes", "The worker's memory_budget", stats["memory_budget"], **labels)
+        self.gauge("memory_budget_bytes", "The worker's memory_budget", stats["memory_budget"], **labels)
         for part, budget in stats["budgets"].items():
-            self._gauge(
+            self.gauge(
                 "budget_limit_bytes", "One part of memory_budget", budget["limit"], **labels, part=part
             )
-            self._gauge("budget_used_bytes", "What is held in that part", budget["used"], **labels, part=part)
+            self.gauge("budget_used_bytes", "What is held in that part", budget["used"], **labels, part=part)
 
     def _add_share(self, share: Json, **labels: str) -> None:
         """A worker names only its heaviest tenants, which bounds these series."""
-        self._count("tenant_busy_seconds", "The loop's time that it has used", share["seconds"], **labels)
-        self._count(
+        self.count("tenant_busy_seconds", "The loop's time that it has used", share["seconds"], **labels)
+        self.count(
             "tenant_wait_seconds", "How long its work has waited for a turn", share["waited"], **labels
         )
-        self._gauge(
+        self.gauge(
             "tenant_shedding", "Whether its work is being shed", share["shedding"] != "nothing", **labels
         )
-        self._gauge("tenant_descriptors", "The descriptors that it holds", share["descriptors"], **labels)
+        self.gauge("tenant_descriptors", "The descriptors that it holds", share["descriptors"], **labels)
         for part, size in share["memory"].items():
-            self._gauge("tenant_memory_bytes", "What it holds of a budget", size, **labels, part=part)
-
-    def _gauge(self, name: str, meaning: str, value: float, **labels: str) -> None:
-        family = self._family(GaugeMetricFamily, name, meaning)
-        family.add_sample(family.name, labels, float(value))
-
-    def _count(self, name: str, meaning: str, value: float, **labels: str) -> None:
-        family = self._family(CounterMetricFamily, name, meaning)
-        family.add_sample(f"{family.name}_total", labels, value)
-
-    def _family(self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str) -> Metric:
-        if name not in self._families:
-            self._families[name] = kind(f"keepwire_{re.sub(r'[^a-zA-Z0-9_]', '_', name)}", meaning)
-        return self._families[name]
+            self.gauge("tenant_memory_bytes", "What it holds of a budget", size, **labels, part=part)

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import json
 import time
+from collections.abc import Collection
 
 import aiohttp
 
@@ -11,23 +12,44 @@ from keepwire import __version__
 from keepwire.logs import log
 from keepwire.settings.server import Settings
 from keepwire.tenants.errors import StoreError
-from keepwire.tenants.operator_events import Delivery, Queue
-from keepwire.webhooks.client import AttemptResult, send
+from keepwire.tenants.operator_events import Delivery, Queue, events_of
+from keepwire.tenants.standing import Standing
+from keepwire.tenants.store import Store
+from keepwire.tenants.tables import Tables
+from keepwire.webhooks.client import AttemptResult, load_libraries, send
 
 _PAUSE = 0.5  # When nothing is due, and after a failure.
 
 
-async def keep_sending(settings: Settings, queue: Queue) -> None:
-    while True:
-        delivered = False
-        try:
-            delivered = await send_next(settings, queue)
-        except StoreError:  # The job that keeps the roster says so in the log.
-            pass
-        except Exception:  # noqa: BLE001 - the delivery becomes due again.
-            log.exception("cannot send the operator's webhook")
-        if not delivered:
-            await asyncio.sleep(_PAUSE)
+class OperatorWebhooks:
+    def __init__(self, settings: Settings, tables: Tables) -> None:
+        load_libraries()
+        self._settings = settings
+        self.queue = Queue(tables if isinstance(tables, Store) else Store(settings))
+        self._queued: set[str] = set()
+
+    def note(self, standings: dict[str, Standing], refused: Collection[tuple[str, str]], now: float) -> None:
+        """Queues what is new. Blocks."""
+        events = [
+            event
+            for owner, standing in standings.items()
+            for event in events_of(owner, standing, refused, self._settings, now)
+        ]
+        if new := [event for event in events if event.id not in self._queued]:
+            self.queue.add(new, now)
+        self._queued = {event.id for event in events}
+
+    async def keep_sending(self) -> None:
+        while True:
+            delivered = False
+            try:
+                delivered = await send_next(self._settings, self.queue)
+            except StoreError:  # The job that keeps the roster says so in the log.
+                pass
+            except Exception:  # noqa: BLE001 - the delivery becomes due again.
+                log.exception("cannot send the operator's webhook")
+            if not delivered:
+                await asyncio.sleep(_PAUSE)
 
 
 async def send_next(settings: Settings, queue: Queue) -> bool:

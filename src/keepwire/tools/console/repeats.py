@@ -18,8 +18,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from keepwire.tenants.errors import StoreError
 from keepwire.tenants.idempotency import OPERATOR, Claim, Keys, current_claim
 from keepwire.tools.console.admission import Admission
-from keepwire.tools.console.credentials import digest
 from keepwire.tools.console.errors import Refused
+from keepwire.tools.console.tokens import digest
 
 HEADER = "Idempotency-Key"
 MAX_KEY = 255

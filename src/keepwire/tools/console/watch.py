@@ -7,11 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from keepwire.logs import log
 from keepwire.settings.server import Settings
-from keepwire.settings.tenancy import Account
 from keepwire.tenants.errors import StoreError
-from keepwire.tenants.operator_events import Queue, events_of
 from keepwire.tenants.standing import Live, Standing, Standings
-from keepwire.tenants.store import Store
+from keepwire.tenants.tables import Tables
 from keepwire.tools.console.sampler import Sampler
 
 # Quotas that another process keeps: an app's identity, the quota's name, what is used, and the limit.
@@ -23,33 +21,30 @@ _FULL = ("app_connections", "plan_connections")
 
 
 class Watch:
-    def __init__(self, settings: Settings, store: Store, sampler: Sampler) -> None:
-        self._settings, self._sampler = settings, sampler
-        self.standings = Standings(settings, store)
-        self.queue = Queue(store)
+    def __init__(self, settings: Settings, tables: Tables, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self.standings = Standings(settings, tables)
         self.sources: list[Source] = []
         self.latest: dict[str, Standing] = {}  # Empty while the store is down.
         self.undelivered: Counter[str] | None = None
         self._further: list[tuple[str, str, int, int]] = []
-        self._queued: set[str] = set()
         self._refusals: Counter[tuple[str, str]] | None = None
-        self._send: Callable[[Settings, Queue], Awaitable[None]] | None = None
-        if settings.operator_webhook:  # Its HTTP client is large.
-            from keepwire.tools.console.operator_webhooks import keep_sending
+        self.operator = None
+        if settings.operator_webhook:  # It takes SQLAlchemy and aiohttp.
+            from keepwire.tools.console.operator_webhooks import OperatorWebhooks
 
-            self._send = keep_sending
+            self.operator = OperatorWebhooks(settings, tables)
 
-    def read(self, only: Account | None = None) -> dict[str, Standing]:
-        """With usage as the store has it now, and connections as the workers last gave them. Blocks."""
+    def live(self) -> Live:
         sample, connections = self._sampler.latest, None
         if sample and not sample.error:
-            connections = {identity: app["connections"] for identity, app in sample.apps.items()}
-        return self.standings.read(time.time(), Live(connections, self._further), only)
+            connections = {
+                identity: app["connections"] for identity, app in sample.apps.items() if app["connections"]
+            }
+        return Live(connections, self._further)
 
     async def run(self) -> None:
-        await asyncio.gather(
-            self._keep_reading(), *([self._send(self._settings, self.queue)] if self._send else [])
-        )
+        await asyncio.gather(self._keep_reading(), *([self.operator.keep_sending()] if self.operator else []))
 
     async def step(self) -> float:
         """Returns the processor time that it took."""
@@ -69,19 +64,12 @@ class Watch:
 
     def _read_and_queue(self) -> float:
         began, now = time.thread_time(), time.time()
-        self.latest = self.read()
-        if self._send:
+        self.latest = self.standings.read(now, self.live())
+        if self.operator:
             refusals = self._read_refusals()
             refused = refusals - self._refusals if refusals and self._refusals is not None else ()
-            events = [
-                event
-                for owner, standing in self.latest.items()
-                for event in events_of(owner, standing, refused, self._settings, now)
-            ]
-            if new := [event for event in events if event.id not in self._queued]:
-                self.queue.add(new, now)
-            self._queued, self._refusals = {event.id for event in events}, refusals
-            self.undelivered = self.queue.undelivered()
+            self.operator.note(self.latest, refused, now)
+            self._refusals, self.undelivered = refusals, self.operator.queue.undelivered()
         return time.thread_time() - began
 
     def _read_refusals(self) -> Counter[tuple[str, str]] | None:

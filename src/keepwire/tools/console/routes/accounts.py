@@ -196,7 +196,7 @@ def _account(account: Account, caller: Caller, console: Console, response: Respo
 
 def _standings(console: Console, only: Account | None) -> dict[str, Standing]:
     try:
-        return console.watch.read(only)
+        return console.standings(only)
     except StoreDown:  # A change that was made must still be answered as made.
         return {}
 

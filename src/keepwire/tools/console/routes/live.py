@@ -11,7 +11,8 @@ from keepwire.certificates.names import named_address
 from keepwire.tenants.errors import NotFound
 from keepwire.tools.console.access import Operator, OwnApp, Scope, SignedIn
 from keepwire.tools.console.charts import Chart, Span
-from keepwire.tools.console.routes.monitoring import as_json, health
+from keepwire.tools.console.monitor import health_of
+from keepwire.tools.console.routes.monitoring import as_json
 from keepwire.tools.console.sampler import unused_app
 from keepwire.tools.console.services import Console
 from keepwire.tools.console.workers import Json, Unanswered
@@ -24,7 +25,7 @@ Since = Annotated[int, Query(description="Leaves out points before this Unix tim
 @router.get("/health")
 async def show_health(_: Operator, console: Console) -> Response:
     """/stats without the apps, from the reading that all pages share."""
-    return as_json(health(await console.sampler.recent(), console))
+    return as_json(health_of(await console.sampler.recent(), await console.ask("status"), console.settings))
 
 
 @router.get("/endpoint")
@@ -46,7 +47,7 @@ async def show_endpoint(_: SignedIn, console: Console) -> dict[str, str | None]:
 async def show_activity(account: Scope, console: Console) -> Response:
     """Connections, channels and messages a second: in all, and for each app that has been used."""
     own = await _app_identities(account, console)
-    sample, rates = await console.sampler.recent(), console.recorder.rates
+    sample, rates = await console.sampler.recent(), await console.ask("rates")
     if sample.error:
         raise Unanswered(sample.error)
     shown = {identity: app for identity, app in sample.apps.items() if own is None or identity in own}
@@ -79,7 +80,7 @@ async def show_app_charts(app: OwnApp, console: Console, span: Span = "30m", sin
 @router.get("/apps/{app_id}/stats")
 async def show_app_stats(app: OwnApp, console: Console) -> Response:
     """The app's entry of /stats, with its `messages` a second."""
-    sample, rates = await console.sampler.recent(), console.recorder.rates
+    sample, rates = await console.sampler.recent(), await console.ask("rates")
     if sample.error:
         raise Unanswered(sample.error)
     messages = None if rates is None else round(rates.get(app.identity, 0), 2)

@@ -37,7 +37,7 @@ def list_operator_webhooks(
     limit: Annotated[int, Query(gt=0, le=1000)] = 100,
 ) -> OperatorDeliveries:
     """Newest first."""
-    queue = console.watch.queue
+    queue = console.operator_queue
     return OperatorDeliveries(
         enabled=console.settings.operator_webhook is not None,
         undelivered=queue.undelivered(),
@@ -49,5 +49,5 @@ def list_operator_webhooks(
 def retry_operator_webhook(delivery: Name, caller: Operator, console: Console) -> None:
     if console.settings.operator_webhook is None:
         raise Refused(409, "conflict", "this server's settings have no operator_webhook")
-    console.watch.queue.retry(delivery, time.time())
+    console.operator_queue.retry(delivery, time.time())
     console.registry.record_action("webhook.retry", "operator", detail=delivery, actor=caller.actor)

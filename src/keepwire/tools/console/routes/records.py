@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from keepwire.tenants import usage
+from keepwire.tenants import usage, usage_report
 from keepwire.tools.console.access import Scope
 from keepwire.tools.console.services import Console
 
@@ -39,11 +39,11 @@ def _usage(
     app: str | None = None,
     since: date | None = None,
     until: date | None = None,
-) -> usage.Report:
+) -> usage_report.Report:
     return console.registry.usage(account=account, app=app, since=since, until=until)
 
 
-Report = Annotated[usage.Report, Depends(_usage)]
+Report = Annotated[usage_report.Report, Depends(_usage)]
 
 
 @router.get("/usage", response_model=list[DayOfUsage])
@@ -58,7 +58,7 @@ def export_usage(report: Report) -> Response:
     return StreamingResponse(usage.as_csv(report, report.metrics), headers=headers, media_type="text/csv")
 
 
-def _as_json(report: usage.Report) -> Iterator[bytes]:
+def _as_json(report: usage_report.Report) -> Iterator[bytes]:
     yield b"["
     for number, batch in enumerate(usage.in_batches(report)):
         yield (b"," if number else b"") + b",".join(msgspec.json.encode(row._asdict()) for row in batch)

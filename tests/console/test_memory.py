@@ -1,5 +1,8 @@
 """Copies of the kernel's files stand in for control groups, which a test may not create."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from keepwire.system.memory import Memory, read_memory
@@ -55,3 +58,19 @@ def test_without_proc_there_is_no_figure(tmp_path):
 def test_this_machines_memory_can_be_read():
     memory = read_memory()
     assert 0 < memory.used < memory.total
+
+
+def test_control_groups_that_may_not_be_read_are_passed_over(tmp_path, monkeypatch):
+    for name, text in (HOST | v2("a", 5000, 1100) | {"proc/self/cgroup": "0::/a"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    tmp_path.chmod(0o755)
+    (folder := tmp_path / "sys/fs/cgroup").chmod(0)
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # Root may read anything.
+    try:
+        assert read_memory(Path()) == ON_THE_HOST
+    finally:
+        os.seteuid(user)
+        folder.chmod(0o755)

@@ -1,5 +1,6 @@
 """A stop or a start that comes at a bad moment, or finds its surroundings changed."""
 
+import os
 import resource
 import shutil
 import signal
@@ -9,9 +10,12 @@ from asyncio import to_thread
 import psutil
 import pytest
 
+from keepwire.holder.client import Holder
+from keepwire.keeper.holding import held_workers
 from tests.holder.containers import first_process
 from tests.support.client import RawSocket
 from tests.support.holder import replace
+from tests.support.server import is_alive
 from tests.support.services import free_port, require
 from tests.support.waiting import PATIENCE, eventually, wait_until
 
@@ -75,6 +79,52 @@ async def test_a_start_that_is_stopped_or_fails_leaves_the_listeners_open(held, 
     for each in waiting:
         await each.write(server.api().publish_wire("a"))
         assert (await each.response()).status == 200
+
+
+async def test_term_is_obeyed_while_the_store_is_readied(held, faults, connect):
+    server = held(env=faults.env)
+    client = await connect(server)
+    await to_thread(server.stop)
+    faults.plan("committed", "wait")
+    server.spawn()
+    await eventually(faults.reached)
+    server.config_path.unlink()
+    os.mkfifo(server.config_path)  # Whoever reads it waits for ever.
+    faults.release()
+    keeper = psutil.Process(server.process.pid)
+    readying = await eventually(
+        lambda: [each for each in keeper.children() if "--print-plan" in each.cmdline()]
+    )
+    assert await to_thread(server.stop) == 0
+    await eventually(lambda: not is_alive(readying[0].pid))
+    server.config_path.unlink()
+    server.configure()
+    await to_thread(server.start)
+    assert await client.sync() == []
+
+
+@pytest.mark.parametrize("how", ["stop", "Ctrl-C"])
+async def test_a_real_stop_before_the_commit_ends_what_is_held(held, faults, connect, how):
+    server = held(env=faults.env)
+    client = await connect(server)
+    await to_thread(server.stop)
+    faults.plan("start", "wait")
+    server.spawn()
+    await eventually(faults.reached)
+    await to_thread(server.cli, "stop") if how == "stop" else server.process.send_signal(signal.SIGINT)
+    assert await to_thread(server.process.wait, PATIENCE) == 0
+    assert server.holder.kinds == []
+    await client.closed()
+
+
+def test_listeners_that_are_held_without_connections_are_dropped_by_the_next_start(held):
+    server = held({"port": free_port()})
+    server.stop()
+    holder = Holder(server.data_dir)
+    holder.drop(*held_workers(holder))
+    assert server.holder.kinds == ["listeners"]
+    server.start()
+    assert server.holder.kinds == []
 
 
 async def test_listeners_of_another_network_namespace_are_not_used(held, connect):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sysconfig
 import venv
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -100,6 +101,16 @@ async def test_an_ordinary_user_with_few_descriptors_can_upgrade_a_nearly_full_s
         assert psutil.Process(server.worker_pid).uids().effective != 0
         async with crowd(server, idle=570):
             assert (await asyncio.to_thread(server.upgrade))["connections"] > 570
+
+
+def test_as_pid_1_serve_obeys_term_before_there_is_a_keeper():
+    with closing(Server(wrapper=unshare("--pid", "--fork", "--mount-proc"))) as server:
+        server.config_path.unlink()
+        os.mkfifo(server.config_path)
+        server.spawn()
+        with server.config_path.open("w"):  # It opens once `serve` has begun to read it.
+            psutil.Process(server.process.pid).children()[0].terminate()
+            assert server.process.wait(20) == 128 + signal.SIGTERM
 
 
 async def test_as_pid_1_the_keeper_upgrades_reaps_orphans_and_obeys_term(serve):

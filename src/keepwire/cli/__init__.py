@@ -1,5 +1,11 @@
 """The `keepwire` command."""
 
+import os
+import signal
+
+if os.getpid() == 1:  # The kernel drops a signal for which it has no handler, and the imports take a while.
+    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+
 from typing import Annotated
 
 import typer

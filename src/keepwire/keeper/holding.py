@@ -4,8 +4,8 @@ The workers move in step: all stop reading before any gives, and all are back be
 accepts a publish that a sibling's clients would miss. worker/holding.py is their side.
 """
 
-import hashlib
 import signal
+import zlib
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -28,7 +28,7 @@ def held_workers(holder: Holder) -> list[dict[str, Any]]:
 
 def store_of(plan: LaunchPlan) -> str:
     """Tells one tenant store from another, without its password."""
-    return hashlib.sha256(repr(plan["fixed"]["database"]).encode()).hexdigest()[:16]
+    return str(zlib.crc32(repr(plan["fixed"]["database"]).encode()))
 
 
 class Holding:
@@ -62,6 +62,13 @@ class Holding:
             listeners.drop(self.holder)
         return False
 
+    def drop_all(self) -> None:
+        """At a real stop, which may come before this start has taken what was held."""
+        if "hold_time" in (self.describe() or {}):
+            with suppress(UpgradeError):
+                for parcel in self.holder.parcels():
+                    self.holder.drop(parcel)
+
     async def take_back(self, children: dict[str, Process]) -> None:
         """Starts the workers, if any state is held. Raises UpgradeError if they leave it with the holder."""
         if not (parcels := self._waiting_parcels()):
@@ -77,6 +84,8 @@ class Holding:
             if not isinstance(error, UpgradeError) or held_workers(self.holder):
                 raise
             log.error("the held connections are lost: their time has run out, or the holder has gone")
+            with suppress(UpgradeError):
+                listeners.drop(self.holder)
             return
         self.committed = True
         children.update({each.name: each for each in workers})
@@ -110,7 +119,9 @@ class Holding:
 
     def _waiting_parcels(self) -> list[dict[str, Any]]:
         try:
-            return held_workers(self.holder)
+            if not (parcels := held_workers(self.holder)):
+                listeners.drop(self.holder)  # Its copies would keep the ports open after a stop.
+            return parcels
         except UpgradeError as error:
             if self._state.store_is_due:  # It had connections a moment ago, so another start may get them.
                 raise

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -80,21 +81,32 @@ class Keeper:
 
     async def _return_from_holder(self) -> None:
         """Clients are waiting, so the workers have the machine to themselves until they serve."""
-        processes = self._processes
-        taking = asyncio.create_task(self._holding.take_back(self._children))
-        taking.add_done_callback(lambda _: processes.changed())
         try:
-            await processes.until(lambda: taking.done() or self._exit_status is not None)
+            taking = await self._until_stopped(self._holding.take_back(self._children))
             if not self._holding.committed and taking.cancel():
                 await asyncio.wait([taking])
                 return
             await taking
             if self._state.store_is_due and self._exit_status is None:
-                async with asyncio.timeout(self._settings["start_timeout"]):
-                    await processes.run("readying the store", [*self._state.plan["launch"], "--print-plan"])
+                await self._ready_the_store()
         except (UpgradeError, TimeoutError) as error:
             log.error("cannot start", cause=str(error) or "the tenant store did not answer in time")
             self._exit_status = 1
+
+    async def _ready_the_store(self) -> None:
+        run = self._processes.run("readying the store", [*self._state.plan["launch"], "--print-plan"])
+        readying = await self._until_stopped(asyncio.wait_for(run, self._settings["start_timeout"]))
+        if readying.cancel():
+            await asyncio.wait([readying])
+        else:
+            await readying
+
+    async def _until_stopped(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[object]:
+        """Returns its task once that is done, or a stop is asked for."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._processes.changed())
+        await self._processes.until(lambda: task.done() or self._exit_status is not None)
+        return task
 
     def _start_missing(self) -> None:
         plan = self._state.plan
@@ -267,6 +279,8 @@ class Keeper:
         systemd.notify("STOPPING=1")
         if self._upgrade_task and self._upgrade_task.cancel():
             await asyncio.wait([self._upgrade_task], timeout=0.1)
+        if not self._may_hold:
+            self._holding.drop_all()
         held = self._may_hold and await self._holding.give(list(self._children.values()))
         # The console goes last, to store the workers' final usage.
         first = [process for process in processes.running.values() if process.name != "console"]

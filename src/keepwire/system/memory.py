@@ -1,6 +1,7 @@
 """How much memory is left before the kernel kills something: in our control group, else on the host."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -69,7 +70,7 @@ def groups_of(root: Path, process: int | str) -> list[Group]:
         lines = (root / f"proc/{process}/cgroup").read_text().splitlines()
     except OSError:
         return []
-    return [group for line in lines for group in _groups_on(line, root) if group.limit.exists()]
+    return [group for line in lines for group in _groups_on(line, root) if os.access(group.limit, os.R_OK)]
 
 
 def _groups_on(line: str, root: Path) -> Iterator[Group]:

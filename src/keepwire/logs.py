@@ -12,7 +12,6 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 _BARE = re.compile(r"[\w.:/@,+-]+", re.ASCII)
@@ -72,7 +71,8 @@ class Log:
         return now >= due
 
     def _emit(self, level: str, event: str, fields: dict[str, Any]) -> None:
-        stamp = datetime.now(UTC).isoformat(timespec="milliseconds")
+        seconds, ms = divmod(time.time_ns() // 1_000_000, 1000)
+        stamp = time.strftime(f"%Y-%m-%dT%H:%M:%S.{ms:03}+00:00", time.gmtime(seconds))
         if self._as_json:
             head = {"time": stamp, "level": level, "process": self._process, "message": event}
             line = json.dumps(head | fields, default=str)

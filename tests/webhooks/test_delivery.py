@@ -346,8 +346,8 @@ from keepwire.tenants.directory import Directory
 from keepwire.webhooks.service import Webhooks
 
 async def main(settings):
-    directory, before = Directory(settings), set(sys.modules)
-    webhooks = Webhooks(settings, directory, 0)
+    directory = Directory(settings)
+    webhooks, before = Webhooks(settings, directory, 0), set(sys.modules)
     webhooks.start(resumed=False)
     webhooks.presence(directory.by_id["1"], "a", None, True)
     await webhooks.close(60)

@@ -1,5 +1,7 @@
 """The address rule through a real server, for a webhook that a tenant sets."""
 
+import os
+
 import pytest
 
 from tests.console.support import PASSWORD, client_of, ok
@@ -38,3 +40,22 @@ async def test_a_tenants_webhook_reaches_loopback_only_if_the_operator_allows_it
         await (await connect(server, app)).subscribe("from-the-store")
         await eventually(lambda: statuses() == [status, status])
     assert len(receiver.calls) == (3 if networks else 1)
+
+
+async def test_the_first_webhook_waits_while_a_deploy_has_broken_the_http_library(
+    serve, connect, receiver, tmp_path
+):
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    server = serve({"apps": None, "webhook_networks": ["127.0.0.1"]}, env={"PYTHONPATH": path})
+    with client_of(server.console_address, ADMIN_TOKEN) as operator:
+        ok(
+            operator.post(
+                "apps", json=APP.config(webhooks=[{"url": receiver.url, "events": ["channel_occupied"]}])
+            )
+        )
+    await eventually(lambda: "error" not in server.ask_worker("slowest", app=APP.id))
+    (broken := tmp_path / "aiohttp.py").write_text("import what_is_missing")
+    await (await connect(server, APP)).subscribe("news")
+    await eventually(lambda: "aiohttp cannot be loaded" in server.logs)
+    broken.unlink()
+    assert await receiver.wait_for(1) == [{"name": "channel_occupied", "channel": "news"}]

@@ -1,8 +1,12 @@
 """`python -m keepwire.keeper FD [--dry-run]`, as `keepwire serve` and every earlier keeper execute it."""
 
+# ruff: noqa: E402
+import sys
+
+sys.modules["ssl"] = None  # type: ignore[assignment]  # asyncio would load OpenSSL, and does without.
+
 import asyncio
 import os
-import sys
 
 from keepwire.keeper.keeper import Keeper
 from keepwire.keeper.state import KeeperState

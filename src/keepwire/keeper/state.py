@@ -6,7 +6,6 @@ Keepers of different releases read it, so fields may only be added, with default
 import json
 import os
 import signal
-import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -77,6 +76,8 @@ def anonymous_file(content: bytes = b"") -> int:
     try:
         fd = os.memfd_create("keepwire")
     except (AttributeError, OSError):
+        import tempfile
+
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     with os.fdopen(fd, "wb", closefd=False) as out:

@@ -8,7 +8,7 @@ from keepwire.settings.values import MB
 from keepwire.system.memory import read_limits
 
 MIN_BUDGET = 96 * MB
-_PROGRAM = 56 * MB  # The interpreter and the code.
+_PROGRAM = 56 * MB  # The interpreter and the code, with TLS, and with what a first webhook loads.
 # Of the machine's or the cgroup's memory. The rest is for socket buffers and the other processes.
 _FOR_WORKERS = 0.6
 _UNKNOWN_MACHINE = 2048 * MB

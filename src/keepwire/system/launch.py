@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shutil
 import signal
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -64,6 +63,8 @@ def _launcher_length(words: Sequence[str]) -> tuple[int, bool]:
 
 
 def _locate(interpreter: str) -> str:
+    import shutil  # Not for the keeper, since it brings three compressors with it.
+
     found = shutil.which(interpreter)
     with contextlib.suppress(OSError):
         # Compare folders: every virtualenv's interpreter is a link to the same file.

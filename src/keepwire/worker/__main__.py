@@ -12,6 +12,7 @@ from keepwire.child import Child
 from keepwire.logs import log
 from keepwire.system.control import serve_control
 from keepwire.system.handover import End
+from keepwire.system.memory import trim_heap
 from keepwire.system.sockets import grow_descriptor_table
 from keepwire.worker.handover import Giving
 from keepwire.worker.heap import Heap
@@ -32,6 +33,8 @@ async def _work(child: Child) -> None:
     else:
         await node.open()
     gc.freeze()
+    if not (child.handover or child.held):  # No client is waiting.
+        trim_heap()
     node.heap = heap
     log.info("serving", version=__version__, pid=os.getpid(), send_path=node.scheduler.send_path)
 

@@ -12,7 +12,8 @@ from keepwire.tools.doctor.finding import MB, Finding, megabytes
 
 _TIGHT = 0.9
 _TABLES_TIGHT = 0.8  # A tenant that is alone is refused at 8/9.
-_IDLE_SERVER = 150 * MB
+_IDLE_SERVER = 70 * MB
+_DASHBOARD = 70 * MB  # It starts whenever someone opens the console.
 _MORE = "Raise the limit (MemoryMax= in systemd, --memory in Docker), or move load elsewhere."
 
 
@@ -28,7 +29,7 @@ def check_memory(
     for memory, group in limits:
         yield _headroom(memory, group)
     yield _kills(groups_of(root, process), root)
-    room = min(memory.free for memory, _ in limits) - (0 if pid else _IDLE_SERVER)
+    room = min(memory.free for memory, _ in limits) - (0 if pid else _IDLE_SERVER + _DASHBOARD)
     room, limit = max(room, 0), min(memory.total for memory, _ in limits)
     budgets = [each["budgets"] for each in workers if "budgets" in each]
     if totals := [each["memory_budget"] for each in workers if "memory_budget" in each]:

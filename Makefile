@@ -9,7 +9,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 STAMPS := .venv/stamps
-PACKAGE_FILES := pyproject.toml setup.py constraints.txt src/keepwire/net/_send.c src/keepwire/net/_seal.h
+PACKAGE_FILES := pyproject.toml setup.py constraints.txt $(wildcard src/keepwire/*/*.[ch])
 INSTALL := "$(BIN)/pip" install --quiet --disable-pip-version-check --constraint constraints.txt
 PYTEST := "$(BIN)/pytest" --dist loadfile
 # Twice the two cores, since many slow tests wait for a timer or a server.

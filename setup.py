@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: the optional C extension, and bundling web/ into the wheel."""
+"""What pyproject.toml cannot say: the optional C extensions, and bundling web/ into the wheel."""
 
 import os
 import shutil
@@ -28,11 +28,16 @@ def bundle_web(output):
             raise SystemExit("keepwire: bundling web/ failed; see above")
 
 
-send_loop = Extension(
-    "keepwire.net._send",
-    ["src/keepwire/net/_send.c"],
-    depends=["src/keepwire/net/_seal.h"],
-    optional=os.environ.get("REQUIRE_C_EXTENSION") != "1",
-)
-extensions = [] if os.environ.get("WITHOUT_C_EXTENSION") == "1" else [send_loop]
+optional = os.environ.get("REQUIRE_C_EXTENSION") != "1"
+extensions = [
+    Extension(
+        "keepwire.net._send",
+        ["src/keepwire/net/_send.c"],
+        depends=["src/keepwire/net/_seal.h"],
+        optional=optional,
+    ),
+    Extension("keepwire.speedups._compiled", ["src/keepwire/speedups/_compiled.c"], optional=optional),
+]
+if os.environ.get("WITHOUT_C_EXTENSION") == "1":
+    extensions = []
 setup(ext_modules=extensions, cmdclass={"build_py": BuildWithWeb})

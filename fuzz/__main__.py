@@ -4,7 +4,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["keepwire.net", "keepwire.protocol"]):
+with atheris.instrument_imports(include=["keepwire.net", "keepwire.protocol", "keepwire.speedups"]):
     from fuzz.targets import TARGETS
 
 if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:

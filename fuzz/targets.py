@@ -3,9 +3,12 @@
 import json
 from contextlib import suppress
 
+from keepwire import speedups as compiled
 from keepwire.net import proxy_header
+from keepwire.net.http import parse_head, parse_usual
 from keepwire.net.tls import hello, record_layer
 from keepwire.protocol import inbound, names, outbound, signing
+from keepwire.speedups import twins
 from tests.net.drivers import FrameRecorder, RequestRecorder, split
 from tests.support.client import CLOSE, CONTINUATION, PING, frame
 from tests.tls.peer import HANDSHAKE, Direction
@@ -92,7 +95,36 @@ def signatures(data):
         raise AssertionError("an unsigned subscription passed")
 
 
+def speedups(data):
+    """C and its twins agree, and a GET that takes the short way means the same to httptools."""
+    for name, *arguments in (
+        ("parse_publish", data, b""),
+        ("parse_publish", data, b"/ws"),
+        ("parse_get", data),
+        ("parse_text_frame", data),
+        ("text_frame", data),
+    ):
+        assert getattr(compiled, name)(*arguments) == getattr(twins, name)(*arguments), name
+    if data.startswith(b"GET") and (request := parse_usual(data, "", None)):
+        head, target, end = parse_head(data)
+        assert (target, end) == (request.target, len(data))
+        assert all(getattr(head, name) == getattr(request.head, name) for name in head.__slots__)
+
+
+_FIELDS = b"auth_timestamp=1700000000&auth_version=1.0&body_md5=99914b932bd37a50b983c5e7c90ae93b"
+_SIGNATURE, _REST = b"auth_signature=" + b"0a" * 32, b" HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}"
 TARGETS = {
+    "speedups": (
+        speedups,
+        [
+            b"POST /apps/1/events?auth_key=k&%b&%b%b" % (_FIELDS, _SIGNATURE, _REST),
+            b"POST /ws/apps/a-1/events?auth_key=k_~.&%b&%b%b" % (_SIGNATURE, _FIELDS, _REST),
+            b"GET /app/k?a=b HTTP/1.1\r\nHo:  a \r\nConnection: Upgrade\r\nUpgrade: websocket\r\nX:\r\n\r\n",
+            b"GET / HTTP/1.1\r\nProxy-Connection: close\r\nconnection: keep\r\nContent-Lengt: 1\r\n\r\n",
+            frame("hello"),
+            frame("a" * 130),
+        ],
+    ),
     "websocket": (
         websocket,
         [

@@ -52,7 +52,7 @@ class _Recorder:
 class FrameRecorder(_Recorder):
     """Sees ("text" | "binary", payload), ("sent", frame) and ("close", code)."""
 
-    on_error = _ignore
+    on_error = on_closing = _ignore
 
     def __init__(self):
         super().__init__()
@@ -75,6 +75,9 @@ class RequestRecorder(_Recorder):
     def __init__(self):
         super().__init__()
         HttpLink(self, self)
+
+    def take_usual(self, link, data):
+        return False
 
     def body_limit(self, request):
         return BODY_LIMIT

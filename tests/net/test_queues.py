@@ -35,13 +35,14 @@ def test_an_outbox_sends_whole_frames_in_order_and_replaces_only_stale_ones(step
 
 
 class Timed:
-    due = 0
+    def __init__(self, fd):
+        self.fd, self.due = fd, 0
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.none() | st.floats(-1, 5), st.floats(0, 2)), min_size=10))
 def test_a_timer_fires_once_never_early_and_at_most_a_slot_late(steps):
-    now, timers, deadlines = 100.0, [Timed() for _ in range(5)], {}
-    wheel = Wheel(now)
+    now, timers, deadlines = 100.0, list(map(Timed, range(5))), {}
+    wheel = Wheel(now, dict(enumerate(timers)))
     for index, delay, pause in steps:
         if delay is None:
             wheel.cancel(timers[index])

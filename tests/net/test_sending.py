@@ -3,19 +3,16 @@
 import gc
 import os
 import socket
-import subprocess
 import sys
-import sysconfig
 import tracemalloc
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from keepwire import net
 from keepwire.net import sending
-from tests.support.services import ROOT, require
+from tests.support.sanitizers import run_sanitized
 
 
 @pytest.fixture(params=["io_uring", "c", "python"])
@@ -122,27 +119,8 @@ def test_without_the_extension_python_serves_unless_c_was_asked_for(monkeypatch)
 
 @pytest.mark.slow
 def test_the_cases_above_pass_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
-    gcc = require("gcc")
-    flags = "-shared -fPIC -g -O1 -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
-    source = Path(net.__file__).with_name("_send.c")
-    include = sysconfig.get_path("include")
-    subprocess.run([gcc, *flags.split(), "-I", include, source, "-o", tmp_path / "_send.so"], check=True)
-    runtime = subprocess.check_output([gcc, "-print-file-name=libasan.so"], text=True).strip()
-    script = f"""
-import sys, pytest, keepwire.net
-keepwire.net.__path__.insert(0, {str(tmp_path)!r})
-from keepwire.net import _send
-assert _send.__file__.startswith({str(tmp_path)!r})
-sys.exit(pytest.main([{__file__!r}, "-qs", "--noconftest", "-m", "not slow", "-k", "not python"]))
-"""
-    env = {
-        "LD_PRELOAD": runtime,
-        "ASAN_OPTIONS": "detect_leaks=0",  # The interpreter leaks by design; the cases count references.
-        "PYTHONMALLOC": "malloc",
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-    }
-    run = subprocess.run([sys.executable, "-c", script], env=os.environ | env, cwd=ROOT, capture_output=True)
-    assert run.returncode == 0, (run.stdout + run.stderr).decode()[-5000:]
+    arguments = [__file__, "-qs", "--noconftest", "-m", "not slow", "-k", "not python"]
+    run_sanitized("keepwire.net._send", tmp_path, f"import pytest; sys.exit(pytest.main({arguments!r}))")
 
 
 def test_each_connection_can_be_given_its_own_data(send, connection):

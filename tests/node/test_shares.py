@@ -71,7 +71,7 @@ async def test_a_crowd_waits_for_members_who_read_and_all_get_in(start):
 async def test_a_retry_of_a_large_publish_sends_just_the_parts_that_were_left_out(start, monkeypatch):
     node, sent = await start(), []
     events, real = [Event(f"c{n}", "e", "x" * 100_000) for n in range(10)], node.broker.publish
-    monkeypatch.setattr(node.broker, "_deliver", lambda app, event, numbered: sent.append(event.channel))
+    monkeypatch.setattr(node.broker, "_deliver", lambda app, part: sent.extend(each.channel for each in part))
 
     def fail_later(app, part, key, done):
         real(app, part, key, done) if len(sent) < 4 else done(Refusal("away", "it is away", 503))
@@ -95,6 +95,8 @@ async def test_pipelining_from_one_address_leaves_room_for_a_back_end_there(star
     node, routed = await start(apps=[APP, OTHER]), []
     route = node.router.route
     monkeypatch.setattr(node.router, "route", lambda *given: (routed.append(given[0].target), route(*given)))
+    publish, ahead = node.hub.publish, []
+    monkeypatch.setattr(node.hub, "publish", lambda *given: (ahead.append(len(routed)), publish(*given)))
     began = scheduler.monotonic()  # Each request takes 25 µs, whatever the machine's speed and load.
     monkeypatch.setattr(scheduler, "monotonic", lambda: began + 25e-6 * len(routed))
     for _ in range(40):
@@ -103,7 +105,7 @@ async def test_pipelining_from_one_address_leaves_room_for_a_back_end_there(star
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 200_000)
         await peer.say(flood * 150)
     await node.peer().say(b"".join(publish_request("a", "", app=OTHER)), b"200 OK")
-    assert [each.startswith("/apps/2/") for each in routed].index(True) < 40 * 150 // 2
+    assert ahead[0] < 40 * 150 // 2
 
 
 @pytest.mark.parametrize(

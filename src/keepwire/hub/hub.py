@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from keepwire.hub.broker import CACHED_SIZE, Broker, Done, Event, Hooks, Joined
 from keepwire.hub.channel import Channel, Cursor
@@ -24,7 +25,7 @@ _LIVE = Start()
 _ANNOUNCEMENT = 130  # Bytes of a member_added beyond the member.
 
 
-class Join(NamedTuple):
+class Join(Struct, gc=False):
     client: Client
     channel: str
     member: Member | None

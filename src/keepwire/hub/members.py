@@ -8,12 +8,13 @@ _MEMBER_OVERHEAD = 450  # Bytes of memory beyond its text.
 
 
 class Members:
-    __slots__ = ("entries", "ids", "size")
+    __slots__ = ("changes", "entries", "ids", "size")
 
     def __init__(self) -> None:
         self.ids: dict[str, bytes] = {}
         self.entries: dict[str, bytes] = {}
         self.size = 0  # Of the list.
+        self.changes = 0
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -34,9 +35,11 @@ class Members:
     def add(self, user_id: str, info: bytes) -> None:
         self.ids[user_id], self.entries[user_id] = pieces = outbound.member_pieces(user_id, info)
         self.size += sum(map(len, pieces))
+        self.changes += 1
 
     def remove(self, user_id: str) -> None:
         self.size -= len(self.ids.pop(user_id)) + len(self.entries.pop(user_id))
+        self.changes += 1
 
 
 NOBODY = Members()  # For every channel that is not a presence channel. Nothing is ever added to it.

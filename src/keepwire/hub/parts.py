@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from keepwire.hub.broker import Event
 from keepwire.tenants.policy import AppPolicy
 
-_PART_SIZE, _EVENT, _KEPT_EVENT = 256 * 1024, 1024, 8192
+PART_SIZE, EVENT_COST, KEPT_EVENT_COST = 256 * 1024, 1024, 8192
 
 
 def part_at(policy: AppPolicy, events: Sequence[Event], start: int) -> Sequence[Event]:
     """At least one event."""
-    room = _PART_SIZE
+    most = KEPT_EVENT_COST if policy.rules else EVENT_COST
+    if not start and sum([len(each.data) for each in events]) + most * len(events) <= PART_SIZE:
+        return events
+    room = PART_SIZE
     for end in range(start, len(events)):
         event = events[end]
-        room -= len(event.data) + (_KEPT_EVENT if policy.rule(event.channel).history else _EVENT)
+        room -= len(event.data) + (KEPT_EVENT_COST if policy.rule(event.channel).history else EVENT_COST)
         if room < 0 and end > start:
             return events[start:end]
     return events[start:]

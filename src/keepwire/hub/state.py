@@ -194,7 +194,9 @@ class AppState:
 
     def count_deliveries(self, count: int) -> None:
         self.monitor.counters.deliveries += count
-        self.policy.count_messages(count)
+        policy = self.policy  # As `count_messages` does, without the call that each delivery would feel.
+        policy.messages += count
+        policy.quota.messages_today += count
 
     def figures(self) -> dict[str, Any]:
         """Sockudo's per-app statistics, with ours beside them."""

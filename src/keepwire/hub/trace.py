@@ -81,10 +81,11 @@ class Traces:
 
 
 class Trace:
-    __slots__ = ("_owner", "_size", "closes", "events", "refusals", "shared")
+    __slots__ = ("_owner", "_size", "closes", "events", "explained", "refusals", "shared")
 
     def __init__(self, shared: Traces, owner: Share) -> None:
         self.events, self.refusals, self.closes = Ring(), Ring(), Ring()
+        self.explained: set[str] = set()  # The closing sockets whose cause has been given.
         self.shared = shared
         self._owner = owner
         self._size = 0

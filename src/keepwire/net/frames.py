@@ -1,7 +1,9 @@
 """WebSocket frames (RFC 6455), as pure functions."""
 
-from base64 import b64encode
+from binascii import b2a_base64
 from hashlib import sha1
+
+from keepwire.speedups import text_frame
 
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
 _OPCODES = {CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG}
@@ -18,16 +20,11 @@ class FrameError(Exception):
 
 
 def accept_key(key: bytes) -> bytes:
-    return b64encode(sha1(key + _GUID, usedforsecurity=False).digest())
+    return b2a_base64(sha1(key + _GUID, usedforsecurity=False).digest(), newline=False)
 
 
 def encode(payload: bytes, opcode: int = TEXT) -> bytes:
-    size = len(payload)
-    if size < 126:
-        return b"%c%c%b" % (0x80 | opcode, size, payload)
-    if size < 65536:
-        return b"%c\x7e%c%c%b" % (0x80 | opcode, size >> 8, size & 255, payload)
-    return b"%c\x7f%b%b" % (0x80 | opcode, size.to_bytes(8), payload)
+    return b"%c%b" % (0x80 | opcode, text_frame(payload)[1:])
 
 
 def text_header(size: int) -> bytes:

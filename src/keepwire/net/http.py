@@ -8,12 +8,13 @@ import math
 import re
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Protocol
+from typing import Protocol, Self
 
 import httptools
 from msgspec import Struct
 
 from keepwire.net.share import Share
+from keepwire.speedups import parse_get
 
 MAX_HEAD = 16 * 1024
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})(?:[ \t]*;[^\r\n]{0,200})?")
@@ -21,7 +22,11 @@ _MAX_CHUNKS = 16_384
 _ENTRY_MEMORY = 128  # For a header, or a chunk's place.
 # Parsing headers is a fifth of a publish's cost, and a back end sends the same few blocks again and again.
 _KNOWN_HEADS, _KNOWN_HEAD_SIZE, _KNOWN_HEAD_LINES = 1024, 1024, 24
-_known_heads: dict[bytes, "Head"] = {}  # By what follows the target, up to the empty line.
+known_heads: dict[bytes, "Head"] = {}  # By what follows the target, up to the empty line.
+_FRAMING = frozenset((b"content-length", b"transfer-encoding"))
+_OPTIONS = frozenset(
+    (b"expect", b"upgrade", b"idempotency-key", b"x-idempotency-key")
+)  # Each changes the answer.
 _USUAL_START = re.compile(rb"POST (/[!-~]{0,1024}+) ")
 
 
@@ -67,7 +72,7 @@ class HttpError(Exception):
 class Head:
     """A request's head, apart from its target. Shared between requests, so never change one."""
 
-    __slots__ = ("chunked", "connection", "headers", "length", "method", "plain")
+    __slots__ = ("chunked", "connection", "has_options", "headers", "length", "method", "plain")
 
     def __init__(self, raw: bytes | bytearray) -> None:
         self.headers: dict[bytes, bytes] = {}
@@ -92,6 +97,17 @@ class Head:
         if parser.get_http_version() != "1.1":
             self.connection = b"keep-alive" if b"keep-alive" in asked else b"close"
         self.plain = not self.connection and self.method != "HEAD"  # Its answer is sent as it is.
+        self.has_options = not _OPTIONS.isdisjoint(self.headers)
+
+    @classmethod
+    def of_get(cls, headers: dict[bytes, bytes]) -> Self | None:
+        """For those of `parse_get`, unless one of them has a say in where the request or the stream ends."""
+        if not _FRAMING.isdisjoint(headers) or b"close" in headers.get(b"connection", b"").lower():
+            return None
+        head = cls.__new__(cls)
+        head.method, head.headers, head.length, head.connection = "GET", headers, 0, b""
+        head.chunked, head.plain, head.has_options = False, True, not _OPTIONS.isdisjoint(headers)
+        return head
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if (name := name.lower()) in self.headers:
@@ -140,18 +156,21 @@ def parse_head(buffer: bytes | bytearray) -> tuple[Head, str, int] | None:
     method, target, rest = parts
     if method != "POST" or len(rest) > _KNOWN_HEAD_SIZE or rest.count("\n") > _KNOWN_HEAD_LINES:
         return Head(buffer[:end]), target, end
-    if (head := _known_heads.get(key := rest[:-4].encode("latin-1"))) is None:
-        if len(_known_heads) >= _KNOWN_HEADS:
-            _known_heads.clear()
-        head = _known_heads[key] = Head(buffer[:end])
+    if (head := known_heads.get(key := rest[:-4].encode("latin-1"))) is None:
+        if len(known_heads) >= _KNOWN_HEADS:
+            known_heads.clear()
+        head = known_heads[key] = Head(buffer[:end])
     return head, target, end
 
 
 def parse_usual(data: bytes, peer: str, connection: Connection) -> Request | None:
-    """The quick way, if `data` is just one whole POST with a head that has been seen before."""
-    if usual := _USUAL_START.match(data):
+    """The quick way, if `data` is just one GET, or one whole POST with a head that has been seen before."""
+    if get := parse_get(data):
+        if len(data) <= MAX_HEAD and (head := Head.of_get(get[1])):
+            return Request(head, get[0], peer, connection)
+    elif usual := _USUAL_START.match(data):
         rest, _, body = data[usual.end() :].partition(b"\r\n\r\n")
-        if (head := _known_heads.get(rest)) and len(body) == head.length > 0:
+        if (head := known_heads.get(rest)) and len(body) == head.length > 0:
             return Request(head, usual[1].decode(), peer, connection, body)
     return None
 

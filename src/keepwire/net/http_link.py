@@ -25,6 +25,10 @@ Answer = bytes | list[bytes] | HttpError | Switch  # A list is a head, and then 
 
 
 class Router(Protocol):
+    @property
+    def take_usual(self) -> Callable[["HttpLink", bytes], bool]:
+        """Is offered raw input first. To take it, it calls the link's `begin` or `wait_for_body`."""
+
     def body_limit(self, request: Request) -> int:
         """Asked before a body is buffered. May raise HttpError."""
 
@@ -91,20 +95,43 @@ class HttpLink(Handler):
         return stream.set_owner(owner)
 
     def on_data(self, data: bytes) -> None:
-        if not self.inbox:
-            stream = self.stream
-            at_rest = stream.direct >= 0 and not self.handling
-            if at_rest and (request := http.parse_usual(data, stream.address, self)):
-                self._handle(request)
-                if self.handling:
-                    self._count_input()
-                return
-            self.inbox = data
-        elif isinstance(self.inbox, bytearray):
-            self.inbox += data
+        stream, inbox = self.stream, self.inbox
+        if inbox and (isinstance(inbox, bytearray) or self.unfinished):
+            self.inbox = inbox = inbox if isinstance(inbox, bytearray) else bytearray(inbox)
+            inbox += data
         else:
-            self.inbox = bytearray(self.inbox) + data
+            if inbox:
+                data = bytes(inbox) + data
+            if stream.direct >= 0 and not self.handling:
+                if self.router.take_usual(self, data):
+                    return
+                if not inbox and (request := http.parse_usual(data, stream.address, self)):
+                    self._handle(request)
+                    if self.handling:
+                        self._count_input()
+                    return
+            self.inbox = bytearray(data) if inbox else data
         self._take_requests()
+
+    def begin(self, request: Request, owner: Share) -> None:
+        """For a request that is all of the input. The caller must see that `respond` is called."""
+        self.claim(owner)
+        self.handling, self.deadline, self.idle_since = request, 0.0, self.stream.table.scheduler.now
+        self.inbox = b""
+        if len(request.body) > _UNCOUNTED:
+            self._count_input()
+
+    def wait_for_body(self, owner: Share, data: bytes) -> bool:
+        """Keeps the start of a request, to offer it again with what comes next. It does so only once."""
+        if self.inbox:
+            return False
+        self.claim(owner)
+        self.inbox = data
+        if not self.deadline:
+            self._set_deadline()
+        if len(data) > _UNCOUNTED:
+            self._count_input()
+        return True
 
     def on_eof(self) -> None:
         stream = self.stream
@@ -148,7 +175,7 @@ class HttpLink(Handler):
             stream.set_reading(True)
             self._take_requests()
 
-    def _respond(self, answer: Answer) -> None:
+    def respond(self, answer: Answer) -> None:
         request, self.handling = self.handling, None
         if request is None:
             return
@@ -227,9 +254,9 @@ class HttpLink(Handler):
         self.handling, self.deadline, self.idle_since = request, 0.0, scheduler.now
         self.stream.share = scheduler.strangers  # Unless the request is claimed.
         try:
-            self.router.route(request, self._respond)
+            self.router.route(request, self.respond)
         except HttpError as error:
-            self._respond(error)
+            self.respond(error)
 
     def _next_request(self) -> Request | None:
         buffer = self.inbox

@@ -71,7 +71,8 @@ class Listener:
                 self._refuse(fd)
             else:
                 address = sys.intern(peer[0].removeprefix("::ffff:")) if self._is_tcp else "unix"
-                self._on_stream(self._streams.open(fd, address, self._kind))
+                self._on_stream(stream := self._streams.open(fd, address, self._kind))
+                stream.expect_input()
 
     def _make_room(self) -> bool:
         """Closes the oldest spare stream of whoever has most of the oldest ones."""

@@ -56,6 +56,11 @@ class Share:
         self.callbacks.append(callback)
         self.wake()
 
+    def before_fanout(self, step: Step) -> None:
+        """Runs among the input of the share's next round."""
+        self.ready.append(step)
+        self.wake()
+
     def lag(self, now: float) -> float:
         """For how long a probe has been on its way through the queues. Sends one if none is."""
         if not self._probed_at and self.steps is not None:

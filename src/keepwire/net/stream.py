@@ -96,7 +96,7 @@ class StreamTable:
         self.poller = open_poller(settings.poller)
         self.by_fd: dict[int, Stream] = {}
         self.by_key: dict[bytes, Stream] = {}  # Those that requests must be able to find.
-        self.wheel: Wheel[Stream] = Wheel(scheduler.now)
+        self.wheel: Wheel[Stream] = Wheel(scheduler.now, self.by_fd)
         self.backlog: Backlog[Stream] = Backlog(settings)
         # Anyone may open a WebSocket, so their messages must not use up the room for back ends' requests.
         self.unfinished_requests: Holdings[Stream] = Holdings(settings.memory.inboxes)
@@ -198,6 +198,12 @@ class Stream:
                 if not stream.closing:
                     stream.handler.on_inbox_full()
 
+    def expect_input(self) -> None:
+        """Has it read in this turn, without waiting for the poller to report it."""
+        if not self.events and self.fd >= 0:
+            self.events = READ
+            self.share.before_fanout(self.serve)
+
     def unwatch(self) -> None:
         """Until it is served."""
         self.events |= _UNWATCHED
@@ -213,7 +219,10 @@ class Stream:
             return
         try:
             if (events & READ and self.reading) or events & _FAILED:
-                self._read()
+                if data := self._read(self.handler.read_size):
+                    self.handler.on_data(data)
+                elif data is not None:
+                    self.handler.on_eof()
             if events & WRITE:
                 self.flush()
         except Exception:
@@ -233,13 +242,7 @@ class Stream:
             self.abort()
             raise
 
-    def _read(self) -> None:
-        if data := self._read_socket(self.handler.read_size):
-            self.handler.on_data(data)
-        elif data is not None:
-            self.handler.on_eof()
-
-    def _read_socket(self, size: int) -> bytes | None:
+    def _read(self, size: int) -> bytes | None:
         """Empty at the end of the input. None if there is nothing for the handler."""
         try:
             data = os.read(self.fd, size)

@@ -57,7 +57,7 @@ class StreamLink(Handler):
         return self.stream
 
     def send(self, *messages: bytes) -> None:
-        self.stream.owner.fanout.send(self.writer, list(map(self.encoding, messages)))
+        self.stream.owner.fanout.send(self.writer, [*map(self.encoding, messages)])
 
     def send_pieces(self, pieces: Sequence[bytes]) -> None:
         self.send(b"".join(pieces))

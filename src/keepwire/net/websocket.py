@@ -12,6 +12,7 @@ from keepwire.net.link import Encoding
 from keepwire.net.records import LinkRecord
 from keepwire.net.stream import Handler, Stream
 from keepwire.net.stream_link import Opened, StreamLink
+from keepwire.speedups import parse_text_frame, text_frame
 
 MAX_FRAGMENTS = 2048  # Empty ones would otherwise cost us time without limit.
 _PING = frames.encode(b"", PING)
@@ -46,7 +47,7 @@ class Handshake:
             stream.address, stream.share = address, stream.owner
             link = CompressedWebSocket(stream) if agreed else WebSocket(stream)
             link.receiver, greeting = opened(link)
-            stream.write_committed(b"%b%b\r\n%b" % (self._response, agreed, frames.encode(greeting)))
+            stream.write_committed(b"%b%b\r\n%b" % (self._response, agreed, text_frame(greeting)))
             if early:
                 link.on_data(early)
 
@@ -79,7 +80,7 @@ _NO_FRAGMENTS = _Fragments()
 class WebSocket(StreamLink):
     __slots__ = ("fragments", "inbox")
     read_size = 16 * 1024
-    encoding: Encoding = staticmethod(frames.encode)
+    encoding: Encoding = staticmethod(text_frame)
     extension_bits: ClassVar[int] = 0
 
     def __init__(self, stream: Stream) -> None:
@@ -125,9 +126,18 @@ class WebSocket(StreamLink):
             self._take_frames(self.inbox)
 
     def on_data(self, data: bytes) -> None:
-        self.heard_at = self.stream.table.scheduler.now
+        table = self.stream.table
+        self.heard_at = table.scheduler.now
         if self.inbox:
             self.inbox += data
+        elif (
+            (payload := parse_text_frame(data))
+            and payload.isascii()
+            and self.fragments is _NO_FRAGMENTS
+            and len(payload) <= table.settings.max_message_size
+        ):
+            self.receiver.on_message(payload, True)
+            return
         self._take_frames(self.inbox or data)
 
     def _take_frames(self, buffer: bytes | bytearray) -> None:
@@ -165,7 +175,7 @@ class WebSocket(StreamLink):
 
     @staticmethod
     def _goodbye(code: int, reason: str, last_message: bytes) -> bytes:
-        return (last_message and frames.encode(last_message)) + frames.encode_close(code, reason)
+        return (last_message and text_frame(last_message)) + frames.encode_close(code, reason)
 
     def _on_data_frame(self, final: bool, opcode: int, payload: bytes) -> None:
         earlier = self.fragments

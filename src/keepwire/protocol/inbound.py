@@ -133,7 +133,10 @@ def message(payload: bytes) -> Message:
 
 def data_of(message: Message, decoder: "Decoder[T]") -> T:
     """Some clients send the object as a string of JSON."""
-    return decode(decoder, data_as_text(message), f"the data of {message.event}")
+    try:
+        return decoder.decode(message.data)
+    except (DecodeError, UnicodeError, RecursionError):
+        return decode(decoder, data_as_text(message), f"the data of {message.event}")
 
 
 def data_as_text(message: Message) -> str:
@@ -180,7 +183,7 @@ def _user_id(given: str | int) -> str:
 def _decode_shallow(decoder: "Decoder[T]", text: bytes, what: str) -> T:
     """What clients send is passed on to other clients, whose parsers may recurse."""
     value = decode(decoder, text, what)
-    if text.count(b"{") + text.count(b"[") > MAX_DEPTH:
+    if len(text) > 2 * MAX_DEPTH and text.count(b"{") + text.count(b"[") > MAX_DEPTH:
         brackets = _STRING.sub(b"", text).translate(None, _NOT_BRACKETS)
         if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)) > MAX_DEPTH:
             raise _too_deep(what)

@@ -1,12 +1,12 @@
 """Signatures on subscriptions, sign-ins and HTTP requests."""
 
 import hashlib
+import hmac
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from hmac import compare_digest
-from typing import Any
 from urllib.parse import quote, unquote
+
+from keepwire.speedups import is_hmac
 
 MAX_CLOCK_SKEW = 600
 MAX_TOKEN_AGE = 30 * 86400  # So that a time in milliseconds does not make a token that lasts for ever.
@@ -27,26 +27,14 @@ class SignatureError(Exception):
         self.cause = cause
 
 
-@lru_cache(maxsize=4096)
-def _keyed(secret: str) -> tuple[Any, Any]:
-    """HMAC's two hashes with the key already in them (RFC 2104, 4): `hmac` takes three times as long."""
-    key = secret.encode()
-    key = (hashlib.sha256(key).digest() if len(key) > 64 else key).ljust(64, b"\0")
-    return hashlib.sha256(bytes(b ^ 0x36 for b in key)), hashlib.sha256(bytes(b ^ 0x5C for b in key))
-
-
 def sign(secret: str, text: str) -> str:
-    inner, outer = _keyed(secret)
-    inner, outer = inner.copy(), outer.copy()
-    inner.update(text.encode())
-    outer.update(inner.digest())
-    return outer.hexdigest()  # type: ignore[no-any-return]
+    return hmac.digest(secret.encode(), text.encode(), "sha256").hex()
 
 
 def _is_signed(signature: str, secrets: Sequence[str], text: str) -> bool:
     if signature.isascii():
         for secret in secrets:
-            if compare_digest(sign(secret, text), signature):
+            if is_hmac(secret, text.encode(), signature.encode()):
                 return True
     return False
 
@@ -103,9 +91,7 @@ def check_request(
             given_key == key
             and abs(int(stamp) - now) <= MAX_CLOCK_SKEW
             and digest == hashlib.md5(body, usedforsecurity=False).hexdigest()
-            and compare_digest(
-                sign(secrets[0], f"{method}\n{path}\nauth_key={key}&{rest}"), early or late or ""
-            )
+            and _is_signed(early or late, secrets, f"{method}\n{path}\nauth_key={key}&{rest}")
         ):
             return []
     pairs = parse_query(query)

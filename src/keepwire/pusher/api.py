@@ -3,24 +3,22 @@
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from msgspec.json import encode
 
-from keepwire.hub.broker import Event
 from keepwire.limits.overload import Shed
 from keepwire.net.http import HttpError, Request, response, response_head
 from keepwire.net.http_link import Answer
-from keepwire.protocol import inbound
 from keepwire.protocol.names import Invalid
 from keepwire.protocol.signing import SignatureError, check_request, parse_query
 from keepwire.pusher import history, mistakes, publishing, queries
 from keepwire.pusher.call import Call, Json
 from keepwire.pusher.gateway import Gateway, refusal_error
 from keepwire.pusher.steps import Refused, run
-from keepwire.tenants.policy import Action, Refusal
+from keepwire.tenants.policy import Action
 
 
 class _Route(NamedTuple):
@@ -57,41 +55,7 @@ _ONE_STEP = 256 * 1024  # Checking a larger body's signature is enough for one s
 def route(
     gateway: Gateway, request: Request, path: str, query: str, respond: Callable[[Answer], None]
 ) -> None:
-    call = authenticate(gateway, request, path, query, request.body)
-    if call.route == "events" and (events := _usual_publish(call)):
-        call.app.monitor.counters.api_requests += 1
-        gateway.hub.publish(call.app, events, None, partial(_published, respond))
-    else:
-        run(_answer(call), respond)
-
-
-def _usual_publish(call: Call) -> list[Event] | None:
-    """Its event, if it has just one and nothing can refuse it or make it wait. That saves a fifth."""
-    gateway, request, policy = call.gateway, call.request, call.app.policy
-    scheduler, share = gateway.hub.scheduler, call.app.share
-    if (
-        request.head.method != "POST"
-        or b"idempotency-key" in request.head.headers
-        or b"x-idempotency-key" in request.head.headers
-        or len(request.body) > _ONE_STEP
-        or policy.has_rates
-        or gateway.shedding.tenants
-        or gateway.shedding.everyone.level
-        or not (scheduler.may_go_on(share) or scheduler.may_gather(share))
-        or policy.refusal(_PUBLISH[0], time.time())
-    ):
-        return None
-    try:
-        wanted = inbound.PUBLISH.decode(request.body)
-        if wanted.info or wanted.idempotency_key or (wanted.channels and len(wanted.channels) > 1):
-            return None
-        return publishing.checked(policy.settings, wanted)
-    except (ValueError, RecursionError, HttpError):  # `_answer` meets it again, and says what is wrong.
-        return None
-
-
-def _published(respond: Callable[[Answer], None], refusal: Refusal | None) -> None:
-    respond(_EMPTY if refusal is None else refusal_error(refusal))
+    run(_answer(authenticate(gateway, request, path, query, request.body)), respond)
 
 
 async def _answer(call: Call) -> Answer:

@@ -81,7 +81,7 @@ class Command:
             if not client.app.may_grow:
                 raise Refused(NO_MEMORY)
             if (resume or join.rewind) and not self._allowance.may_resume(client, now):
-                join = join._replace(resume=_UNRECOVERABLE)
+                join.resume = _UNRECOVERABLE
             await result_of(partial(self._hub.join, join))
         except Invalid as error:
             self._refuse_subscribe(name, Refusal("bad_subscribe", str(error), 400))

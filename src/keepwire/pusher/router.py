@@ -22,6 +22,7 @@ from keepwire.pusher.fallback import Fallback
 from keepwire.pusher.gateway import Gateway
 from keepwire.pusher.session import Session
 from keepwire.pusher.steps import run
+from keepwire.pusher.usual import UsualPublishes
 
 _OK = response(b"OK\n", content_type="text/plain")
 _NOT_READY = response(b"not ready\n", 503, "text/plain")
@@ -43,6 +44,7 @@ _SUBPROTOCOL = re.compile(rb"(?:^|,)\s*(pusher-channels-protocol-[567])\s*(?:,|$
 class PublicRouter:
     def __init__(self, gateway: Gateway, streams: StreamTable, passage: Passage) -> None:
         self._fallback = Fallback(gateway, streams, passage)
+        self.take_usual = UsualPublishes(gateway).take
         self._gateway, self._prefix = gateway, gateway.settings.path_prefix
         self.refusals: Counter[str] = Counter()  # Those that belong to no app.
         self.add_on: bytes | None = None

@@ -1,8 +1,9 @@
 """One client's life on its link: its timers, and the order in which its messages are handled."""
 
 import secrets
+import struct
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Self
 
@@ -25,6 +26,16 @@ _LOSSES = {
 }
 
 
+def _socket_ids() -> Iterator[str]:
+    """Signatures are bound to the id and never expire, so it must not be guessable or come round again."""
+    while True:
+        for first, second in struct.iter_unpack("II", secrets.token_bytes(2048)):
+            yield f"{first >> 1}.{second >> 1}"
+
+
+_SOCKET_IDS = _socket_ids()
+
+
 class Waiting:
     """Messages that came while an earlier one was being handled."""
 
@@ -38,7 +49,7 @@ class Waiting:
 class Session(Client):
     """The `Receiver` of its link."""
 
-    __slots__ = ("allowance", "close_traced", "gateway", "handling", "pinged_at", "waiting")
+    __slots__ = ("allowance", "gateway", "handling", "pinged_at", "waiting")
 
     def __init__(self, gateway: Gateway, app: AppState, link: Link, socket_id: str) -> None:
         super().__init__(app, link, socket_id)
@@ -47,18 +58,16 @@ class Session(Client):
         self.pinged_at = 0.0
         self.handling = False  # While a command waits for the broker, the limiter or its turn.
         self.waiting: Waiting | None = None
-        self.close_traced = False
 
     @classmethod
     def open(cls, gateway: Gateway, app: AppState, link: Link) -> tuple[Self, bytes]:
         """A new session, and the first message for its client."""
-        # Signatures are bound to the id and never expire, so it must not be guessable or come round again.
-        session = cls(gateway, app, link, "{}.{}".format(*divmod(secrets.randbits(62), 2**31)))
+        session = cls(gateway, app, link, next(_SOCKET_IDS))
         gateway.hub.connect(session)
         if deadline := app.policy.settings.auth_deadline:
             session.allowance.auth_by = gateway.hub.scheduler.now + deadline
         session._set_timer()
-        return session, outbound.established(session.socket_id, max(1, round(gateway.settings.ping_interval)))
+        return session, outbound.established(session.socket_id, round(gateway.settings.ping_interval) or 1)
 
     @property
     def busy(self) -> bool:
@@ -140,14 +149,16 @@ class Session(Client):
 
     def on_closed(self) -> None:
         self._trace_close("lost", "the connection ended without a close code")
+        self.app.monitor.trace.explained.remove(self.socket_id)
         self.waiting = None
         self.gateway.hub.disconnect(self)
 
     def _trace_close(self, cause: str, detail: str) -> None:
         """Only the first cause counts."""
-        if not self.close_traced and (trace := self.app.monitor.trace).takes(trace.closes):
+        trace = self.app.monitor.trace
+        if self.socket_id not in trace.explained and trace.takes(trace.closes):
             trace.add(trace.closes, self.describe("close", cause, detail))
-        self.close_traced = True
+        trace.explained.add(self.socket_id)
 
     def _handle(self, message: Message, payload: bytes) -> None:
         """Later messages wait until this one has ended, so that they take effect in order."""
@@ -190,7 +201,7 @@ class Session(Client):
             due, next_ping = self.pinged_at + settings.pong_timeout, self.pinged_at + settings.ping_interval
             if self.gateway.hub.scheduler.now < next_ping:  # In case the pong comes, and a ping is due first.
                 due = min(due, next_ping)
-        self.link.set_timer(min(due, self.allowance.auth_by or due))
+        self.link.set_timer(self.allowance.auth_by if 0 < self.allowance.auth_by < due else due)
 
 
 def _memory(payload: bytes) -> int:

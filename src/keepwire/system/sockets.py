@@ -38,6 +38,8 @@ def tune_for_clients(listener: socket.socket) -> None:
     if listener.family != socket.AF_UNIX:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _KERNEL_QUEUE)
+        if hasattr(socket, "TCP_DEFER_ACCEPT"):  # Clients speak first, so one wake-up can accept and read.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
 
 
 def bind_udp(host: str, port: int, configure: Configure | None = None) -> socket.socket:

@@ -6,7 +6,6 @@ state has to know about upgrades.
 
 from collections.abc import Hashable, Iterator
 from copy import copy
-from itertools import repeat
 from typing import Any
 
 from msgspec import msgpack
@@ -21,8 +20,17 @@ from keepwire.net.stream import Stream
 from keepwire.net.stream_link import StreamLink
 from keepwire.net.xhr import Collector
 from keepwire.pusher.session import Session
+from keepwire.worker.channel_changes import RUN, ChannelChanges
 from keepwire.worker.node import Node
-from keepwire.worker.records import AppRecord, Batch, ChannelRecord, NodeRecord, RingRecord, ShareRecord
+from keepwire.worker.records import (
+    AppRecord,
+    Batch,
+    ChannelRecord,
+    NodeRecord,
+    RingRecord,
+    SessionRecord,
+    ShareRecord,
+)
 from keepwire.worker.sessions import RECORDS, session_fields
 
 # A slice ends after this many records, or this many things compared: a few milliseconds.
@@ -33,7 +41,7 @@ class Capture:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._streams = StreamCapture(node.reactor.streams, node.passage.fd)
-        self._channels: dict[Channel, tuple[Any, ...] | None] = {}
+        self._channels: dict[AppState, ChannelChanges] = {}
         self._watched: dict[str, dict[str, bool]] = {}
         self._rings: dict[Ring, tuple[Entry | None, int]] = {}
         self._records: dict[Hashable, Any] = {}
@@ -42,8 +50,10 @@ class Capture:
 
     def slices(self) -> Iterator[tuple[bytes, list[int]]]:
         """One round, for a worker that goes on serving in between."""
-        for looks, _ in enumerate(self._round(0.0), 1):
-            if len(self._batch.records) >= _RECORDS_A_SLICE or looks % _LOOKS_A_SLICE == 0:
+        looks = 0
+        for count in self._round(0.0):
+            if (looks := looks + count) >= _LOOKS_A_SLICE or len(self._batch.records) >= _RECORDS_A_SLICE:
+                looks = 0
                 yield self._take()
         yield self._take()
 
@@ -60,21 +70,18 @@ class Capture:
         batch.descriptors = list(descriptors)
         return msgpack.encode(batch), list(descriptors.values())
 
-    def _round(self, paused_at: float) -> Iterator[None]:
-        """Yields after each thing that it looks at."""
+    def _round(self, paused_at: float) -> Iterator[int]:
+        """Yields how many things it has looked at since it last did."""
         node = self._node
         self._batch.closed, streams = self._streams.begin_round()
         for changed in streams:
-            if changed:
-                self._add_stream(changed)
-            yield
+            yield 1 + self._add_stream(changed) if changed else 1
         for app in tuple(node.hub.apps.values()):
-            for channel in [each for each in app.channels.values() if each.members or each.position]:
-                if channel.replaying or (channel.position, channel.members.entries) != self._channels.get(
-                    channel
-                ):
+            for channels in self._channels.setdefault(app, ChannelChanges(app.channels)).runs():
+                for channel in channels:
                     self._add_channel(app, channel)
-                yield
+                    yield len(channel.members)
+                yield min(RUN, len(app.channels))
             yield from self._add_trace(app)
             if app.users.online != (sent := self._watched.get(app.id, {})):
                 self._watched[app.id] = app.users.online.copy()
@@ -83,12 +90,13 @@ class Capture:
             if record != self._records.get(key):
                 self._records[key] = record
                 self._batch.records.append(record)
-            yield
+            yield 1
         before, self._webhooks = self._webhooks, dict(node.webhooks.capture())
         self._batch.webhooks = dict.fromkeys(before.keys() - self._webhooks.keys())
         self._batch.webhooks |= {key: each for key, each in self._webhooks.items() if each != before.get(key)}
 
-    def _add_stream(self, stream: Stream) -> None:
+    def _add_stream(self, stream: Stream) -> int:
+        """Returns how many channels it has."""
         first, fields = self._streams.capture(stream)
         record: StreamRecord
         match stream.handler:
@@ -103,16 +111,14 @@ class Capture:
             case _:
                 record = self._node.ports.capture(stream, fields)
         self._batch.records += *first, record
+        return len(record.channels) if isinstance(record, SessionRecord) else 0
 
     def _add_channel(self, app: AppState, channel: Channel) -> None:
-        self._channels[channel] = (
-            None if channel.replaying else (channel.position, channel.members.entries.copy())
-        )
         members = {user_id: channel.members.info(user_id) for user_id in channel.members}
         replaying = [(link.id, each.after, each.senders) for link, each in channel.replaying.items()]
         self._batch.records.append(ChannelRecord(app.id, channel.name, channel.position, members, replaying))
 
-    def _add_trace(self, app: AppState) -> Iterator[None]:
+    def _add_trace(self, app: AppState) -> Iterator[int]:
         for name, ring in app.monitor.trace.rings.items():
             last, skipped = self._rings.get(ring, (None, 0))
             if (
@@ -120,7 +126,7 @@ class Capture:
             ) or ring.skipped != skipped:
                 self._rings[ring] = new[-1] if new else last, ring.skipped
                 self._batch.traces.append(RingRecord(app.id, name, new, ring.skipped))
-                yield from repeat(None, len(new))
+                yield len(new)
 
     def _other_records(self, paused_at: float) -> Iterator[tuple[Hashable, Any]]:
         node, streams, shedding = self._node, self._node.reactor.streams, self._node.gateway.shedding

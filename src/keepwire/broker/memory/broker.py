@@ -13,7 +13,6 @@ from keepwire.broker.memory.cache import Cache
 from keepwire.broker.memory.counts import CountThrottle
 from keepwire.broker.memory.handover import MemoryHandover
 from keepwire.broker.memory.history.history import History
-from keepwire.broker.memory.history.writer import Numbered
 from keepwire.broker.records import CacheEntry
 from keepwire.hub.broker import (
     CACHED_SIZE,
@@ -42,6 +41,7 @@ from keepwire.tenants.directory import Directory
 from keepwire.tenants.policy import Refusal
 
 _CHANNELS_A_PAGE = 400
+_EVENTS_A_STEP = 32
 
 
 class MemoryBroker:
@@ -99,10 +99,6 @@ class MemoryBroker:
 
     def publish(self, app: AppState, events: Sequence[Event], key: str | None, done: Done[bool]) -> None:
         policy = app.policy
-        if len(events) == 1 and not (key or policy.rules):
-            self._deliver(app, events[0], None)
-            done(True)
-            return
         digest = idempotency.digest(app.id, key) if key else None
         if policy.rules and (kept := [event for event in events if policy.rule(event.channel).history]):
             self.store.append(policy, kept, digest, partial(self._committed, app, events, done))
@@ -111,7 +107,11 @@ class MemoryBroker:
         else:
             if digest:
                 self.keys.add(digest, time.time(), policy.owner)
-            self._scheduler.in_steps(app.share, self._deliver_each(app, events, done))
+            if len(events) <= _EVENTS_A_STEP:
+                self._deliver(app, events)
+                done(True)
+            else:
+                self._scheduler.in_steps(app.share, self._deliver_in_steps(app, events, done))
 
     def relay(
         self, app: AppState, channel: Channel, name: str, payload: bytes, sender: str, done: Done[None]
@@ -219,39 +219,42 @@ class MemoryBroker:
             "history_index": self.store.index_budget,
         }
 
-    def _deliver_each(self, app: AppState, events: Sequence[Event], done: Done[bool]) -> Iterator[None]:
-        for event in events:
-            self._deliver(app, event, None)
-            if event is not events[-1]:
+    def _deliver_in_steps(self, app: AppState, events: Sequence[Event], done: Done[bool]) -> Iterator[None]:
+        for start in range(0, len(events), _EVENTS_A_STEP):
+            if start:
                 yield
+            self._deliver(app, events[start : start + _EVENTS_A_STEP])
         done(True)
 
     def _committed(
-        self, app: AppState, events: Sequence[Event], done: Done[bool], numbered: list[Numbered] | Refusal
+        self, app: AppState, events: Sequence[Event], done: Done[bool], payloads: list[bytes] | Refusal
     ) -> None:
-        if isinstance(numbered, Refusal):
-            done(numbered)
+        if isinstance(payloads, Refusal):
+            done(payloads)
             return
-        by_event = {id(each.event): each for each in numbered}
-        for event in events if numbered else ():
-            self._deliver(app, event, by_event.get(id(event)))
-        done(bool(numbered))
+        if payloads:
+            self._deliver(app, events, payloads)
+        done(bool(payloads))
 
-    def _deliver(self, app: AppState, event: Event, numbered: Numbered | None) -> None:
-        name = event.channel
-        if numbered:
-            event.position = numbered.position
-        else:
-            self.store.skip(app.policy, name)
-        if name.startswith(CACHE_PREFIXES):
-            self._keep_in_cache(app, event)
-        if (channel := app.channels.get(name)) is None:
-            return
-        if numbered:
-            self._delivery.numbered(app, channel, numbered.payload, numbered.position, event.sender)
-        else:
-            payload = outbound.event(event.name, name, event.data)
-            self._delivery.event(app, channel, event.name, payload, event.sender)
+    def _deliver(self, app: AppState, events: Sequence[Event], stored: Sequence[bytes] = ()) -> None:
+        """`stored` has the payloads of those events that history has given a position."""
+        channels, delivery, may_have_had_history = app.channels, self._delivery, self.store.knows(app.id)
+        payloads = iter(stored)
+        for event in events:
+            name, position = event.channel, event.position
+            channel = channels.get(name)
+            if name.startswith(CACHE_PREFIXES):
+                self._keep_in_cache(app, event)
+            if position:
+                payload = next(payloads)
+                if channel:
+                    delivery.numbered(app, channel, payload, position, event.sender)
+                continue
+            if may_have_had_history:
+                self.store.skip(app.policy, name)
+            if channel:
+                payload = outbound.event(event.name, name, event.data)
+                delivery.event(app, channel, event.name, payload, event.sender)
 
     def _keep_in_cache(self, app: AppState, event: Event) -> None:
         policy, channel = app.policy, event.channel

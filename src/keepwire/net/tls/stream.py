@@ -114,17 +114,16 @@ class TlsStream(Stream):
         self.keys, self.partial = None, b""
         return super().detach()
 
-    def _read(self) -> None:
-        if (raw := self._read_socket(_READ_SIZE)) is None:
-            return
+    def _read(self, size: int) -> bytes | None:
+        if (raw := Stream._read(self, _READ_SIZE)) is None:
+            return None
         if not raw:
             self._receive_waiting()
-            if not self.closing:
-                self.handler.on_eof()
-        elif self.keys and not self.partial and (data := compiled.open_one(self.keys, raw)):
-            self.handler.on_data(data)
-        else:
-            self.receive(raw)
+            return None if self.closing else raw
+        if self.keys and not self.partial and (data := compiled.open_one(self.keys, raw)):
+            return data
+        self.receive(raw)
+        return None
 
     def _report_eof(self) -> None:
         if self.keys and record_layer.peer_has_closed(self.keys) and self.reading and not self.closing:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from keepwire import speedups
 from keepwire.holder import describe_holder
 from keepwire.net.sending import choose
 from keepwire.settings.server import Settings
@@ -95,6 +96,9 @@ class Server:
         else:
             advice = "Install a C compiler and Python's headers, then install keepwire again."
             yield Finding("warning", "send path", "python, the slowest: the C extension is missing", advice)
+        if path != "python" and not speedups.is_compiled:
+            found = "checked in Python, which is slower: this interpreter does not share its libcrypto"
+            yield Finding("warning", "signatures", found, "Use the system's Python, or one from python.org.")
 
     def _ask_worker(self, name: str) -> dict[str, Any]:
         try:

@@ -21,7 +21,7 @@ from keepwire.broker.memory.history.reader import Reader
 from keepwire.broker.memory.history.retention import Retention
 from keepwire.broker.memory.history.tail import Tail
 from keepwire.broker.memory.history.witness import Mark, Witness
-from keepwire.broker.memory.history.writer import Numbered, Writer
+from keepwire.broker.memory.history.writer import Writer
 from keepwire.broker.records import Doubts
 from keepwire.hub.broker import Done, Event, Page, Window
 from keepwire.hub.state import Apps
@@ -169,14 +169,18 @@ class History:
         return window
 
     def append(
-        self, policy: AppPolicy, events: list[Event], key: bytes | None, done: Done[list[Numbered]]
+        self, policy: AppPolicy, events: list[Event], key: bytes | None, done: Done[list[bytes]]
     ) -> None:
-        """Answers with no events if `key` has been seen."""
+        """Sets the events' positions and answers with their payloads, or with none if `key` has been seen."""
         if self._disk is None:
             done(UNAVAILABLE)
         else:
             self._writer.append(policy, self._app(policy), events, key, done)
             self._wake()
+
+    def knows(self, app_id: str) -> bool:
+        """Whether `skip` could have anything to do for that app."""
+        return self._disk is None or app_id in self.index.apps
 
     def skip(self, policy: AppPolicy, channel: str) -> None:
         """An event is about to pass without a number. If the channel once had history, its epoch ends."""

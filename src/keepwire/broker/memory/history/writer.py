@@ -32,12 +32,7 @@ _EVENT_COST = 1024  # As many bytes take as long as an event does.
 _TRIM_EVERY = 16  # Events of a channel.
 _BEHIND = Refusal("history_behind", "the disk is not keeping up with this app's history", 503, 1)
 _size = attrgetter("size")
-
-
-class Numbered(Struct, gc=False):
-    event: Event
-    position: Position
-    payload: bytes
+_new = tuple.__new__  # A named tuple's own constructor takes three times as long.
 
 
 class _Append(Struct):
@@ -46,11 +41,11 @@ class _Append(Struct):
     app: AppIndex
     events: list[Event]
     key: bytes | None
-    done: Done[list[Numbered]]
+    done: Done[list[bytes]]
     size: int
 
 
-_Group = list[tuple[_Append, list[Numbered]]]
+_Group = list[tuple[_Append, list[bytes]]]  # Each with its events' payloads, unless it is a duplicate.
 
 
 class Writer:
@@ -74,7 +69,7 @@ class Writer:
         app: AppIndex,
         events: list[Event],
         key: bytes | None,
-        done: Done[list[Numbered]],
+        done: Done[list[bytes]],
     ) -> None:
         owner, size = policy.owner, sum([len(event.data) + _EVENT_COST for event in events])
         if self._budget.admits(owner, size):
@@ -93,8 +88,8 @@ class Writer:
         heads: dict[tuple[str, str], int] = {}
         keys: set[bytes] = set()
         for append in appends:
-            numbered: list[Numbered] = []
-            group.append((append, numbered))
+            payloads: list[bytes] = []
+            group.append((append, payloads))
             sizes[append.owner] = sizes.get(append.owner, 0) + append.size
             app, key = append.app, append.key
             if key and (key in keys or key in self._keys):
@@ -107,9 +102,9 @@ class Writer:
                     (app.generation, 0) if channel is None else (channel.generation, channel.head)
                 )
                 seq = heads[app.id, name] = heads.get((app.id, name), head) + 1
-                position = Position(f"{index.epoch}{generation}", seq)
-                payload = outbound.event(event.name, name, event.data, *position)
-                numbered.append(Numbered(event, position, payload))
+                epoch = f"{index.epoch}{generation}"
+                event.position = _new(Position, (epoch, seq))
+                payloads.append(payload := outbound.event(event.name, name, event.data, epoch, seq))
                 row += 1
                 values += row, app.id, name, generation, seq, now, len(payload)
                 values += key, event.sender, event.name, event.data
@@ -136,23 +131,24 @@ class Writer:
         if succeeded:
             self._record(group, at)
             self._checkpoints.note_commit(sizes)
-        for append, numbered in group:
-            append.done(numbered if succeeded else UNAVAILABLE)
+        for append, payloads in group:
+            append.done(payloads if succeeded else UNAVAILABLE)
 
     def _record(self, group: _Group, at: float) -> None:
         index, retention = self._index, self._retention
         stored: dict[AppIndex, tuple[AppPolicy, dict[int, Stored]]] = {}
-        for append, numbered in group:
+        for append, payloads in group:
             app = append.app
             policy, newest = stored.get(app) or stored.setdefault(app, (append.policy, {}))
-            for each in numbered:
+            for event, payload in zip(append.events, payloads, strict=False):
+                assert event.position
                 row = index.last_row = index.last_row + 1
-                channel, seq = app.channel(each.event.channel, app.generation), each.position.seq
-                app.append(channel, row, seq, at, len(each.payload))
-                newest[row] = Stored(seq, at, each.event.sender, each.payload)
+                channel, seq = app.channel(event.channel, app.generation), event.position.seq
+                app.append(channel, row, seq, at, len(payload))
+                newest[row] = Stored(seq, at, event.sender, payload)
                 if seq % _TRIM_EVERY == 0:
                     retention.trim(policy, app, channel)
-            if append.key and numbered:
+            if append.key and payloads:
                 self._keys.add(append.key, at, append.policy.owner)
         for app, (policy, newest) in stored.items():
             retention.check_size(policy, app)

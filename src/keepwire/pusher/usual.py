@@ -1,0 +1,126 @@
+"""The short way for the usual publish: one event to one channel, signed as every SDK signs it.
+
+An app's usual publishes of one round go to the hub together, so that most of the work is done once for all
+of them. Whatever is in doubt is left untouched for `api.py`, which has all the rules and says what is wrong.
+"""
+
+import time
+from functools import partial
+
+from msgspec import Struct
+
+from keepwire.hub.broker import Event
+from keepwire.hub.parts import EVENT_COST, KEPT_EVENT_COST, PART_SIZE
+from keepwire.hub.state import AppState
+from keepwire.limits.overload import Shed
+from keepwire.net.http import HttpError, Request, known_heads, response
+from keepwire.net.http_link import HttpLink
+from keepwire.protocol.inbound import PUBLISH
+from keepwire.protocol.signing import MAX_CLOCK_SKEW
+from keepwire.pusher.gateway import Gateway, refusal_error
+from keepwire.pusher.publishing import checked
+from keepwire.speedups import is_hmac, parse_publish
+from keepwire.tenants.policy import Action, Refusal
+
+_DONE = response(b"{}")
+_PUBLISH = Action.PUBLISH
+_MAX_SIZE = 32 * 1024
+
+
+class _Batch(Struct, gc=False):
+    """Its publishes are taken or refused as one, so it must fit in one of the hub's parts."""
+
+    app: AppState
+    events: list[Event]
+    links: list[HttpLink]
+    room: int
+
+
+class UsualPublishes:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway, self._hub, self._scheduler = gateway, gateway.hub, gateway.hub.scheduler
+        self._prefix = gateway.settings.path_prefix.encode()
+        # Events with history are apart, so that the others neither wait for the disk nor fail with it.
+        self._plain: dict[AppState, _Batch] = {}
+        self._kept: dict[AppState, _Batch] = {}
+
+    def take(self, link: HttpLink, data: bytes) -> bool:
+        """Returns whether it has taken all of the data, which is then one request or the start of one."""
+        if len(data) > _MAX_SIZE or (parsed := parse_publish(data, self._prefix)) is None:
+            return False
+        app_id, key, stamp, text, signature, head_text, body, is_intact = parsed
+        head, policy = known_heads.get(head_text), self._gateway.directory.by_id.get(app_id)
+        if head is None or policy is None or head.has_options or head.length > _MAX_SIZE or policy.has_rates:
+            return False
+        settings = policy.settings
+        if (
+            key != settings.key
+            or not -MAX_CLOCK_SKEW <= stamp - time.time() <= MAX_CLOCK_SKEW
+            or not is_hmac(settings.secret, text, signature)
+        ):
+            return False
+        app = self._hub.apps.of(policy)
+        if len(body) != head.length or not is_intact:
+            return len(body) < head.length and link.wait_for_body(app.share, data)
+        try:
+            wanted = PUBLISH.decode(body)
+            (event,) = checked(settings, wanted)
+        except (ValueError, RecursionError, HttpError):
+            return False
+        if wanted.info or wanted.idempotency_key:
+            return False
+        batches, cost = self._plain, len(body) + EVENT_COST
+        if policy.rules and policy.rule(event.channel).history:
+            batches, cost = self._kept, len(body) + KEPT_EVENT_COST
+        if (batch := batches.get(app)) and cost <= batch.room:
+            batch.events.append(event)
+            batch.links.append(link)
+            batch.room -= cost
+        elif not (batch := self._open(app, event, link, cost)):
+            return False
+        link.begin(Request(head, "/", link.stream.address, link, body, app.monitor), app.share)
+        if len(batch.links) == 1:
+            self._schedule(batches, batch)
+        return True
+
+    def _open(self, app: AppState, event: Event, link: HttpLink, cost: int) -> _Batch | None:
+        policy, share = app.policy, app.share
+        if not (self._scheduler.may_go_on(share) or self._scheduler.may_gather(share)):
+            return None  # It must wait for its tenant's turn, and only so many may.
+        alone = policy.blocks or policy.quota.plan.messages_per_day is not None  # Each has its own answer.
+        return _Batch(app, [event], [link], 0 if alone else PART_SIZE - cost)
+
+    def _schedule(self, batches: dict[AppState, _Batch], batch: _Batch) -> None:
+        if batch.room and not batch.app.share.fanout.jobs:
+            batches[batch.app] = batch
+            batch.app.share.before_fanout(partial(self._publish, batches, batch))
+        else:  # During a long fan-out it joins the next at once, and is answered meanwhile.
+            self._publish(batches, batch)
+
+    def _publish(self, batches: dict[AppState, _Batch], batch: _Batch) -> None:
+        app, links = batch.app, batch.links
+        if batches.get(app) is batch:
+            del batches[app]
+        app.monitor.counters.api_requests += len(links)
+        try:
+            self._gateway.check_load(app, Shed.PUBLISHES)
+        except HttpError as error:
+            _refuse(links, error)
+            return
+        if refusal := app.policy.refusal(_PUBLISH, time.time()):
+            _answer(links, refusal)
+        else:
+            self._hub.publish(app, batch.events, None, partial(_answer, links))
+
+
+def _answer(links: list[HttpLink], refusal: Refusal | None) -> None:
+    if refusal:
+        _refuse(links, refusal_error(refusal))
+    else:
+        for link in links:
+            link.respond(_DONE)
+
+
+def _refuse(links: list[HttpLink], error: HttpError) -> None:
+    for link in links:
+        link.respond(error)

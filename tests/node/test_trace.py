@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from keepwire.hub.trace import MAX_AGE, Entry, Trace, Traces
+from keepwire.pusher.mistakes import channels_named
 from tests.support.api import App
 from tests.support.redis import Redis
 from tests.support.server import APP, Server
@@ -79,6 +80,23 @@ async def test_refusals_name_their_channel_and_repeats_take_one_entry(server, co
     ]
 
 
+@pytest.mark.parametrize(
+    ("target", "body", "channels"),
+    [
+        ("/", rb'{"channel":"caf\u00e9","name":"e"}', ["caf\u00e9"]),
+        (
+            "/",
+            rb'{"data":"\"channel\":\"no\"", "channels": [ "a", "App\\User.1" ], "b": 1}',
+            ["a", r"App\User.1"],
+        ),
+        ("/", b'{"batch":[{"channel":"a"},{"channel":"\xff"},{"channel":"b"}', ["a", "b"]),
+        ("/apps/1/channels/a%3Ab/users?channel=c", b"", ["a:b", "c"]),
+    ],
+)
+def test_a_refused_request_names_all_its_channels(target, body, channels):
+    assert list(channels_named(target, body)) == channels
+
+
 async def test_a_request_refused_before_its_body_came_matches_any_channel(server, open_socket):
     sock = await open_socket(server)
     await sock.write(server.api(replace(OTHER, secret="wrong")).publish_wire("a")[:-5])
@@ -109,6 +127,7 @@ async def test_each_close_has_one_cause(server, connect, name):
         ("Private-Orders_18", "private-orders.18"),
         ("order.18", "private-orders.18"),
         ("weather", None),
+        ("private-orders.17", None),
     ],
 )
 async def test_the_nearest_occupied_name_is_found(server, connect, meant, nearest):

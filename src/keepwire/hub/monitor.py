@@ -1,13 +1,16 @@
 """What is counted and shown of one app."""
 
 from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
 from time import monotonic, time
 
 from msgspec import Struct
 
 from keepwire.hub.tap import LEASE_SECONDS, Tap
-from keepwire.hub.trace import MAX_TEXT, Entry, Trace
+from keepwire.hub.trace import MAX_CHANNELS, MAX_TEXT, Entry, Trace
 from keepwire.logs import log
+from keepwire.protocol.names import MAX_NAME
 
 
 class Counters(Struct, gc=False):
@@ -50,14 +53,15 @@ class Monitor:
         self,
         cause: str,
         message: str,
-        channels: tuple[str, ...] = (),
+        channels: Iterable[str] = (),
         address: str | None = None,
         socket_id: str | None = None,
         user_id: str | None = None,
     ) -> None:
         self.refusals[cause] += 1
         if (trace := self.trace).takes(trace.refusals):
-            entry = Entry(time(), "refusal", cause, channels, socket_id, user_id, address, message[:MAX_TEXT])
+            names = tuple(each[:MAX_NAME] for each in islice(channels, MAX_CHANNELS))
+            entry = Entry(time(), "refusal", cause, names, socket_id, user_id, address, message[:MAX_TEXT])
             trace.add(trace.refusals, entry)
         if self.observed:
             self.note("error", socket_id=socket_id, detail=message)

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from keepwire.hub.channel import Channel
 from keepwire.hub.monitor import Monitor
-from keepwire.hub.trace import Entry, Trace, Traces
+from keepwire.hub.trace import MAX_CHANNELS, Entry, Trace, Traces
 from keepwire.hub.users import Users
 from keepwire.limits.budget import Budget
 from keepwire.net.link import Link
@@ -20,13 +20,11 @@ from keepwire.net.scheduler import Scheduler
 from keepwire.net.share import Share
 from keepwire.protocol import outbound
 from keepwire.protocol.inbound import Member
-from keepwire.protocol.names import MAX_NAME
 from keepwire.settings.memory import MemoryParts
 from keepwire.tenants.policy import AppPolicy, Refusal
 
 # In bytes, beyond any text that the tenant chooses.
 _CLIENT, _CHANNEL, _SUBSCRIPTION, _USER, _WATCH = 1100, 1000, 150, 500, 700
-_TRACED_CHANNELS = 20  # Of one socket.
 PAUSING = Refusal("overloaded", "the server is upgrading, and too much of this account's work waits", 503, 1)
 NO_MEMORY = Refusal("memory_budget", "this account has all of the server's memory that it may", 503, 15)
 
@@ -54,13 +52,13 @@ class Client:
         return self.user.id if self.user else next(filter(None, self.channels.values()), None)
 
     def count_refusal(self, cause: str, message: str, channel: str | None = None) -> None:
-        channels = (channel[:MAX_NAME],) if channel else ()
+        channels = (channel,) if channel else ()
         self.app.monitor.count_refusal(
             cause, message, channels, self.link.address, self.socket_id, self.user_id
         )
 
     def describe(self, kind: Literal["loss", "close"], cause: str, detail: str) -> Entry:
-        channels, address = tuple(islice(self.channels, _TRACED_CHANNELS)), self.link.address
+        channels, address = tuple(islice(self.channels, MAX_CHANNELS)), self.link.address
         return Entry(time.time(), kind, cause, channels, self.socket_id, self.user_id, address, detail)
 
     def refuse(self, cause: str, message: str, code: int | None = None, channel: str | None = None) -> None:

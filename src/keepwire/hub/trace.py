@@ -12,7 +12,7 @@ from keepwire.limits.budget import Budget
 from keepwire.net.share import Share
 
 MAX_AGE = 24 * 3600
-MAX_TEXT = 1000
+MAX_TEXT, MAX_CHANNELS = 1000, 20  # In one entry.
 _ENTRIES = 500  # In each ring.
 _A_SECOND, _LEAST_A_SECOND, _A_SECOND_IN_ALL = 100, 2, 2000  # For a ring, and for all of a worker's.
 _ENTRY, _TEXT = 250, 60  # Bytes, beyond the text.
@@ -100,7 +100,7 @@ class Trace:
     def takes(self, ring: Ring, count: int = 1) -> bool:
         """Whether to `add` these. If not, they are counted as left out."""
         if ring.wanted < self.shared.quota:
-            ring.wanted += count
+            ring.wanted += min(count, self.shared.quota // 2)  # One request must not hide the next.
             return True
         ring.skipped += count
         return False

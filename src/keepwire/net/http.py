@@ -6,7 +6,7 @@ bodies are framed here, from raw bytes that can move to another process at any p
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from typing import Protocol, Self
 
@@ -125,7 +125,7 @@ class Head:
 
 
 class Owner(Protocol):
-    def count_refusal(self, cause: str, message: str, channels: tuple[str, ...], address: str, /) -> None: ...
+    def count_refusal(self, cause: str, message: str, channels: Iterable[str], address: str, /) -> None: ...
 
 
 class Connection(Protocol):

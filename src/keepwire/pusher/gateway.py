@@ -1,11 +1,9 @@
 """What every connection on the public port shares, and the checks that clients and back ends both meet."""
 
-import re
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 from keepwire.hub.hub import Hub
 from keepwire.hub.state import PAUSING, AppState
@@ -14,16 +12,13 @@ from keepwire.limits.overload import Shed, Shedding
 from keepwire.limits.rate import Check, Verdict
 from keepwire.net.http import HttpError, Request
 from keepwire.net.share import Share
+from keepwire.pusher import mistakes
 from keepwire.pusher.proxies import Proxies
 from keepwire.pusher.steps import result_of
 from keepwire.pusher.turns import Turns
 from keepwire.settings.server import Settings
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.policy import Refusal
-
-# A refused request's first channel, for the trace. Its body may be anyone's, so it is not parsed.
-_NAMED_CHANNEL = re.compile(rb"(?:/channels/|[?&]channel=)([^/?&]{1,200})")
-_BODY_CHANNEL = re.compile(rb'"channels?": ?\[? ?"([^"]{1,200})"')
 
 
 class Phase(Enum):
@@ -64,8 +59,7 @@ class Gateway:
     def count_refusal(self, error: HttpError, request: Request) -> None:
         """For a request that has named its app."""
         assert request.owner
-        named = _NAMED_CHANNEL.search(request.target.encode()) or _BODY_CHANNEL.search(request.body)
-        channels = (unquote(named[1]),) if named else ()
+        channels = mistakes.channels_named(request.target, request.body)
         request.owner.count_refusal(error.cause, str(error), channels, self.proxies.client_address(request))
 
     def check_load(self, app: AppState, work: Shed) -> None:

@@ -1,10 +1,22 @@
 """Names the usual mistakes in a client's or a back end's set-up, from the path that they lead to."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from urllib.parse import unquote
+
+from msgspec import json
 
 from keepwire.tenants.directory import Directory
 
 _OURS = re.compile(r"/(?:pusher/)?apps?/")
+
+_IN_TARGET = re.compile(r"(?:/channels/|[?&]channel=)([^/?&]+)")
+_NAME = rb'"(?:[^"\\]|\\.){1,600}+"'
+_IN_BODY = re.compile(
+    rb'"channels?"\s{0,9}:[\s\[]{0,99}+(%b(?:,\s{0,99}+%b(?!\s{0,9}:)){0,19})' % (_NAME, _NAME)
+)
+_SEARCHED = 128 * 1024
 
 
 def about_key(directory: Directory, key: str) -> str:
@@ -32,3 +44,12 @@ def about_path(path: str, prefix: str) -> str:
     if path.startswith("/socket.io"):
         return "; this is a Socket.IO client, and the server speaks Pusher's protocol"
     return ""
+
+
+def channels_named(target: str, body: bytes) -> Iterator[str]:
+    """Those of a refused request, as far as a look can tell: it may be anyone's, and need not be JSON."""
+    for found in _IN_TARGET.finditer(target):
+        yield unquote(found[1])
+    for field in _IN_BODY.finditer(body, 0, _SEARCHED):
+        with suppress(ValueError):
+            yield from json.decode(b"[%b]" % field[1], type=list[str])

@@ -36,7 +36,7 @@ async def search(app: AppState, channel: str, user: str, socket: str, limit: int
 
 
 async def nearest(broker: Broker, app: AppState, names: Sequence[str]) -> dict[str, Any]:
-    """For each name, the occupied one that shares most of its runs of three letters."""
+    """For each name that is not occupied, the occupied one that shares most of its runs of three letters."""
     wanted = {name: _trigrams(name) for name in names}
     best = dict.fromkeys(names, (_LEAST_LIKENESS, ""))
     cursor, compared = None, 0
@@ -45,12 +45,12 @@ async def nearest(broker: Broker, app: AppState, names: Sequence[str]) -> dict[s
         async for some in pieces(app, list(page), 50):
             for other, theirs in zip(some, map(_trigrams, some), strict=True):
                 for name, ours in wanted.items():
-                    if other != name:
-                        best[name] = max(best[name], (len(ours & theirs) / len(ours | theirs), other))
+                    likeness = len(ours & theirs) / len(ours | theirs) + (other == name)
+                    best[name] = max(best[name], (likeness, other))
         compared += max(len(page), 100)
         if cursor is None:
             break
-    return {"nearest": {name: other for name, (_, other) in best.items() if other}}
+    return {"nearest": {name: other for name, (_, other) in best.items() if other not in ("", name)}}
 
 
 def _matches(entry: Entry, channel: str, user: str, socket: str) -> bool:

@@ -21,7 +21,9 @@ from keepwire.net.sending import Send
 # A step sends to this many writers, or this many bytes: about a millisecond.
 _WRITERS_A_STEP, _BYTES_A_STEP = 256, 512 * 1024
 _WRITE_COST = 2048  # As many bytes take about as long as a write does.
-_GATHERED_IN_A_JOB = 8 * 1024
+# Bytes of frames. Beyond the first, publishers wait for their answers, which paces them without delaying
+# their events. Beyond the second, their events wait too.
+_ANSWERED_IN_A_JOB, _GATHERED_IN_A_JOB = 4 * 1024, 16 * 1024
 # A round stops gathering at this size, in which frames and large groups' writers count for an overhead.
 _FULL, _FRAME_OVERHEAD, _WRITER_OVERHEAD = 4 * 1024 * 1024, 2048, 64
 
@@ -110,11 +112,12 @@ class Fanout:
     @property
     def gathers_in_job(self) -> bool:
         """Whether a job is running, during which it can take another small publish."""
-        if not (self._long and len(self.jobs) == 1 and len(self._unsealed) < 2):
-            return False
-        return all(
-            sum(map(len, each.pending.frames)) < _GATHERED_IN_A_JOB for each in self._unsealed if each.pending
-        )
+        is_simple = self._long and len(self.jobs) == 1 and len(self._unsealed) < 2
+        return is_simple and self._pending_size < _GATHERED_IN_A_JOB
+
+    @property
+    def _pending_size(self) -> int:
+        return sum(sum(map(len, each.pending.frames)) for each in self._unsealed if each.pending)
 
     def broadcast(
         self, audience: Audience, message: bytes, skip: Collection[Link] = (), drop: DropPolicy | None = None
@@ -180,8 +183,9 @@ class Fanout:
             for _ in jobs[0]:
                 yield
                 if self.replies and self._long and len(jobs) == len(self._unsealed) == 1:
-                    self._answered = True
-                    self._send_replies()
+                    if self._pending_size < _ANSWERED_IN_A_JOB or not self._answered:
+                        self._answered = True
+                        self._send_replies()
                 elif self.replies:
                     self.flush()
             jobs.popleft()

@@ -25,7 +25,8 @@ class Checkpoints:
         self.waiting: set[str] = set()  # Owners.
 
     def note_commit(self, sizes: dict[str, int]) -> None:
-        self._written.update(sizes)
+        for owner, size in sizes.items():
+            self._written[owner] += size
         self._size += sum(sizes.values()) + _COMMIT_COST
         if self._size >= _LOG_SIZE and not self._running:
             self.waiting = {owner for owner, size in self._written.items() if size >= _LOG_SIZE // 16}

@@ -35,6 +35,7 @@ from keepwire.tenants.policy import AppPolicy
 
 _REOPEN_SECONDS = 1.0
 _KEYS_A_SLICE = 2000
+_GATHERING_TURNS = 6
 
 
 class _Opened(NamedTuple):
@@ -294,7 +295,14 @@ class History:
     def _wake(self) -> None:
         if not self._working:
             self._working = True
-            self._scheduler.loop.call_soon(self._next_job)  # By then the turn's other publishes are here.
+            self._gather()
+
+    def _gather(self, turns: int = _GATHERING_TURNS, queued: int = -1) -> None:
+        """A commit costs as much as ten events, so it waits while each turn of the loop brings more."""
+        if turns and self.queue_budget.used > queued:
+            self._scheduler.loop.call_soon(self._gather, turns - 1, self.queue_budget.used)
+        else:
+            self._next_job()
 
     def _next_job(self) -> None:
         self._working = False  # Until a job is really running, so that a fault cannot stop all later ones.
@@ -317,7 +325,7 @@ class History:
             try:
                 job.then(error is None, None if error else future.result())
             finally:
-                self._scheduler.soon(self._next_job)  # After the answers, which bring the next publishes.
+                self._scheduler.soon(self._gather)  # After the answers, which bring the next publishes.
 
         disk.run(job.work).add_done_callback(finished)
         self._working = True

@@ -29,6 +29,7 @@ from keepwire.tenants.policy import AppPolicy, Refusal
 
 GROUP_SIZE = 256 * 1024
 _EVENT_COST = 1024  # As many bytes take as long as an event does.
+_ROW_SIZE = 256  # In SQLite's log, beyond its data, with its deletion.
 _TRIM_EVERY = 16  # Events of a channel.
 _BEHIND = Refusal("history_behind", "the disk is not keeping up with this app's history", 503, 1)
 _size = attrgetter("size")
@@ -129,21 +130,27 @@ class Writer:
         for owner, size in sizes.items():
             self._budget.add(owner, -size)
         if succeeded:
-            self._record(group, at)
-            self._checkpoints.note_commit(sizes)
+            written = self._record(group, at)
+            self._checkpoints.note_commit(written)
         for append, payloads in group:
             append.done(payloads if succeeded else UNAVAILABLE)
 
-    def _record(self, group: _Group, at: float) -> None:
-        index, retention = self._index, self._retention
+    def _record(self, group: _Group, at: float) -> dict[str, int]:
+        """Returns about how many bytes each owner has written."""
+        index, retention, written = self._index, self._retention, dict[str, int]()
         stored: dict[AppIndex, tuple[AppPolicy, dict[int, Stored]]] = {}
         for append, payloads in group:
             app = append.app
+            size = append.size - (_EVENT_COST - _ROW_SIZE) * len(append.events)
+            written[append.owner] = written.get(append.owner, 0) + size
             policy, newest = stored.get(app) or stored.setdefault(app, (append.policy, {}))
             for event, payload in zip(append.events, payloads, strict=False):
                 assert event.position
                 row = index.last_row = index.last_row + 1
-                channel, seq = app.channel(event.channel, app.generation), event.position.seq
+                channel = app.channels.get(event.channel)
+                if channel is None:
+                    channel = app.channel(event.channel, app.generation)
+                seq = event.position[1]
                 app.append(channel, row, seq, at, len(payload))
                 newest[row] = Stored(seq, at, event.sender, payload)
                 if seq % _TRIM_EVERY == 0:
@@ -154,3 +161,4 @@ class Writer:
             retention.check_size(policy, app)
             if newest:
                 self._tail.put(policy.owner, newest)
+        return written

@@ -40,6 +40,9 @@ class Allowance(Struct, gc=False):
         return bool(full_at)
 
     def may_subscribe(self, client: Client, now: float, *, leaving: bool) -> bool:
+        if self.subscribes_full_at <= now - 1 / _SUBSCRIBES_A_SECOND:
+            self.subscribes_full_at = now  # The token has been saved up. The link holds this float anyway.
+            return True
         # A client that `charge_for` has overdrawn cannot join, but must still be able to leave.
         burst = 2 * _subscribe_burst(client) + _MAX_DEBT if leaving else _subscribe_burst(client)
         if full_at := Bucket(_SUBSCRIBES_A_SECOND, burst).take(self.subscribes_full_at, now):

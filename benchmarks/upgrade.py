@@ -149,7 +149,8 @@ def with_many_channels(options, card, history):
     # The crowd answers no ping, and the default bounds on history hold fewer channels.
     app = APP.config(max_history_size="1GB", channels=[{"match": "*", "history": 100}] if history else [])
     program = options.program and servers.find("--program", options.program)
-    with servers.release(program, options.tls, apps=[app], ping_interval=300, memory_budget="4GB") as server:
+    budget = None if program else "4GB"  # Release 0.1.0 has no such setting.
+    with servers.release(program, options.tls, apps=[app], ping_interval=300, memory_budget=budget) as server:
         uvloop.run(measure_many_channels(server, options, card, history))
 
 

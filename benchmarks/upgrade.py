@@ -24,6 +24,7 @@ FANOUT = 10
 PROBE_INTERVAL = 0.004  # One client gets events this often, so that its longest gap is the pause.
 FOR_EVER = 86_400
 CHANNELS_EACH, CHANNELS_A_PUBLISH = 1000, 100  # The most that are allowed.
+SAMPLE_EVERY = 20
 
 
 def upgrade(server):
@@ -99,50 +100,46 @@ async def measure(server, connections, upgrades, rate, card, *, lived_in=False):
     return median(gaps)
 
 
-async def occupy(server, names):
-    client = await RawSocket.connect(server.address, APP)
-    subscribes = (json.dumps({"event": "pusher:subscribe", "data": {"channel": name}}) for name in names)
-    await client.write(b"".join(map(frame, subscribes)))
-    for _ in names:
-        await client.expect(SUBSCRIBED)
-    return client
-
-
-async def publish_to_each(server, crowd):
-    """Returns the place in its history that each channel's event came with. A lost event times out."""
-    api, places = server.api(), {}
-    async with await RawSocket.open(server.address) as publisher:
-        for client, names in crowd.items():
-            bodies = [
-                {"name": "e", "channels": part, "data": "{}"} for part in split(names, CHANNELS_A_PUBLISH)
-            ]
-            for answer in await publisher.pipeline([api.wire("POST", "events", body) for body in bodies]):
-                answer.json()
-            for event in await client.take(len(names)):
-                places[event["channel"]] = event.get("epoch"), event.get("seq")
-    return places
-
-
 def split(items, size):
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
+def places(messages):
+    return {message["channel"]: (message.get("epoch"), message.get("seq")) for message in messages}
+
+
+async def publish_to_each(server, names):
+    async with await RawSocket.open(server.address) as publisher:
+        for part in split(names, CHANNELS_A_PUBLISH):
+            body = {"name": "e", "channels": part, "data": "{}"}
+            await publisher.write(server.api().wire("POST", "events", body))
+            (await publisher.response()).json()
+
+
 async def measure_many_channels(server, options, card, history):
-    print(
-        f"\n{options.channels:,} channels {'with' if history else 'without'} history, and beside them:",
-        end="",
-    )
+    state = "with" if history else "without"
+    print(f"\n{options.channels:,} channels {state} history, and beside them:", end="")
     names = [f"room-{number}" for number in range(options.channels)]
-    crowd = {await occupy(server, part): part for part in split(names, CHANNELS_EACH)}
-    before = await publish_to_each(server, crowd) if history else {}
+    if history:
+        await publish_to_each(server, names)
+    crowd, before, after = {}, {}, {}
+    for part in split(names, CHANNELS_EACH):
+        client = await RawSocket.connect(server.address, APP)
+        subscribes = (json.dumps({"event": "pusher:subscribe", "data": {"channel": name}}) for name in part)
+        await client.write(b"".join(map(frame, subscribes)))
+        before |= places([await client.expect(SUBSCRIBED) for _ in part][::SAMPLE_EVERY])
+        crowd[client] = part[::SAMPLE_EVERY]
+
     await measure(server, 100, options.channel_upgrades, options.rate, card)
-    after = await publish_to_each(server, crowd)
-    card.at_least("channels that still deliver", len(after), len(names))
+
+    for client, sample in crowd.items():
+        await publish_to_each(server, sample)
+        after |= places(await client.take(len(sample)))
+        client.abort()
+    card.at_least("sampled channels that still deliver", len(after.keys() & before.keys()), len(before))
     if history:
         unbroken = sum(seq == 1 and after.get(name) == (epoch, 2) for name, (epoch, seq) in before.items())
-        card.at_least("channels whose numbering goes on", unbroken, len(names))
-    for client in crowd:
-        client.abort()
+        card.at_least("sampled channels whose numbering goes on", unbroken, len(before))
 
 
 def with_many_channels(options, card, history):

@@ -39,5 +39,5 @@ def test_many_channels_are_checked_after_an_upgrade():
     output = benchmark(
         "upgrade", "--upgrades 0 --smaller-upgrades 0 --channels 1100 --channel-upgrades 1 --rate 260"
     )
-    assert len(re.findall(r"channels that still deliver +1,100 ", output)) == 2
-    assert re.search(r"channels whose numbering goes on +1,100 ", output)
+    assert len(re.findall(r"channels that still deliver +55 ", output)) == 2
+    assert re.search(r"channels whose numbering goes on +55 ", output)

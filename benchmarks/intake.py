@@ -186,13 +186,15 @@ def send_new(url, bodies):
 
 
 def compare_new_series(options, card):
-    """Each arm has a VictoriaMetrics of its own, to which the series are new too."""
-    bodies, statuses = batches(options.series // BATCH // 2), Counter()
+    """Each arm has a VictoriaMetrics of its own, which is slow at new series and so gets a tenth of them."""
+    bodies, statuses = batches(max(options.series // BATCH // 10, 1)), Counter()
     rates = {"keepwire": [], "no relay": []}
     for name in alternating(list(rates), options.rounds):
-        with VictoriaMetrics("-memory.allowedBytes=1GB") as victoria, intake_server(victoria.url) as server:
-            direct = f"{victoria.url}/api/v1/write?extra_label=kw_tenant={APP.id}"
-            answers, rate = send_new(server.write_url if name == "keepwire" else direct, bodies)
+        with VictoriaMetrics("-memory.allowedBytes=1GB") as victoria, ExitStack() as stack:
+            url = f"{victoria.url}/api/v1/write?extra_label=kw_tenant={APP.id}"
+            if name == "keepwire":
+                url = stack.enter_context(intake_server(victoria.url)).write_url
+            answers, rate = send_new(url, bodies)
         statuses += answers
         rates[name].append(rate)
     for name, values in rates.items():

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from keepwire.hub.hub import Hub
 from keepwire.pusher import api
 from tests.support.api import Api, App
 from tests.support.client import RawSocket
@@ -114,3 +115,11 @@ async def test_an_old_signature_is_refused(node, send, monkeypatch):
 async def test_a_quota_is_exact_although_publishes_come_together(node, send):
     answers = await send(*[node.api(METERED).publish_wire("abc")] * 20)
     assert sorted(each.status for each in answers) == [200] * 5 + [429] * 15
+
+
+async def test_a_fault_of_ours_closes_the_connections_that_waited(node, send, closing, monkeypatch):
+    wire, sock = node.api(APP).publish_wire("abc"), closing(await RawSocket.open(node.address))
+    await send(wire)
+    monkeypatch.setattr(Hub, "publish", lambda *_: 1 / 0)
+    await sock.write(wire)
+    assert await sock.read_to_end() == b""

@@ -9,12 +9,10 @@ from time import monotonic
 
 from keepwire.net.poller import WRITE
 from keepwire.net.scheduler import Scheduler
-from keepwire.net.stream import StreamTable
+from keepwire.net.stream import WATCHED_WHILE_WAITING, StreamTable
 from keepwire.settings.server import Settings
 
 _EVENTS_A_TURN = 1024
-# The poller reports a waiting stream in every turn. Those beyond this place in a queue are taken out of it.
-_WATCHED_WHILE_WAITING = 128
 _SWEEP_SECONDS = 0.5
 
 
@@ -86,5 +84,5 @@ class Reactor:
                 share.ready.append(stream.serve)
                 if share.steps is None:
                     share.wake()
-                elif len(share.ready) > _WATCHED_WHILE_WAITING:
+                elif len(share.ready) > WATCHED_WHILE_WAITING:
                     stream.unwatch()

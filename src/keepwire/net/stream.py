@@ -28,6 +28,8 @@ from keepwire.net.wheel import Wheel
 from keepwire.settings.server import Settings
 
 LINGER_SECONDS = 2.0
+# The poller reports a waiting stream in every turn. Those beyond this place in a queue are taken out of it.
+WATCHED_WHILE_WAITING = 128
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _WRITES_A_STEP = 4
 _UNWATCHED = 0x080  # Among `Stream.events`. The poller never reports this bit.
@@ -200,7 +202,7 @@ class Stream:
 
     def expect_input(self) -> None:
         """Has it read in this turn, without waiting for the poller to report it."""
-        if not self.events and self.fd >= 0:
+        if not self.events and self.fd >= 0 and len(self.share.ready) < WATCHED_WHILE_WAITING:
             self.events = READ
             self.share.before_fanout(self.serve)
 

@@ -104,13 +104,15 @@ class UsualPublishes:
         app.monitor.counters.api_requests += len(links)
         try:
             self._gateway.check_load(app, Shed.PUBLISHES)
+            if refusal := app.policy.refusal(_PUBLISH, time.time()):
+                raise refusal_error(refusal)
+            self._hub.publish(app, batch.events, None, partial(_answer, links))
         except HttpError as error:
             _refuse(links, error)
-            return
-        if refusal := app.policy.refusal(_PUBLISH, time.time()):
-            _answer(links, refusal)
-        else:
-            self._hub.publish(app, batch.events, None, partial(_answer, links))
+        except Exception:  # After a fault of ours, nobody can say which of them took effect.
+            for link in links:
+                link.stream.abort()
+            raise
 
 
 def _answer(links: list[HttpLink], refusal: Refusal | None) -> None:

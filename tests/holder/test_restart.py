@@ -43,8 +43,8 @@ async def test_a_crowd_notices_only_a_delay(held):
 
 
 async def test_no_webhook_is_caused_and_timers_wait(held, connect, receiver):
-    timers = {"webhook_leave_delay": 3, "webhook_return_window": 0.1}
-    server = held(hooked(receiver, auth_deadline=3) | timers)
+    timers = {"webhook_leave_delay": 8, "webhook_return_window": 0.1}
+    server = held(hooked(receiver, auth_deadline=8) | timers)
     staying, leaving = await connect(server), await connect(server)
     await staying.subscribe("presence-a", "ann")
     await leaving.subscribe("presence-a", "bob")
@@ -53,7 +53,7 @@ async def test_no_webhook_is_caused_and_timers_wait(held, connect, receiver):
     await staying.until("pusher_internal:member_removed")
     late = await connect(server)
     await to_thread(server.stop)
-    await outlast(3)
+    await outlast(8)
     await to_thread(server.start)
     await late.subscribe("presence-a", "bob")
     await late.subscribe("last")

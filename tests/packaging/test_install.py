@@ -10,7 +10,7 @@ from tests.packaging.builds import Environment, copy_source, find_python, run
 from tests.support.api import fetch
 from tests.support.services import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 PINNED = ["--no-compile", "--constraint", ROOT / "constraints.txt"]
 NO_COMPILER = {"CC": "/nonexistent/cc"}

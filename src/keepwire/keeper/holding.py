@@ -97,7 +97,8 @@ class Holding:
             worker.order("serve")
         await self._wait_until_ready(workers, _READY_SECONDS)
         with suppress(UpgradeError):
-            if not held_workers(self.holder):
+            # The holder learns of a commit a moment after the worker that made it.
+            if all("rejoined" in each.received for each in workers) or not held_workers(self.holder):
                 listeners.drop(self.holder)
                 for worker in [each for each in workers if each.exit_reason]:
                     del children[worker.name]  # Its connections are gone, so it may as well start afresh.

@@ -197,6 +197,7 @@ def test_one_that_crashes_or_hangs_is_replaced_and_none_outlives_its_console(ser
     assert "keepwire_worker_up" in server.console_get("/metrics")
     rest(server)
     wait_until(lambda: "the dashboard failed" in server.logs)
+    assert '{cause="dashboard_failed"} 1' in server.console_get("/metrics")
     server.console_get("/api/v1/apps")
     (second,) = dashboards(server)
     os.kill(server.child_pid("console"), signal.SIGKILL)

@@ -11,7 +11,8 @@ from tests.support.waiting import wait_until
 class Faults:
     def __init__(self, folder):
         self._folder = folder
-        self.env = {"PYTHONPATH": str(Path(__file__).with_name("injected")), "TEST_FAULTS": str(folder)}
+        path = filter(None, [str(Path(__file__).with_name("injected")), os.environ.get("PYTHONPATH")])
+        self.env = {"PYTHONPATH": os.pathsep.join(path), "TEST_FAULTS": str(folder)}
 
     def plan(self, step, action, pid=None):
         """The next new worker, at `step`, will "raise", "exit", "wait", or signal `pid` or itself.

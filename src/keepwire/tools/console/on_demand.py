@@ -96,6 +96,7 @@ class Dashboard:
         if process.exit_reason != "exited with status 0":
             cause = f"hung for {process.silent_for:.0f} s" if process.hung else process.exit_reason
             log.error("the dashboard failed", cause=cause, traceback=process.crash_output)
+            self._earlier_counts["dashboard_failed"] += 1
             if "ready" not in process.received:
                 self._retry_at = monotonic() + _RETRY_SECONDS
         del self._watched[process]

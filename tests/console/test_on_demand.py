@@ -117,6 +117,12 @@ def test_it_goes_though_a_connection_that_woke_it_keeps_polling_and_its_counts_s
     assert "Traceback" not in server.logs and server.status()["restarts"] == 0
 
 
+def test_once_it_has_loaded_it_yields_to_the_worker_as_the_console_does(server):
+    server.console_get("/api/v1/apps")
+    console, dashboard = psutil.Process(server.child_pid("console")), psutil.Process(dashboards(server)[-1])
+    assert dashboard.nice() == console.nice() == min(psutil.Process(server.worker_pid).nice() + 5, 19)
+
+
 def test_requests_keep_their_order_where_a_connection_passes_to_the_dashboard(server):
     last = b"GET /api/v1/apps HTTP/1.1\r\nConnection: close\r\n\r\n"
     assert exchange(server, UP[:9], UP[9:] + UP + b"GET /none HTTP/1.1\r\n\r\n" + last) == [

@@ -100,7 +100,8 @@ class Process:
 
 
 class ProcessTable:
-    def __init__(self, listeners: dict[str, list[int]]) -> None:
+    def __init__(self, listeners: dict[str, list[int]], spawn: Callable[..., int] = spawn) -> None:
+        self._spawn = spawn
         self.running: dict[int, Process] = {}
         self._listeners = listeners
         self._statuses: dict[int, int | None] = {}  # Of commands that `run` waits for.
@@ -143,7 +144,7 @@ class ProcessTable:
         crash_fd = anonymous_file()
         groups = (child_fds.values(), handover, *listeners.values(), *(end for _, end in held or ()))
         try:
-            pid = spawn(
+            pid = self._spawn(
                 [plan["python"], "-P", "-m", f"keepwire.{program}"],
                 [fd for fds in groups for fd in fds],
                 {**os.environ, "_KEEPWIRE_CHILD": json.dumps(given)},
@@ -162,7 +163,7 @@ class ProcessTable:
         """The command's output. If it fails, raises UpgradeError with its standard error."""
         output, errors, pid = anonymous_file(), anonymous_file(), 0
         try:
-            pid = spawn(command, fds, None, {1: output, 2: errors})
+            pid = self._spawn(command, fds, None, {1: output, 2: errors})
             self._statuses[pid] = None
             await self.until(lambda: self._statuses[pid] is not None)
             if status := self._statuses[pid]:

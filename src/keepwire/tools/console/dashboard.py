@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import os
 import socket
 import threading
 from collections import Counter
@@ -23,7 +24,7 @@ from keepwire.logs import log
 from keepwire.tools.console.app import create_app
 from keepwire.tools.console.connections import Connection, Connections
 from keepwire.tools.console.monitor import KEY_EVICTIONS
-from keepwire.tools.console.port import LAST_REQUESTS_SECONDS, MONITORING, PATIENCE
+from keepwire.tools.console.port import LAST_REQUESTS_SECONDS, MONITORING, NICENESS, PATIENCE
 from keepwire.tools.console.services import Services
 from keepwire.tools.console.workers import answered
 
@@ -135,6 +136,7 @@ def main() -> None:
         import_module("keepwire.net.tls.certificates")
     gc.freeze()
     gc.enable()
+    os.nice(NICENESS)  # Only now, or a busy worker would make the first request wait four times as long.
     uvloop.run(_serve(child, services, server))
     log.flush()
 

@@ -11,8 +11,8 @@ from keepwire.system.memory import trim_heap
 from keepwire.tools.console.front import Front
 from keepwire.tools.console.monitor import Monitor
 from keepwire.tools.console.on_demand import Dashboard
+from keepwire.tools.console.port import NICENESS
 
-NICENESS = 5  # Beside a saturated worker it gets a quarter of the core, enough for 100 polls a second.
 _THREADS = 8  # More than the jobs that may be waiting for the store.
 
 
@@ -25,7 +25,7 @@ async def _serve(child: Child) -> None:
     front = Front(monitor, dashboard, child.listeners["console"])
     gc.freeze()
     trim_heap()
-    # Lowered only after loading, or a busy worker would slow an upgrade. What it starts inherits it.
+    # Lowered only after loading, or a busy worker would slow an upgrade. Later threads inherit it.
     os.nice(NICENESS)
     async with asyncio.TaskGroup() as tasks:
         jobs = tasks.create_task(monitor.run())

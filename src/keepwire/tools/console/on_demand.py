@@ -10,6 +10,7 @@ import signal
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from time import monotonic
 
@@ -19,6 +20,7 @@ from keepwire.child import Child
 from keepwire.keeper.processes import Process, ProcessTable
 from keepwire.logs import log
 from keepwire.system.errors import UpgradeError
+from keepwire.system.launch import spawn
 from keepwire.system.memory import trim_heap
 from keepwire.tools.console.port import BUFFER
 
@@ -34,7 +36,9 @@ class Dashboard:
         self.used_at = 0.0  # When a byte last passed, to it or from it.
         self._plan, self._settings = child.plan, child.settings
         self._listeners: dict[str, list[int]] = {}
-        self._processes = ProcessTable(self._listeners)
+        # A child inherits its thread's priority. This one is made before the console lowers its own.
+        (starter := ThreadPoolExecutor(1, "starter")).submit(int).result()
+        self._processes = ProcessTable(self._listeners, lambda *how: starter.submit(spawn, *how).result())
         self._current: Process | None = None
         self._watched: dict[Process, asyncio.Task[None]] = {}  # One that is stopping, too.
         self._earlier_counts: Counter[str] = Counter()

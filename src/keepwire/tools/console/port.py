@@ -9,6 +9,7 @@ MAX_HEADERS = 100
 PATIENCE = 30.0
 BUFFER = 32 * 1024  # Of a socket, which also bounds one read.
 LAST_REQUESTS_SECONDS = 0.5  # At a stop, for those that are on their way.
+NICENESS = 5  # Beside a saturated worker it gets a quarter of the core, enough for 100 polls a second.
 MONITORING = (b"/up", b"/stats", b"/metrics")
 SIGN_IN, BAD_TOKEN = "send Authorization: Bearer TOKEN, or sign in", "the token is not valid"
 

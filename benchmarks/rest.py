@@ -55,6 +55,8 @@ def measure(tls, options, card):
         began = time.monotonic()
         server.console_get("/api/v1/apps")
         card.at_most(f"{kind}, the console's first answer, s", time.monotonic() - began, 2)
+        (dashboard,) = psutil.Process(server.child_pid("console")).children()
+        show(f"{kind}, the processor time that it took, s", sum(dashboard.cpu_times()[:2]))
         for path in ("/", "/api/v1/health", "/api/v1/charts", "/api/v1/activity", "/api/v1/accounts"):
             server.console_get(path)
         for name, size in weigh(server, f"{kind}, with the console open").items():

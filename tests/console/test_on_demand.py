@@ -20,9 +20,10 @@ import pytest
 
 from tests.console.support import PASSWORD, client_of, ok, refusal
 from tests.node.test_upgrade import install
+from tests.support.client import RawSocket
 from tests.support.server import ADMIN_TOKEN, APP, Server, is_alive
 from tests.support.tls import CA_FILE, certificate
-from tests.support.waiting import PATIENCE, eventually, wait_until
+from tests.support.waiting import PATIENCE, eventually, outlast, wait_until
 
 pytestmark = pytest.mark.slow
 UP = b"GET /up HTTP/1.1\r\nHost: a\r\n\r\n"
@@ -239,3 +240,24 @@ def test_with_console_tls_the_dashboard_knows_the_scheme_and_the_address(serve, 
             "; Secure" in browser.post("/api/v1/session/link", json={"secret": secret}).headers["set-cookie"]
         )
         assert ok(browser.get("/api/v1/actions"))[0]["detail"] == "from 127.0.0.1"
+
+
+def test_a_crowd_that_wakes_it_is_answered(server):
+    rest(server)
+    host, _, port = server.console_address.rpartition(":")
+    with ExitStack() as stack:
+        crowd = [stack.enter_context(socket.create_connection((host, port), PATIENCE)) for _ in range(400)]
+        for sock in crowd:
+            sock.sendall(b"HEAD /up HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n")
+        assert {sock.recv(12) for sock in crowd} == {b"HTTP/1.1 200"}
+
+
+async def test_it_outlasts_a_request_that_is_slow_to_arrive(server):
+    sock, body = await RawSocket.open(server.console_address), b'{"name": "slow"}'
+    head = f"POST /api/v1/accounts HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n"
+    await sock.write(f"{head}Content-Type: application/json\r\nContent-Length: 16\r\n\r\n".encode())
+    await eventually(lambda: dashboards(server))
+    await outlast(4)
+    await sock.write(body)
+    assert (await sock.response()).status == 201
+    sock.abort()

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import socket
-import time
 from asyncio import to_thread
 
 import pytest
@@ -14,7 +13,7 @@ from tests.support.client import RawSocket
 from tests.support.holder import replace
 from tests.support.server import APP
 from tests.support.services import free_port
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, outlast
 from tests.tls.peer import TlsSocket
 
 pytestmark = pytest.mark.slow
@@ -22,12 +21,6 @@ pytestmark = pytest.mark.slow
 
 def hooked(receiver, **settings):
     return {"apps": [APP.config(webhooks=[{"url": receiver.url}], **settings)]}
-
-
-async def outlast(seconds):
-    """For a pause that must be longer than some timer."""
-    until = time.monotonic() + seconds
-    await eventually(lambda: time.monotonic() > until)
 
 
 async def test_a_crowd_notices_only_a_delay(held):

@@ -38,3 +38,9 @@ def wait_until(check, timeout=PATIENCE):
 def _describe(check):
     code = getattr(check, "__code__", None)
     return f"the check at {Path(code.co_filename).name}:{code.co_firstlineno}" if code else repr(check)
+
+
+async def outlast(seconds):
+    """For a pause that must be longer than some timer."""
+    until = time.monotonic() + seconds
+    await eventually(lambda: time.monotonic() > until, seconds + PATIENCE)

@@ -28,7 +28,7 @@ FAULTS = [
 @pytest.fixture(scope="module")
 def server(faults, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tls")
-    config = tls.certificate(folder) | {"write_timeout": 100, "outbox_size": "20MB"}
+    config = tls.certificate(folder) | {"request_timeout": 100, "write_timeout": 100, "outbox_size": "20MB"}
     with Server(config, env=faults.env | {"TEST_NONCES": str(folder / "nonces")}, console=False) as server:
         server.nonces = folder / "nonces"
         yield server

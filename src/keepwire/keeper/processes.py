@@ -54,9 +54,13 @@ class Process:
             "ready": self.ready,
         }
 
-    def order(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
-        with suppress(OSError):
+    def order(self, kind: str, fds: Sequence[int] = (), **fields: object) -> bool:
+        """Returns False if too many earlier orders are unread. One that has ended needs none."""
+        try:
             socket.send_fds(self._control, [json.dumps({"kind": kind, **fields}).encode() + b"\n"], fds)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
 
     def signal(self, number: signal.Signals) -> None:
         if self.exit_reason is None:  # Until it is reaped, its PID cannot be anyone else's.

@@ -12,6 +12,7 @@ import time
 from asyncio import StreamReader, StreamWriter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ from keepwire.tools.console.on_demand import Dashboard
 _START = re.compile(rb"GET (%b)(?:\?[!-~]*)? HTTP/1\.([01])\r\n" % b"|".join(port.MONITORING))
 _HEADER = re.compile(rb"([\w-]+):([\t -~]*)")
 _ROOM_BESIDE_RELAYS = 100  # So that the dashboard's connections cannot keep a scrape out.
-_LOOKUP_SECONDS = 2.0
+_LOOKUP_SECONDS, _RETRY_SECONDS = 2.0, 0.1
 _NO_DASHBOARD = (
     "the dashboard cannot start, and the server's log says why; "
     "if the running release was removed or replaced, run `keepwire upgrade`"
@@ -212,23 +213,29 @@ class Front:
         client, server = (writer.get_extra_info(name) for name in ("peername", "sockname"))
         if client is None:  # It has gone already.
             return
+        connect = partial(self._dashboard.connect, self._monitor.answer, client=client[:2], server=server[:2])
         try:
-            sock, process = self._dashboard.connect(
-                self._monitor.answer, client=client[:2], server=server[:2]
-            )
+            async with self._waiting_for(writer):
+                while (connected := connect()) is None:
+                    if writer.is_closing():
+                        return
+                    await asyncio.sleep(_RETRY_SECONDS)
         except (UpgradeError, OSError) as error:
             log.occasionally("the dashboard cannot start", cause=str(error))
         else:
+            sock, process = connected
             self._relays += 1
             asking = asyncio.create_task(self._pass_on(reader, sock, bytes(unread)))
             try:
                 with suppress(ConnectionError):
                     while data := await self._loop.sock_recv(sock, port.BUFFER):
                         self._dashboard.used_at = time.monotonic()
+                        self._dashboard.asking.discard(sock)
                         await self._write(writer, data)
             finally:
                 self._relays -= 1
                 asking.cancel()
+                self._dashboard.asking.discard(sock)
                 asking.add_done_callback(lambda _: sock.close())
             if "ready" in process.received:
                 return
@@ -237,6 +244,7 @@ class Front:
     async def _pass_on(self, reader: StreamReader, sock: socket.socket, data: bytes) -> None:
         with suppress(OSError):
             while data:
+                self._dashboard.asking.add(sock)
                 await self._loop.sock_sendall(sock, data)
                 data = await reader.read(port.BUFFER)
         with suppress(OSError):

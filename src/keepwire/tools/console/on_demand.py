@@ -33,7 +33,8 @@ _STOP_SECONDS = 3.0
 
 class Dashboard:
     def __init__(self, child: Child) -> None:
-        self.used_at = 0.0  # When a byte last passed, to it or from it.
+        self.used_at = 0.0  # When a connection last came, or an answer.
+        self.asking: set[socket.socket] = set()  # The connections that it owes an answer.
         self._plan, self._settings = child.plan, child.settings
         self._listeners: dict[str, list[int]] = {}
         # A child inherits its thread's priority. This one is made before the console lowers its own.
@@ -48,8 +49,8 @@ class Dashboard:
     def counts(self) -> Counter[str]:
         return sum(map(_counts_of, self._watched), self._earlier_counts)
 
-    def connect(self, answer: Answer, **addresses: object) -> tuple[socket.socket, Process]:
-        """A connection to it, which may wait for it to start. Raises UpgradeError or OSError."""
+    def connect(self, answer: Answer, **addresses: object) -> tuple[socket.socket, Process] | None:
+        """A connection, which may wait for its start. None if too many do. Raises UpgradeError or OSError."""
         self.used_at = monotonic()
         if self._current is None or self._current.exit_reason:
             if monotonic() < self._retry_at:
@@ -57,7 +58,9 @@ class Dashboard:
             self._current = self._start(answer)
         ours, theirs = socket.socketpair()
         with theirs:
-            self._current.order("connection", [theirs.fileno()], **addresses)
+            if not self._current.order("connection", [theirs.fileno()], **addresses):
+                ours.close()
+                return None
         ours.setblocking(False)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER)
         return ours, self._current
@@ -91,7 +94,7 @@ class Dashboard:
         settings, task = self._settings, asyncio.ensure_future(answering)
         while not await self._processes.until(lambda: process.exit_reason, _TICK):
             process.watch(_TICK, settings.hang_timeout if process.ready else settings.start_timeout)
-            if not process.ready:
+            if not process.ready or self.asking:
                 self.used_at = monotonic()
             elif process is self._current and monotonic() > self.used_at + settings.console_idle:
                 self._current = None

@@ -248,8 +248,8 @@ def test_a_crowd_that_wakes_it_is_answered(server):
     with ExitStack() as stack:
         crowd = [stack.enter_context(socket.create_connection((host, port), PATIENCE)) for _ in range(400)]
         for sock in crowd:
-            sock.sendall(b"HEAD /up HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n")
-        assert {sock.recv(12) for sock in crowd} == {b"HTTP/1.1 200"}
+            sock.sendall(b"PUT /up HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n")
+        assert {sock.recv(12) for sock in crowd} == {b"HTTP/1.1 405"}  # Which only the dashboard says.
 
 
 async def test_it_outlasts_a_request_that_is_slow_to_arrive(server):

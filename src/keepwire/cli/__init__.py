@@ -6,6 +6,8 @@ import signal
 if os.getpid() == 1:  # The kernel drops a signal for which it has no handler, and the imports take a while.
     signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -62,4 +64,7 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def main() -> None:
+    # Imports make no garbage, and looking for some as they run, and at the exit, is a fifth of a command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app()

@@ -273,6 +273,10 @@ class XhrLink(StreamLink):
     def send_pieces(self, pieces: Sequence[bytes]) -> None:
         self.stream.owner.fanout.send_pieces(self.stream, (*pieces, b"\n"))
 
+    def send_ahead(self, message: bytes) -> None:
+        """In order: between polls even a prompt client has a queue, and any message shows that we live."""
+        self.send(message)
+
     def ping(self) -> None:
         self.stream.write_ahead(b"h\n")
 

@@ -37,6 +37,9 @@ class Echo:
 
 
 class Router:
+    def take_usual(self, link, data):
+        return False
+
     def route(self, request, respond):
         respond(Switch(partial(Echo, request.head.headers)))
 

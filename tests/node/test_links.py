@@ -202,7 +202,8 @@ async def test_every_link_moves_through_an_upgrade_and_the_holder_over_tls(serve
 
     with Redis() as redis:
         cluster = {"workers": workers, "redis": redis.url} if workers > 1 else {}
-        server = serve(tls.certificate(tmp_path) | {"apps": APPS} | cluster, console=False)
+        patience = {"write_timeout": 100, "outbox_size": "20MB"}  # Event streams are read only at the end.
+        server = serve(tls.certificate(tmp_path) | {"apps": APPS} | patience | cluster, console=False)
         actions = enumerate(["xhr", "xhr_streaming"] * 3)
         clients = [closing(await Xhr(dial, APP, action, server=n).established()) for n, action in actions]
         clients.append(closing(await Client.connect(server.address, APP)))

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from keepwire.system import files
 
 
 @contextmanager
 def locked(path: Path, timeout: float = 10) -> Iterator[None]:
     """Hold flock(2) on `path`, as every release does. Raises TimeoutError if the holder seems frozen."""
-    from filelock import FileLock, Timeout  # On SQLite, a console needs it only to mend a lost roster.
-
     files.make_file(path)
     try:
         # The file must stay: an earlier release may be waiting on this very inode.

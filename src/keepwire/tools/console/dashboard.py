@@ -30,7 +30,7 @@ from keepwire.tools.console.workers import answered
 
 _THREADS = 32  # Well over what strangers and any one tenant may occupy, however few cores there are.
 # Libraries import these at first use, and by then a deploy may have deleted this release's folder.
-_IMPORTED_EARLY = ("argon2", "filelock", "pydantic.dataclasses")
+_IMPORTED_EARLY = ("argon2", "pydantic.dataclasses")
 _M_MMAP_THRESHOLD = -3
 
 

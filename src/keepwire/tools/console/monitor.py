@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -124,5 +123,4 @@ def _open_tables(settings: Settings) -> Tables:
         return SqliteTables(store_file(settings))
     from keepwire.tenants.store import Store
 
-    import_module("filelock")  # Now, because another machine's change may come after a deploy has removed it.
     return Store(settings)

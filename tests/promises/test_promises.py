@@ -24,6 +24,8 @@ async def test_a_released_data_folder_is_served_whole(release, tmp_path, serve, 
     server = serve(stored.config(receiver) | {"webhook_return_window": 0.1}, folder=tmp_path)
 
     epoch = re.search(r"'epoch','(\w+)'", (release / "history-0.sql").read_text())[1] + "0"
+    if release.name != "0.1.0":  # A later one's copy gets a new epoch, since it may be an old copy.
+        epoch = (await server.api(stored.STORED_APP).get("channels/chat/history"))["epoch"]
     client = await connect(server, stored.STORED_APP)
     assert (await client.subscribe("chat", resume={"epoch": epoch, "seq": 0}))["recovered"]
     await server.api(stored.STORED_APP).publish("chat", data="new")

@@ -1,0 +1,17 @@
+BEGIN TRANSACTION;
+CREATE TABLE peaks (
+    step INTEGER, time INTEGER, owner TEXT, rate REAL, PRIMARY KEY (step, time, owner)
+) WITHOUT ROWID
+;
+CREATE TABLE points (
+    step INTEGER, time INTEGER, app TEXT, connections INTEGER, channels INTEGER, rates REAL, readings INTEGER,
+    PRIMARY KEY (step, time, app)
+) WITHOUT ROWID;
+INSERT INTO "points" VALUES(5,1798681430,'',0,0,0.0,1);
+INSERT INTO "points" VALUES(5,1798681435,'',0,0,0.0,1);
+INSERT INTO "points" VALUES(5,1798681440,'',0,0,0.0,1);
+INSERT INTO "points" VALUES(5,1798681445,'',0,0,0.0,1);
+INSERT INTO "points" VALUES(300,1798681200,'',0,0,0.0,4);
+INSERT INTO "points" VALUES(7200,1798675200,'',0,0,0.0,4);
+COMMIT;
+PRAGMA user_version = 0;

@@ -12,6 +12,7 @@ RECORDED = {
         epoch="ab", seq=256, sender="", payload="{}"
     ),
     b"\x93\xa7added/1\xa3ann\xa4null": m.MemberAdded(user_id="ann", info="null"),
+    b"\x93\xa9updated/1\xa3ann\xa2{}": m.MemberUpdated(user_id="ann", info="{}"),
     b"\x92\xa9removed/1\xa2\xc3\xa9": m.MemberRemoved(user_id="é"),
     b"\x93\xa7count/1\x02\xa4node": m.Count(count=2, joined_on="node"),
     b"\x93\xa6user/1\xa3ann\xc3": m.UserStatus(user_id="ann", online=True),

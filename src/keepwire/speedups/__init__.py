@@ -11,12 +11,10 @@ from keepwire.speedups.twins import is_hmac, parse_get, parse_publish, parse_tex
 __all__ = ["is_compiled", "is_hmac", "parse_get", "parse_publish", "parse_text_frame", "text_frame"]
 
 try:
-    from keepwire.speedups import _compiled
+    from keepwire.speedups._compiled import load_hashes, parse_get, parse_text_frame, text_frame
 except ImportError:
     is_compiled = False
 else:
-    from keepwire.speedups._compiled import parse_get, parse_text_frame, text_frame
-
     # An interpreter that has libcrypto built in may not export it.
-    if is_compiled := _compiled.load_hashes(getattr(_hashlib, "__file__", None)):
+    if is_compiled := load_hashes(getattr(_hashlib, "__file__", None)):
         from keepwire.speedups._compiled import is_hmac, parse_publish

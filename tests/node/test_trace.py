@@ -181,7 +181,7 @@ async def test_a_cluster_has_one_trace(serve, connect):
 def test_a_ring_takes_its_quota_each_second_and_many_apps_get_less():
     shared = Traces(10**9)
     traces = [Trace(shared, number) for number in range(200)]
-    assert [sum(each.takes(each.events) for _ in range(150)) for each in traces] == [100] * 200
+    assert [sum(each.takes(each.events) for _ in range(150)) for each in traces] == [100] * 20 + [2] * 180
     for each in traces:
         each.sweep(0)
     shared.set_quota()

@@ -88,7 +88,7 @@ DERIVED = {
     "Session": {IDLE: "handling"},
     "Trace": {IDLE: "explained"},
     "Members": {FRESH: "changes"},
-    "Traces": {FRESH: "quota active"},
+    "Traces": {FRESH: "quota active taken"},
     "Ring": {FRESH: "wanted", "tests/node/test_trace.py carries it": "skipped"},
     "Gateway": {WIRING: "settings proxies", "a stop aborts an upgrade": "phase", FRESH: "behind"},
     "PublicRouter": {WIRING: "add_on _prefix"},

@@ -72,12 +72,13 @@ class Traces:
         # Small owners may add while it is over, until the large ones have been swept. That can double it.
         self.budget: Budget[Share] = Budget(memory // 2)
         self.quota = _A_SECOND
+        self.taken = 0  # In this second, since many apps may wake before the quota has followed.
         self.active = 0  # Rings that were found in use since the quota was last set.
 
     def set_quota(self) -> None:
         """Once a second, after every trace's `sweep`."""
         self.quota = max(_LEAST_A_SECOND, min(_A_SECOND, _A_SECOND_IN_ALL // max(1, self.active)))
-        self.active = 0
+        self.active = self.taken = 0
 
 
 class Trace:
@@ -99,8 +100,10 @@ class Trace:
 
     def takes(self, ring: Ring, count: int = 1) -> bool:
         """Whether to `add` these. If not, they are counted as left out."""
-        if ring.wanted < self.shared.quota:
-            ring.wanted += min(count, self.shared.quota // 2)  # One request must not hide the next.
+        shared = self.shared
+        if ring.wanted < (shared.quota if shared.taken < _A_SECOND_IN_ALL else _LEAST_A_SECOND):
+            shared.taken += count
+            ring.wanted += min(count, shared.quota // 2)  # One request must not hide the next.
             return True
         ring.skipped += count
         return False

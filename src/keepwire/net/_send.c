@@ -178,7 +178,7 @@ static PyObject *send_with(Sender sender, PyObject *args) {
         }
         if (!status) {
             Py_BEGIN_ALLOW_THREADS
-            sender(writes, count);
+            (count > 1 ? sender : send_by_loop)(writes, count); /* A ring gains nothing on one write. */
             Py_END_ALLOW_THREADS
         }
         for (int i = 0; i < count; i++, at++) {

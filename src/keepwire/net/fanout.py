@@ -20,6 +20,7 @@ from keepwire.net.sending import Send
 
 # A step sends to this many writers, or this many bytes: about a millisecond.
 _WRITERS_A_STEP, _BYTES_A_STEP = 256, 512 * 1024
+_FEW = 8
 _WRITE_COST = 2048  # As many bytes take about as long as a write does.
 # Bytes of frames. Beyond the first, publishers wait for their answers, which paces them without delaying
 # their events. Beyond the second, their events wait too.
@@ -203,21 +204,31 @@ class Fanout:
         self._write_each(replies)
 
     def _seal(self) -> None:
+        # A channel for one user, or a few, is common. Such channels' frames go out in one call.
         lone: dict[Writer, bytes] = {}
+        room = _BYTES_A_STEP
         for group in self._unsealed:
             batch, links, group.pending = group.pending, group.links, None
             assert batch
-            # A channel for each user is common. Their frames go out in one call.
-            if len(batch.frames) == len(links) == 1 and not (batch.skips or batch.starts):
-                (writer,), (frame,) = links, batch.frames
-                if writer not in lone and len(lone) < _WRITERS_A_STEP and len(frame) < 4096:
-                    lone[writer] = frame
-                    continue
-            if lone:  # First, so that a request's events arrive in the order of its channels.
+            frame = batch.frames[0]
+            is_lone = (
+                len(batch.frames) == 1
+                and len(links) <= _FEW
+                and len(frame) <= WRITE_SIZE
+                and not batch.starts
+            )
+            # First, so that a request's events arrive in the order of its channels.
+            if lone and not (is_lone and room > 0 and lone.keys().isdisjoint(links)):
                 self.jobs.append(self._write_lone(lone))
-                lone = {}
-            self.jobs.append(self._write_batch(tuple(links), batch))
-            self._long = len(links) > _WRITERS_A_STEP
+                lone, room = {}, _BYTES_A_STEP
+            if is_lone:
+                for writer in links:
+                    if writer not in batch.skips:
+                        lone[writer] = frame
+                        room -= len(frame) + _WRITE_COST
+            else:
+                self.jobs.append(self._write_batch(tuple(links), batch))
+                self._long = len(links) > _WRITERS_A_STEP
         if lone:
             self.jobs.append(self._write_lone(lone))
         self._unsealed.clear()

@@ -59,6 +59,6 @@ def _tried(name: str) -> Send:
     send: Send = _send.by_ring if name == "io_uring" else _send.by_loop
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        if send((SimpleNamespace(direct=ours.fileno()),), b"?"):
+        if send(tuple(SimpleNamespace(direct=each.fileno()) for each in (ours, theirs)), b"?"):
             raise OSError("a trial send failed")
     return send

@@ -16,6 +16,7 @@ from keepwire.settings.tenancy import App
 
 MAX_CHANNELS = 100
 _MAX_KEY = 255
+_SMALL_BODY, _FEW_EVENTS = 8 * 1024, 10  # Up to these, a request is always one short step.
 
 
 async def events(call: Call) -> Json:
@@ -36,7 +37,8 @@ async def batch_events(call: Call) -> Json:
     items = []
     for request in batch:
         items.append(checked(app, request))
-        await call.pause()
+        if len(call.request.body) > _SMALL_BODY:
+            await call.pause()
     if sum(map(len, items)) > max(MAX_CHANNELS, app.max_batch):
         raise Invalid(f"the events of a batch may have {max(MAX_CHANNELS, app.max_batch)} channels in all")
     if list(filter(None, (_check_key(request.idempotency_key) for request in batch))):
@@ -118,7 +120,7 @@ async def _publish(call: Call, to_send: list[Event], key: str | None = None) -> 
     """A `key` from the body comes before a header's."""
     head = call.request.head
     key = _check_key(head.text(b"idempotency-key") or head.text(b"x-idempotency-key") if key is None else key)
-    if len(to_send) > 1 and call.app.policy.rules:
+    if len(to_send) > _FEW_EVENTS and call.app.policy.rules:
         for event in to_send:  # Matching can be costly, and the broker will find it cached.
             call.app.policy.rule(event.channel)
             await call.pause()

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from keepwire.hub.broker import Event
 from keepwire.hub.parts import EVENT_COST, KEPT_EVENT_COST, PART_SIZE
-from keepwire.hub.state import AppState
+from keepwire.hub.state import PAUSING, AppState
 from keepwire.limits.overload import Shed
 from keepwire.net.http import HttpError, Request, known_heads, response
 from keepwire.net.http_link import HttpLink
@@ -76,26 +76,26 @@ class UsualPublishes:
             batch.events.append(event)
             batch.links.append(link)
             batch.room -= cost
-        elif not (batch := self._open(app, event, link, cost)):
+        elif link.stream.table.unfinished_requests.over:
             return False
+        else:
+            # Under these, each publish has an answer of its own.
+            alone = policy.blocks or policy.quota.plan.messages_per_day is not None
+            batch = _Batch(app, [event], [link], 0 if alone else PART_SIZE - cost)
         link.begin(Request(head, "/", link.stream.address, link, body, app.monitor), app.share)
         if len(batch.links) == 1:
             self._schedule(batches, batch)
         return True
 
-    def _open(self, app: AppState, event: Event, link: HttpLink, cost: int) -> _Batch | None:
-        policy, share = app.policy, app.share
-        if not (self._scheduler.may_go_on(share) or self._scheduler.may_gather(share)):
-            return None  # It must wait for its tenant's turn, and only so many may.
-        alone = policy.blocks or policy.quota.plan.messages_per_day is not None  # Each has its own answer.
-        return _Batch(app, [event], [link], 0 if alone else PART_SIZE - cost)
-
     def _schedule(self, batches: dict[AppState, _Batch], batch: _Batch) -> None:
-        if batch.room and not batch.app.share.fanout.jobs:
-            batches[batch.app] = batch
-            batch.app.share.before_fanout(partial(self._publish, batches, batch))
-        else:  # During a long fan-out it joins the next at once, and is answered meanwhile.
-            self._publish(batches, batch)
+        share, publish = batch.app.share, partial(self._publish, batches, batch)
+        batches[batch.app] = batch
+        if share.fanout.jobs and self._scheduler.may_gather(share):
+            publish()  # During a long fan-out it joins the next at once, and is answered meanwhile.
+        elif self._scheduler.may_go_on(share):
+            share.before_fanout(publish)
+        else:
+            share.soon(publish)
 
     def _publish(self, batches: dict[AppState, _Batch], batch: _Batch) -> None:
         app, links = batch.app, batch.links
@@ -104,6 +104,8 @@ class UsualPublishes:
         app.monitor.counters.api_requests += len(links)
         try:
             self._gateway.check_load(app, Shed.PUBLISHES)
+            if self._scheduler.holds_up_a_pause:
+                raise refusal_error(PAUSING)
             if refusal := app.policy.refusal(_PUBLISH, time.time()):
                 raise refusal_error(refusal)
             self._hub.publish(app, batch.events, None, partial(_answer, links))

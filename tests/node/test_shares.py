@@ -12,12 +12,13 @@ import pytest
 from keepwire.hub.broker import Event
 from keepwire.hub.channel import Channel
 from keepwire.net import fanout, scheduler
+from keepwire.net.http import parse_head
 from keepwire.net.http_link import HttpLink
+from keepwire.net.share import Share
 from keepwire.net.stream import Stream
 from keepwire.net.websocket import WebSocket
 from keepwire.protocol.signing import sign
 from keepwire.pusher.session import Session
-from keepwire.pusher.steps import result_of
 from keepwire.tenants.policy import Refusal
 from tests.support.waiting import eventually
 from tests.support.worker import APP, handshake, message, publish_request
@@ -136,16 +137,22 @@ async def test_strangers_at_many_addresses_give_way_before_a_tenant(start):
     await back_end.say(request[-1:], b"200 OK")
 
 
-async def test_requests_that_would_hold_up_an_upgrade_are_refused_without_effect(start):
+@pytest.mark.parametrize("header", ["", "Idempotency-Key: k\r\n"], ids=["short way", "long way"])
+async def test_requests_that_would_hold_up_an_upgrade_are_refused_without_effect(start, monkeypatch, header):
     node = await start()
-    peer, turns = node.peer(), []
+    peer, turns, request = node.peer(), [], b"".join(publish_request("a", "", header))
+    parse_head(request)  # So that its head is a known one.
     node.app.share.clock = 1e9  # It is overdrawn, so the request must wait its turn.
-    node.gateway.turns.next_round = lambda app: result_of(turns.append)
-    await peer.say(b"".join(publish_request("a", "")))
-    await eventually(lambda: turns)
+    with monkeypatch.context() as patch:
+        soon = Share.soon
+        patch.setattr(
+            Share, "soon", lambda it, step: turns.append(step) if it is node.app.share else soon(it, step)
+        )
+        await peer.say(request)
+        await eventually(lambda: turns)
     node.pause()
     node.scheduler.paused_at -= 1
-    turns[0](None)
+    turns[0]()
     assert b"503" in await peer.say(b"", b"the server is upgrading") and not node.app.monitor.counters.events
 
 

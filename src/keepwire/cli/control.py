@@ -95,6 +95,7 @@ def hold(
         fail("the holder needs Linux")
     folder = _folder(config, data_dir).absolute()
     os.environ["MALLOC_ARENA_MAX"] = "1"  # Or each of its threads would keep what it had freed.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "16384"  # So that a state's memory leaves with it.
     os.execv(sys.executable, [sys.executable, "-P", "-m", "keepwire.holder", str(folder), str(hold_time)])
 
 

@@ -1,13 +1,16 @@
 """What the later rounds of a snapshot send, and that a round without changes still lets the worker serve."""
 
 import time
+from types import SimpleNamespace
 
 from msgspec import msgpack
 
 from keepwire.broker.records import CacheEntry
 from keepwire.limits.rate import Check, Rate
 from keepwire.protocol.outbound import Position
+from keepwire.system import handover
 from keepwire.worker.capture import Capture
+from keepwire.worker.held import HeldRestore
 from keepwire.worker.records import Batch, ChannelRecord
 from keepwire.worker.restore import Restore
 from tests.snapshot.scene import node_in
@@ -79,3 +82,16 @@ async def test_cached_events_windows_and_keys_that_change_between_rounds_arrive_
 
         assert tables(new) == tables(old)
         assert len(msgpack.decode(state, type=Batch).records) < 100
+
+
+async def test_a_held_workers_closed_channel_leaves_that_of_the_worker_that_adopts_it_alone(tmp_path):
+    async with node_in(tmp_path) as gone, node_in(tmp_path) as staying:
+        theirs, ours = (each.hub.apps.of(each.directory.by_id["1"]) for each in (gone, staying))
+        theirs.set_member(closing := theirs.open("presence-a"), "visitor", b"{}")
+        ours.set_member(kept := ours.open("presence-a"), "watcher", b"{}")
+        capture = Capture(gone)
+        staying.ports.listeners.append(SimpleNamespace(capacity=10))
+        batches = [handover.Batch(*each, False) for each in capture.slices()]
+        theirs.close_if_empty(closing)
+        HeldRestore(staying, [*batches, handover.Batch(*capture.final(1.0), True)], is_own=False)
+        assert list(kept.members) == ["watcher"]

@@ -39,6 +39,9 @@ class HeldRestore(Restore):
         for batch, (_, fds, _) in zip(batches, given, strict=True):
             _postpone(batch, pause)
             self._apply_batch(batch, fds)
+        super()._apply_channels(
+            {(each.app.id, name) for each in self._sessions.values() for name in each.channels}
+        )
         node.reactor.streams.last_id, self.paused_at = first_id + last.last_id, last.paused_at
         if len(node.reactor.streams) > (capacity := node.ports.listeners[0].capacity):
             raise UpgradeError(f"its descriptor limit has room for only {capacity} connections")
@@ -54,6 +57,9 @@ class HeldRestore(Restore):
         for mailbox in self._streams.by_id.values():
             if isinstance(mailbox, Mailbox) and passage.worker_for(mailbox.server) != passage.index:
                 mailbox.handler.on_expiry()  # Its requests will now go to another worker.
+
+    def _apply_channels(self, keys: set[tuple[str, str]]) -> None:
+        """Not until the last batch. A channel that this snapshot has since closed may be open in another."""
 
     def _finish_passage(self, fd: int | None) -> None:
         if self._is_own and self._node.settings.workers > 1:

@@ -66,8 +66,7 @@ class Restore:
             self._streams.close(closed)
         for record in batch.records:
             self._apply_record(record)
-        for key in self._stale_channels & self._channels.keys():
-            self._apply_channel(self._channels[key])
+        self._apply_channels(self._stale_channels)
         opened, self._stale_channels = self._stale_channels, set()
         for app_id, online in batch.watched.items():
             self._watched[app_id] |= online
@@ -184,6 +183,10 @@ class Restore:
         if session := self._sessions.pop(link_id, None):
             session.app.remove(session)
             del session.link  # It refers back, and a cycle would never be freed.
+
+    def _apply_channels(self, keys: set[tuple[str, str]]) -> None:
+        for key in keys & self._channels.keys():
+            self._apply_channel(self._channels[key])
 
     def _apply_channel(self, record: ChannelRecord) -> None:
         if channel := self._node.hub.apps.channel(record.app, record.name):

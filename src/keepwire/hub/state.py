@@ -192,9 +192,7 @@ class AppState:
 
     def count_deliveries(self, count: int) -> None:
         self.monitor.counters.deliveries += count
-        policy = self.policy  # As `count_messages` does, without the call that each delivery would feel.
-        policy.messages += count
-        policy.quota.messages_today += count
+        self.policy.count_messages(count)
 
     def figures(self) -> dict[str, Any]:
         """Sockudo's per-app statistics, with ours beside them."""

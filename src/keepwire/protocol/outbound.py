@@ -62,8 +62,8 @@ def client_event(name: str, channel: str, data: str, user_id: str | None) -> byt
 
 
 def established(socket_id: str, activity_timeout: int) -> bytes:
-    data = f'{{"socket_id":"{socket_id}","activity_timeout":{activity_timeout}}}'
-    return _encode(_Message("pusher:connection_established", None, data))
+    data = {"socket_id": socket_id, "activity_timeout": activity_timeout}
+    return _with_text("pusher:connection_established", None, data)
 
 
 def error(code: int | None, message: str) -> bytes:

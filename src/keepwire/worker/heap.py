@@ -5,12 +5,12 @@ survived a slow collection are frozen, and never looked at again. That is safe b
 channel is in no cycle once it has closed: reference counts free it, frozen or not.
 """
 
-import ctypes
 import gc
 import threading
 from time import thread_time
 
 from keepwire.net.scheduler import Scheduler
+from keepwire.system.memory import trim_heap
 
 _SLOW = 0.0005
 # By the clock, since `gc.get_count` misses new objects while as many old ones are being freed.
@@ -23,7 +23,6 @@ class Heap:
     def __init__(self, scheduler: Scheduler) -> None:
         gc.disable()
         self._scheduler = scheduler
-        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, and needs it.
         self._peak = self._ticks = 0
         self._aged = (
             0.0  # The time of the collections since the last full one, which the next will take again.
@@ -37,9 +36,9 @@ class Heap:
             for number in range(1, _WHILE_BUSY_TIMES + 1):
                 self._scheduler.loop.call_later(number * _WHILE_BUSY_SECONDS, self._collect, 1)
         self._peak = max(self._peak, in_use)
-        if self._trim and in_use < min(self._peak // 2, self._peak - _TRIM_AFTER):
+        if in_use < min(self._peak // 2, self._peak - _TRIM_AFTER):
             self._peak = in_use
-            threading.Thread(target=self._trim, args=(0,), name="trim", daemon=True).start()
+            threading.Thread(target=trim_heap, name="trim", daemon=True).start()
 
     def _collect(self, generation: int) -> None:
         began = thread_time()

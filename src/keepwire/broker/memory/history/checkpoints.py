@@ -25,8 +25,7 @@ class Checkpoints:
         self.waiting: set[str] = set()  # Owners.
 
     def note_commit(self, sizes: dict[str, int]) -> None:
-        for owner, size in sizes.items():
-            self._written[owner] += size
+        self._written.update(sizes)
         self._size += sum(sizes.values()) + _COMMIT_COST
         if self._size >= _LOG_SIZE and not self._running:
             self.waiting = {owner for owner, size in self._written.items() if size >= _LOG_SIZE // 16}

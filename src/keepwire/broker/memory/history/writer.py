@@ -33,7 +33,6 @@ _ROW_SIZE = 256  # In SQLite's log, beyond its data, with its deletion.
 _TRIM_EVERY = 16  # Events of a channel.
 _BEHIND = Refusal("history_behind", "the disk is not keeping up with this app's history", 503, 1)
 _size = attrgetter("size")
-_new = tuple.__new__  # A named tuple's own constructor takes three times as long.
 
 
 class _Append(Struct):
@@ -104,7 +103,7 @@ class Writer:
                 )
                 seq = heads[app.id, name] = heads.get((app.id, name), head) + 1
                 epoch = f"{index.epoch}{generation}"
-                event.position = _new(Position, (epoch, seq))
+                event.position = Position(epoch, seq)
                 payloads.append(payload := outbound.event(event.name, name, event.data, epoch, seq))
                 row += 1
                 values += row, app.id, name, generation, seq, now, len(payload)
@@ -147,10 +146,7 @@ class Writer:
             for event, payload in zip(append.events, payloads, strict=False):
                 assert event.position
                 row = index.last_row = index.last_row + 1
-                channel = app.channels.get(event.channel)
-                if channel is None:
-                    channel = app.channel(event.channel, app.generation)
-                seq = event.position[1]
+                channel, seq = app.channel(event.channel, app.generation), event.position.seq
                 app.append(channel, row, seq, at, len(payload))
                 newest[row] = Stored(seq, at, event.sender, payload)
                 if seq % _TRIM_EVERY == 0:

@@ -70,6 +70,14 @@ def messages(store, **whose):
     return sum(row.amounts["messages"] for row in store.usage(**whose))
 
 
+async def test_a_change_holds_from_the_very_next_request(server, store):
+    for _ in range(10):
+        app = credentials(store.create_app({}, **BY))
+        assert (await server.api(app).request("GET", "channels")).status == 200
+        store.update_app(app.id, {"enabled": False}, **BY)
+        assert (await server.api(app).request("GET", "channels")).cause == "app_disabled"
+
+
 async def test_an_app_made_by_the_command_works_at_once_and_stops_when_disabled(server, connect):
     made = json.loads(server.cli("apps", "create", "Shop", "--json").stdout)
     app = App(made["id"], made["key"], made["secret"])

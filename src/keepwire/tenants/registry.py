@@ -524,6 +524,7 @@ class Registry:
                 draft.close()
             except OSError as error:
                 raise StoreDown(f"the change is stored, but workers do not have it yet: {error}") from None
+        roster_writer.wait_for_workers(path)  # A client that met an unknown key would never try again.
 
 
 def _holder(db: Connection, catalog: Catalog[App] | Catalog[Account], name: str) -> used_names.Holder:

@@ -53,7 +53,7 @@ class Roster:
         self._path = roster_path(settings)
         self._directory = directory
         self._stamp: files.Stamp | None = None
-        self._refreshing = False
+        self.refreshing = False
         self._plans, self._accounts, self._apps = _Entries(Plan), _Entries(Account), _Entries(App)
 
     def refresh(self) -> list[AppPolicy]:
@@ -62,9 +62,9 @@ class Roster:
 
     def refresh_in_steps(self) -> Changes:
         """For a loop that must not stand still. Does nothing while an earlier call is unfinished."""
-        if self._refreshing or (roster := self._read_if_changed()) is None:
+        if self.refreshing or (roster := self._read_if_changed()) is None:
             return
-        self._refreshing = True
+        self.refreshing = True
         try:
             yield None
             yield from self._plans.update(roster.plans)
@@ -72,7 +72,7 @@ class Roster:
             yield from self._apps.update(roster.apps)
             yield from self._directory.replace_in_steps(self._plans, self._accounts, self._apps)
         finally:
-            self._refreshing = False
+            self.refreshing = False
 
     def _read_if_changed(self) -> RosterFile | None:
         stamp = files.stamp(self._path)

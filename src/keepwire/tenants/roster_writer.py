@@ -9,11 +9,13 @@ from typing import Any
 import msgspec
 
 from keepwire.system import files
+from keepwire.system.control import ask
 from keepwire.tenants.locks import locked
 from keepwire.tenants.roster import RosterFile
 from keepwire.tenants.tables import Tables
 
 _ROOM_TO_GROW = 64 * 1024
+_WORKER_PATIENCE = 2.0
 # One statement, so that all of it is of one moment.
 QUERY = """
 SELECT 'state', '', revision FROM state UNION ALL SELECT 'plans', name, settings FROM plans
@@ -38,6 +40,13 @@ def write(path: Path, tables: Tables) -> None:
     """Raises StoreError or OSError."""
     with replacing(path, lambda: roster_of(tables.rows(QUERY))):
         pass
+
+
+def wait_for_workers(path: Path) -> None:
+    """Until this machine's have read the roster. One that does not answer reads it at its next tick."""
+    for worker in path.parent.glob("worker-*.sock"):
+        with suppress(OSError):
+            ask(worker, {"command": "read_roster"}, _WORKER_PATIENCE)
 
 
 @contextmanager

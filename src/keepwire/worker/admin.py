@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -58,8 +59,9 @@ class Admin:
         webhooks: Webhooks,
         shares: Shares,
         ports: Ports,
+        read_roster: Callable[[], Awaitable[None]],
     ) -> None:
-        self._ports = ports
+        self._ports, self._read_roster = ports, read_roster
         self._name, self._gateway, self._hub, self._router = name, gateway, gateway.hub, router
         self._streams, self._webhooks, self._shares = reactor.streams, webhooks, shares
 
@@ -70,6 +72,9 @@ class Admin:
             return await self._stats(
                 request.get("apps"), request.get("limit"), request.get("only_apps", False)
             )
+        if command == "read_roster":
+            await self._read_roster()
+            return {}
         if (policy := self._gateway.directory.by_identity.get(request.get("app", ""))) is None:
             return {"error": "there is no such app"}
         app, limit = self._hub.apps.of(policy), request.get("limit", 200)

@@ -71,7 +71,14 @@ class Node:
         self.router = PublicRouter(self.gateway, streams, self.passage)
         self.ports = Ports(self.reactor, self.router, self.gateway.proxies, listeners, tls_listeners)
         self.admin: Admin = Admin(
-            self.name, self.gateway, self.router, self.reactor, self.webhooks, self.shares, self.ports
+            self.name,
+            self.gateway,
+            self.router,
+            self.reactor,
+            self.webhooks,
+            self.shares,
+            self.ports,
+            self._read_roster,
         )
         self._balance = None
         if settings.workers > 1:
@@ -198,6 +205,16 @@ class Node:
                 steps.append(self._balance.share)
         for step in steps:
             self.scheduler.guarded(step)
+
+    async def _read_roster(self) -> None:
+        await self._roster_at_rest()  # A reading that is under way may be of an older file.
+        if self.scheduler.running:
+            self.scheduler.in_steps(self.scheduler.own, self._refresh_tenants())
+            await self._roster_at_rest()
+
+    async def _roster_at_rest(self) -> None:
+        while self.roster.refreshing:
+            await asyncio.sleep(0.001)
 
     def _refresh_tenants(self) -> Iterator[None]:
         for policy in self.roster.refresh_in_steps():

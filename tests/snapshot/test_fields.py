@@ -40,7 +40,7 @@ DERIVED = {
     "Directory": {WIRING: "_settings"},
     "AppPolicy": {
         WIRING: "settings stored blocks history_size rules history_rules _other_channels rates has_rates "
-        "_matcher",
+        "has_connection_quota _matcher",
         "taken by the meter as it is captured": "messages",
         "comes with the next exchange of counts, before any handshake is admitted": "elsewhere",
     },
@@ -55,7 +55,7 @@ DERIVED = {
     },
     "Scheduler": {
         WIRING: "loop send_path",
-        IDLE: "_queue _awake running payer _serving",
+        IDLE: "_queue _awake running payer serving quiet",
         FRESH: "now paused_at _floor _numbers _step_began",
         "their times are only counters, of no tenant": "own addresses handshakes strangers",
     },

@@ -69,6 +69,7 @@ class Peer:
         if node:
             self.stream = node.reactor.streams.open(self.fd, address)
             HttpLink.accept(node.router, self.stream)
+            self.stream.expect_input()
 
     @property
     def session(self):

@@ -52,6 +52,7 @@ class Rig:
         service, wire = self.node.ports.tls, RawSocket(ours)
         stream = self.node.reactor.streams.open(theirs.detach(), address, service.stream_kind)
         service.accept(stream)
+        stream.expect_input()
         wire.stream_id = stream.id
         return wire
 

@@ -7,6 +7,7 @@ import time
 import pytest
 from msgspec import msgpack
 
+from keepwire.net import sending
 from keepwire.net.records import TlsKeysRecord
 from keepwire.net.tls.stream import TlsStream
 from keepwire.system.errors import UpgradeError
@@ -55,6 +56,10 @@ async def test_at_every_byte_of_a_record_that_is_leaving(rig, version, monkeypat
 
     with monkeypatch.context() as patch:
         patch.setattr(TlsStream, "_try_write", short_write)
+        patch.setattr(rig.node.scheduler, "send", sending.by_python)
+        patch.setattr(
+            sending, "_write", lambda fd, data: short_write(rig.node.reactor.streams.by_fd[fd], data)
+        )
         for client in clients:
             rig.stream_of(client).handler.send(b'{"event":"first","data":"%b"}' % (b"x" * 20))
         await rig.publish("a", event="second")

@@ -20,7 +20,7 @@ from keepwire.net.sending import Send
 
 # A step sends to this many writers, or this many bytes: about a millisecond.
 _WRITERS_A_STEP, _BYTES_A_STEP = 256, 512 * 1024
-_FEW = 8
+_FEW, _SMALL = 8, 16 * 1024
 _WRITE_COST = 2048  # As many bytes take about as long as a write does.
 # Bytes of frames. Beyond the first, publishers wait for their answers, which paces them without delaying
 # their events. Beyond the second, their events wait too.
@@ -177,6 +177,28 @@ class Fanout:
             self._wake()
         replies[writer] = replies[writer] + data if writer in replies else data
 
+    def give_up(self, replies: dict[Writer, bytes], frames: dict[Writer, bytes]) -> bool:
+        """Moves its writes to those, if they are at most one answer, and one small frame for a few."""
+        if self.jobs or len(self.replies) > 1 or self._gathered > _SMALL or len(self._unsealed) > 1:
+            return False
+        for writer, reply in self.replies.items():
+            if writer in replies or len(reply) > _SMALL:
+                return False
+        for group in self._unsealed:
+            batch, links = group.pending, group.links
+            assert batch
+            if len(batch.frames) > 1 or len(links) > _FEW or batch.starts:
+                return False
+            if frames and not frames.keys().isdisjoint(links):  # Its app has just changed hands.
+                return False
+            for writer in links:
+                if writer not in batch.skips:
+                    frames[writer] = batch.frames[0]
+            group.pending = None
+        replies |= self.replies
+        self.replies, self._unsealed, self._gathered, self._answered = {}, [], 0, False
+        return True
+
     def run(self) -> Iterator[None]:
         jobs = self.jobs
         self.flush()
@@ -201,7 +223,7 @@ class Fanout:
 
     def _send_replies(self) -> None:
         replies, self.replies = self.replies, {}
-        self._write_each(replies)
+        write_each(self._send, replies)
 
     def _seal(self) -> None:
         # A channel for one user, or a few, is common. Such channels' frames go out in one call.
@@ -235,16 +257,8 @@ class Fanout:
         self._gathered, self.full, self._answered = 0, False, False
 
     def _write_lone(self, frames: dict[Writer, bytes]) -> Iterator[None]:
-        self._write_each(frames)
+        write_each(self._send, frames)
         yield
-
-    def _write_each(self, frames: dict[Writer, bytes]) -> None:
-        try:
-            for writer, sent in self._send(tuple(frames), tuple(frames.values())):
-                writer.queue((frames[writer],), sent)
-        except Exception:
-            _abort(frames)
-            raise
 
     def _write_batch(self, writers: tuple[Writer, ...], batch: _Batch) -> Iterator[None]:
         if not (batch.starts or batch.skips):
@@ -267,6 +281,15 @@ class Fanout:
                     _abort(writers)
                     raise
                 yield
+
+
+def write_each(send: Send, frames: dict[Writer, bytes]) -> None:
+    try:
+        for writer, sent in send(tuple(frames), tuple(frames.values())):
+            writer.queue((frames[writer],), sent)
+    except Exception:
+        _abort(frames)
+        raise
 
 
 def _abort(writers: Collection[Writer]) -> None:

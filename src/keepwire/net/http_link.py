@@ -4,6 +4,8 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from keepwire.net import http
 from keepwire.net.http import Chunks, HttpError, Request
 from keepwire.net.outbox import WRITE_SIZE
@@ -15,7 +17,7 @@ _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 _UNCOUNTED = 2048  # A request this small costs about as much as its connection does anyway.
 
 
-class Switch(NamedTuple):
+class Switch(Struct, gc=False):
     """An answer that ends HTTP on its stream."""
 
     take_over: Callable[[Stream, bytes], None]  # Gets the stream, and the input that followed the request.
@@ -65,7 +67,7 @@ class HttpLink(Handler):
 
     @classmethod
     def accept(cls, router: Router, stream: Stream) -> None:
-        cls(stream, router)._set_deadline()
+        cls(stream, router).deadline = stream.table.scheduler.now + stream.table.settings.request_timeout
 
     @property
     def busy(self) -> bool:
@@ -95,22 +97,28 @@ class HttpLink(Handler):
         return stream.set_owner(owner)
 
     def on_data(self, data: bytes) -> None:
-        stream, inbox = self.stream, self.inbox
-        if inbox and (isinstance(inbox, bytearray) or self.unfinished):
-            self.inbox = inbox = inbox if isinstance(inbox, bytearray) else bytearray(inbox)
-            inbox += data
+        stream = self.stream
+        is_free = stream.direct >= 0 and not self.handling
+        if self.inbox:
+            self._add_to_inbox(data, is_free)
+        elif is_free and self.router.take_usual(self, data):
+            pass
+        elif is_free and (request := http.parse_usual(data, stream.address, self)):
+            self._handle(request)
+            if self.handling:
+                self._count_input()
         else:
-            if inbox:
-                data = bytes(inbox) + data
-            if stream.direct >= 0 and not self.handling:
-                if self.router.take_usual(self, data):
-                    return
-                if not inbox and (request := http.parse_usual(data, stream.address, self)):
-                    self._handle(request)
-                    if self.handling:
-                        self._count_input()
-                    return
-            self.inbox = bytearray(data) if inbox else data
+            self.inbox = data
+            self._take_requests()
+
+    def _add_to_inbox(self, data: bytes, is_free: bool) -> None:
+        """A request that comes in just two pieces is offered once more. After that it is a `bytearray`."""
+        if isinstance(inbox := self.inbox, bytearray):
+            inbox += data
+        elif is_free and not self.unfinished and self.router.take_usual(self, inbox + data):
+            return
+        else:
+            self.inbox = bytearray(inbox) + data
         self._take_requests()
 
     def begin(self, request: Request, owner: Share) -> None:
@@ -182,6 +190,9 @@ class HttpLink(Handler):
         stream = self.stream
         if type(answer) is bytes and request.head.plain and not stream.closing:
             stream.owner.fanout.reply(stream, answer)
+        elif isinstance(answer, Switch):
+            self._switch(answer)
+            return
         elif not self._respond_otherwise(request, answer):
             return
         if not stream.reading:
@@ -189,16 +200,13 @@ class HttpLink(Handler):
         if stream in stream.table.unfinished_requests.sizes:
             self._count_input()
 
-    def _respond_otherwise(self, request: Request, answer: Answer) -> bool:
+    def _respond_otherwise(self, request: Request, answer: bytes | list[bytes] | HttpError) -> bool:
         """Returns whether the stream goes on with HTTP."""
         if isinstance(answer, HttpError):
             self.router.count_refusal(answer, request, request.peer)
             answer = answer.response()
         stream, head = self.stream, request.head
         if stream.closing:
-            return False
-        if isinstance(answer, Switch):
-            self._switch(answer)
             return False
         body = None
         if isinstance(answer, list):
@@ -217,7 +225,10 @@ class HttpLink(Handler):
 
     def _switch(self, switch: Switch) -> None:
         stream, rest, self.inbox = self.stream, bytes(self.inbox), b""
-        stream.set_reading(True)
+        if stream.closing:
+            return
+        if not stream.reading:
+            stream.set_reading(True)
         if stream in stream.table.unfinished_requests.sizes:
             self._count_input()
         if stream in stream.owner.fanout.replies:

@@ -49,30 +49,38 @@ class Listener:
         """For a worker with siblings: whether a new client is better off with one of them."""
         return len(self._streams) >= self.capacity or self._streams.descriptors.crowded
 
-    def _accept(self, busy: bool) -> None:
+    def _accept(self) -> None:
         # A call that finds nobody costs almost as much as a turn, and an idle loop's next turn is at once.
         # At the limit each one closes another, which must first have had some turns in which to be read.
-        for _ in range(_ACCEPTS_A_TURN if busy and len(self._streams) < self.capacity else 1):
-            if self.defer and self.defer():
-                self._rest(0.002)
-                return
-            try:
-                # `accept` would wrap it in a socket object, which costs more than the system call.
-                fd, peer = self._socket._accept()  # type: ignore[attr-defined]
-            except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError as error:  # The listener stays readable, so trying again at once would spin.
-                log.occasionally("cannot accept connections", error=error.strerror)
-                self._scheduler.counters["accept_errors"] += 1
-                self._rest(0.1)
-                return
-            os.set_blocking(fd, False)
-            if len(self._streams.by_fd) >= self.capacity and not self._make_room():
-                self._refuse(fd)
-            else:
-                address = sys.intern(peer[0].removeprefix("::ffff:")) if self._is_tcp else "unix"
-                self._on_stream(stream := self._streams.open(fd, address, self._kind))
-                stream.expect_input()
+        is_idle = self._scheduler.quiet and not self._scheduler.has_work
+        if is_idle or len(self._streams) >= self.capacity:
+            self._accept_one()
+        else:
+            all(self._accept_one() for _ in range(_ACCEPTS_A_TURN))
+
+    def _accept_one(self) -> bool:
+        """Returns whether to try for another."""
+        if self.defer and self.defer():
+            self._rest(0.002)
+            return False
+        try:
+            # `accept` would wrap it in a socket object, which costs more than the system call.
+            fd, peer = self._socket._accept()  # type: ignore[attr-defined]
+        except (BlockingIOError, ConnectionAbortedError):
+            return False
+        except OSError as error:  # The listener stays readable, so trying again at once would spin.
+            log.occasionally("cannot accept connections", error=error.strerror)
+            self._scheduler.counters["accept_errors"] += 1
+            self._rest(0.1)
+            return False
+        os.set_blocking(fd, False)
+        if len(self._streams.by_fd) >= self.capacity and not self._make_room():
+            self._refuse(fd)
+        else:
+            address = sys.intern(peer[0].removeprefix("::ffff:")) if self._is_tcp else "unix"
+            self._on_stream(stream := self._streams.open(fd, address, self._kind))
+            stream.expect_input()
+        return True
 
     def _make_room(self) -> bool:
         """Closes the oldest spare stream of whoever has most of the oldest ones."""

@@ -54,7 +54,7 @@ class Passage:
                 log.error("other workers cannot pass on xhr sessions' requests", error=error.strerror)
                 return
         fd = self.fd
-        self._reactor.acceptors[fd] = lambda _: self._receive(fd, router, secure_kind)
+        self._reactor.acceptors[fd] = lambda: self._receive(fd, router, secure_kind)
         self._reactor.streams.poller.register(fd, READ)
 
     def to(self, index: int, request: Request, router: Router) -> Switch:

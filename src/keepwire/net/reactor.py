@@ -12,7 +12,7 @@ from keepwire.net.scheduler import Scheduler
 from keepwire.net.stream import WATCHED_WHILE_WAITING, StreamTable
 from keepwire.settings.server import Settings
 
-_EVENTS_A_TURN = 1024
+_EVENTS_A_TURN, _EVENTS_WHILE_QUIET = 1024, 2
 _SWEEP_SECONDS = 0.5
 
 
@@ -20,7 +20,7 @@ class Reactor:
     def __init__(self, settings: Settings, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.streams = StreamTable(settings, scheduler)
-        self.acceptors: dict[int, Callable[[bool], None]] = {}  # By the listener's descriptor.
+        self.acceptors: dict[int, Callable[[], None]] = {}  # By the listener's descriptor.
         self._timers_from = self._sweep_at = scheduler.now
         self._ticking = False
 
@@ -70,17 +70,21 @@ class Reactor:
             self._ticking = False
 
     def _poll(self) -> None:
-        streams, ready = self.streams.by_fd, self.streams.poller.poll(0, _EVENTS_A_TURN)
+        scheduler, streams = self.scheduler, self.streams.by_fd
+        ready = self.streams.poller.poll(0, _EVENTS_A_TURN)
+        scheduler.quiet = quiet = len(ready) <= _EVENTS_WHILE_QUIET
         for fd, events in ready:
             stream = streams.get(fd)
             if stream is None:
                 if accept := self.acceptors.get(fd):
-                    self.scheduler.guarded(partial(accept, len(ready) > 1 or self.scheduler.has_work))
+                    scheduler.guarded(accept)
             elif stream.events:
                 stream.events |= events
             else:
                 stream.events = events
                 share = stream.owner if events & WRITE else stream.share
+                if quiet and scheduler.ran_at_once(share, stream.serve):
+                    continue
                 share.ready.append(stream.serve)
                 if share.steps is None:
                     share.wake()

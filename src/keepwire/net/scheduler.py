@@ -3,6 +3,9 @@
 It is fair queuing. Each step is timed and charged to a share, and the share that has used least goes next.
 So one that asks for little is served at once, those that ask for much get equal parts, and one that is
 alone gets everything. A share that was idle has saved up only `_CREDIT`.
+
+Taking turns costs more than a small request does. So in a quiet turn a step that passes nobody runs at once,
+and shares that have only a small write or two left make them together.
 """
 
 import asyncio
@@ -16,12 +19,15 @@ from time import monotonic
 
 from keepwire.logs import log
 from keepwire.net import sending
-from keepwire.net.share import ANONYMOUS, Share
+from keepwire.net.fanout import write_each
+from keepwire.net.link import Writer
+from keepwire.net.share import ANONYMOUS, Share, Step
 
 _STEP = 0.000_25  # Work that can be divided stops after this long, and queues the rest.
 _TURN = 0.001  # How long shares are served before the sockets are polled again.
 _CREDIT = 0.002
 _PAUSE_PATIENCE = 0.5
+_JOINT_SHARES = 32
 # Addresses are hashed to a fixed number of shares, so that having many addresses gains little.
 _ADDRESS_SHARES = 64
 
@@ -33,13 +39,14 @@ class Scheduler:
         self.running = False  # Whether input is being read. Work that has begun is finished either way.
         self.paused_at = 0.0
         self.counters: Counter[str] = Counter()  # The worker's own, which belong to no app.
-        self.send_path, self._send = sending.choose(send_path)
+        self.send_path, self.send = sending.choose(send_path)
         self.own = self._new_share("worker")
         self.handshakes = self._new_share(ANONYMOUS)  # All of TLS's, which cost far more than a request.
         self.strangers = self._new_share(ANONYMOUS)  # Connections whose last request was no app's.
         self.addresses = [self._new_share(ANONYMOUS) for _ in range(_ADDRESS_SHARES)]
         self.tenants: dict[str, Share] = {}
-        self.payer = self._serving = self.own  # A step that finds out whose work it is changes `payer`.
+        self.payer = self.serving = self.own  # A step that finds out whose work it is changes `payer`.
+        self.quiet = False  # While a poll that found very little is being dealt with.
         # Shares with work: the clock, a number that breaks ties, and since when it has waited.
         self._queue: list[tuple[float, int, float, Share]] = []
         self._numbers = count()
@@ -84,7 +91,7 @@ class Scheduler:
     def may_go_on(self, share: Share) -> bool:
         """Whether the running step may do work of `share`, or must queue it there."""
         fanout = share.fanout
-        return share is self._serving or not (
+        return share is self.serving or not (
             fanout.jobs or fanout.full or share.clock > self._floor + _CREDIT
         )
 
@@ -93,14 +100,33 @@ class Scheduler:
         return share.fanout.gathers_in_job and share.clock <= self._floor + _CREDIT
 
     def turn(self, poll: Callable[[], None]) -> None:
-        was_awake, self._awake, self.now = self._awake, True, monotonic()
+        was_awake, self._awake = self._awake, True
+        self.now = self._step_began = monotonic()
         try:
             poll()
         finally:
+            self.quiet = False
             if not self._queue:
                 self._awake = was_awake
             elif not was_awake:  # Otherwise the loop is about to.
                 self._serve_shares()
+
+    def ran_at_once(self, share: Share, step: Step) -> bool:
+        """Runs a step of `share` now, if the turn is quiet and no share waits. It may be within another."""
+        if self._queue or not self.quiet:
+            return False
+        outer, now = self.serving, monotonic()
+        self.payer.seconds += now - self._step_began
+        self.payer = self.serving = share
+        self._step_began = now
+        try:
+            step()
+        except Exception:  # noqa: BLE001
+            self._count_fault()
+        self.payer.seconds += (now := monotonic()) - self._step_began
+        self.payer = self.serving = outer
+        self._step_began = now
+        return True
 
     def soon(self, callback: Callable[[], None]) -> None:
         """For the worker's own work. A tenant's goes to its share."""
@@ -129,7 +155,7 @@ class Scheduler:
         log.exception("internal error")
 
     def _new_share(self, name: str) -> Share:
-        return Share(name, self._send, self._wake)
+        return Share(name, self.send, self._wake)
 
     def _wake(self, share: Share) -> None:
         share.steps, share.clock = share.work(), max(share.clock, self._floor - _CREDIT)
@@ -143,20 +169,48 @@ class Scheduler:
         self.now = self._step_began = monotonic()
         until = self.now + _TURN
         while queue and self._step_began < until:
+            if not queue[0][3].ready and self._write_jointly():
+                continue
             _, _, since, share = heappop(queue)
             share.waited += max(0.0, self._step_began - since)
             self._serve(share, until)
             if share.steps is not None:
                 heappush(queue, (share.clock, next(self._numbers), self._step_began, share))
             self._floor = max(self._floor, queue[0][0] if queue else share.clock)
-        self.payer = self._serving = self.own
+        self.payer = self.serving = self.own
         if queue:
             self.loop.call_soon(self._serve_shares)
         else:
             self._awake = False
 
+    def _write_jointly(self) -> bool:
+        """One step for all next in line that have only small writes left. They split its time."""
+        queue, began = self._queue, self._step_began
+        replies: dict[Writer, bytes] = {}
+        frames: dict[Writer, bytes] = {}
+        shares: list[Share] = []
+        while queue and len(shares) < _JOINT_SHARES and queue[0][3].finish_into(replies, frames):
+            _, _, since, share = heappop(queue)
+            share.waited += began - since if began > since else 0.0
+            shares.append(share)
+        if not shares:
+            return False
+        for writes in (replies, frames):
+            try:
+                if writes:
+                    write_each(self.send, writes)
+            except Exception:  # noqa: BLE001
+                self._count_fault()
+        self._step_began = monotonic()
+        used = (self._step_began - began) / len(shares)
+        for share in shares:
+            share.clock += used
+            share.seconds += used
+        self._floor = max(self._floor, queue[0][0] if queue else share.clock)
+        return True
+
     def _serve(self, share: Share, until: float) -> None:
-        self.payer = self._serving = share
+        self.payer = self.serving = share
         try:
             for _ in share.steps or ():
                 payer = self.payer

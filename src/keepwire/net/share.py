@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from keepwire.net.fanout import Fanout
+from keepwire.net.link import Writer
 from keepwire.net.sending import Send
 
 Step = Callable[[], None]
@@ -67,6 +68,13 @@ class Share:
             self._probed_at = now
             self.ready.append(partial(self.soon, self._probe_arrived))
         return now - self._probed_at if self._probed_at else 0.0
+
+    def finish_into(self, replies: dict[Writer, bytes], frames: dict[Writer, bytes]) -> bool:
+        """If a few small writes are all its work, gives them up, to be made in the same step."""
+        if self.ready or self.callbacks or self.interrupted or not self.fanout.give_up(replies, frames):
+            return False
+        self.steps = None
+        return True
 
     def work(self) -> Iterator[None]:
         """Yields after each step. If one raises, a new call goes on with the next."""

@@ -175,7 +175,7 @@ class Stream:
         else:
             table.descriptors.add(self.owner, -1)
         for budget in table.holdings:
-            if self in budget.sizes:
+            if budget.used:
                 budget.move(self, owner)
         self.owner = owner
         if covered := regardless or table.descriptors.admits(owner, 1):
@@ -201,10 +201,14 @@ class Stream:
                     stream.handler.on_inbox_full()
 
     def expect_input(self) -> None:
-        """Has it read in this turn, without waiting for the poller to report it."""
-        if not self.events and self.fd >= 0 and len(self.share.ready) < WATCHED_WHILE_WAITING:
+        """For a new stream: has it read in this turn, and then gives it a timer if its handler has not."""
+        table = self.table
+        if len(self.share.ready) < WATCHED_WHILE_WAITING:
             self.events = READ
-            self.share.before_fanout(self.serve)
+            if not table.scheduler.ran_at_once(self.share, self.serve):
+                self.share.before_fanout(self.serve)
+        if not self.due:
+            self.set_timer(table.scheduler.now + table.settings.request_timeout)
 
     def unwatch(self) -> None:
         """Until it is served."""

@@ -14,13 +14,14 @@ MAX_DEPTH = 64
 MAX_USER_ID = 128
 MAX_WATCHLIST = 100
 NULL = Raw(b"null")
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+# Before Python 3.11.5, a possessive repeat loses its place unless its group is atomic.
+_STRING = re.compile(rb'"[^"\\]*+(?>\\.[^"\\]*+)*+"')
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _REWIND = re.compile(rf"([0-9]{{1,9}})({'|'.join(_SECONDS)})?")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 # A run of JSON that is whole, and then perhaps half of a pair of surrogates.
 _ESCAPES = re.compile(
-    rb"(?i)((?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).?)*+)(\\ud[89a-f].{0,2})?", re.DOTALL
+    rb"(?i)((?>[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).?)*+)(\\ud[89a-f].{0,2})?", re.DOTALL
 )
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 

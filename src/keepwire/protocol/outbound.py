@@ -51,6 +51,9 @@ def _with_text(name: str, channel: str | None, data: object) -> bytes:
 
 
 PONG = _with_text("pusher:pong", None, {})
+_ESTABLISHED = _encode(
+    _Message("pusher:connection_established", None, '{"socket_id":"%b","activity_timeout":%d}')
+)
 
 
 def event(name: str, channel: str, data: str, epoch: str | None = None, seq: int | None = None) -> bytes:
@@ -62,8 +65,7 @@ def client_event(name: str, channel: str, data: str, user_id: str | None) -> byt
 
 
 def established(socket_id: str, activity_timeout: int) -> bytes:
-    data = {"socket_id": socket_id, "activity_timeout": activity_timeout}
-    return _with_text("pusher:connection_established", None, data)
+    return _ESTABLISHED % (socket_id.encode(), activity_timeout)
 
 
 def error(code: int | None, message: str) -> bytes:

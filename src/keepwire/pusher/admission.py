@@ -26,7 +26,7 @@ class Rejection(HttpError):
 
 def find_app(gateway: Gateway, request: Request, key: str, query: str = "") -> AppState:
     """Raises Rejection."""
-    policy = gateway.directory.by_key.get(key := unquote(key))
+    policy = gateway.directory.by_key.get(key := unquote(key) if "%" in key else key)
     if policy is None:
         raise Rejection(4001, "unknown_app", mistakes.about_key(gateway.directory, key))
     app = gateway.hub.apps.of(policy)
@@ -44,11 +44,28 @@ def find_app(gateway: Gateway, request: Request, key: str, query: str = "") -> A
 
 async def admit(gateway: Gateway, request: Request, app: AppState) -> None:
     """Raises Rejection or HttpError. Open the session at once, before another client takes its place."""
-    broker = gateway.hub.broker
+    if not admit_at_once(gateway, request, app):
+        await admit_later(gateway, request, app)
+
+
+def admit_at_once(gateway: Gateway, request: Request, app: AppState) -> bool:
+    """The start of `admit`. False if the answer may have to wait, and `admit_later` must follow."""
     if not request.connection.claim(app.share):
         raise HttpError(
             503, "descriptor_limit", "this account has all of the connections that the server can give it", 15
         )
+    if (
+        app.policy.has_connection_quota
+        or app.policy.has_rates
+        or not gateway.hub.scheduler.may_go_on(app.share)
+    ):
+        return False
+    _check_room(gateway, app)
+    return True
+
+
+async def admit_later(gateway: Gateway, request: Request, app: AppState) -> None:
+    broker = gateway.hub.broker
     if not gateway.hub.scheduler.may_go_on(app.share):
         await gateway.wait_for_turn(app)
     if reserved := app.policy.has_connection_quota:

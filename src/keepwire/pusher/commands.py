@@ -1,7 +1,6 @@
 """What a client can ask for. A mistake gets an error message, and never closes the socket."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 
 from keepwire.hub.hub import Join
@@ -14,66 +13,83 @@ from keepwire.protocol.names import Invalid
 from keepwire.protocol.signing import SignatureError, check_auth
 from keepwire.pusher.allowance import Allowance
 from keepwire.pusher.gateway import Gateway
-from keepwire.pusher.steps import Refused, result_of
+from keepwire.pusher.steps import Refused
 from keepwire.tenants.policy import Action, Refusal
 
 _UNRECOVERABLE = Resume("", 0)  # No epoch is empty.
 
 
-class _NotYet(Exception):
-    pass
+class Sender(Client):
+    """What a command needs of the session whose message it handles."""
+
+    __slots__ = ("allowance",)
+    allowance: Allowance
+
+    def on_handled(self) -> None:
+        raise NotImplementedError
+
+    def retry(self) -> None:
+        raise NotImplementedError
 
 
 class Command:
-    """The handling of one message."""
+    """The handling of one message. Each way through it ends with one call of `_end`, or raises."""
 
-    __slots__ = ("_allowance", "_client", "_gateway", "_hub", "_retry", "_settings")
+    __slots__ = ("_allowance", "_client", "_gateway", "_hub", "_message", "_name", "_settings")
 
-    def __init__(
-        self, gateway: Gateway, client: Client, allowance: Allowance, retry: Callable[[], None]
-    ) -> None:
-        self._retry = retry
-        self._gateway, self._client, self._allowance = gateway, client, allowance
+    def __init__(self, gateway: Gateway, client: Sender, message: Message) -> None:
+        self._gateway, self._client, self._allowance, self._message = (
+            gateway,
+            client,
+            client.allowance,
+            message,
+        )
         self._hub, self._settings = gateway.hub, client.app.policy.settings
 
-    async def run(self, message: Message) -> bool:
-        """False if nothing was done, and the message must be handled again when `retry` is called."""
+    def start(self) -> bool:
+        """False if nothing was done, and the message must be handled again after the sender's `retry`."""
+        message = self._message
         try:
             if message.event == "pusher:subscribe":
-                await self._subscribe(inbound.data_of(message, inbound.SUBSCRIBE))
+                return self._subscribe(inbound.data_of(message, inbound.SUBSCRIBE))
+            if message.event.startswith("client-"):
+                self._client_event(message.event, message.channel or "", inbound.data_as_text(message))
             elif message.event == "pusher:unsubscribe":
                 self._unsubscribe(inbound.data_of(message, inbound.SUBSCRIBE).channel)
             elif message.event == "pusher:update_member":
-                await self._update_member(inbound.data_of(message, inbound.SUBSCRIBE))
+                self._update_member(inbound.data_of(message, inbound.SUBSCRIBE))
             elif message.event == "pusher:signin":
-                await self._sign_in(inbound.data_of(message, inbound.SIGN_IN))
-            elif message.event.startswith("client-"):
-                await self._client_event(message.event, message.channel or "", inbound.data_as_text(message))
+                self._sign_in(inbound.data_of(message, inbound.SIGN_IN))
             else:
                 raise Invalid(
                     f"unknown event {message.event[:200]!r}; a client's own must start with client-"
                 )
         except Invalid as error:
-            self._client.refuse("bad_message", str(error), channel=message.channel)
+            self._end(Refusal("bad_message", str(error), 400))
         except Refused as refused:
-            self._client.refuse(refused.refusal.cause, refused.refusal.message, channel=message.channel)
-        except _NotYet:
-            return False
+            self._end(refused.refusal)
         return True
 
-    async def _subscribe(self, request: Subscribe) -> None:
-        client, name, resume, now = self._client, request.channel, request.resume, self._hub.scheduler.now
+    def _end(self, result: object = None) -> None:
+        if type(result) is Refusal:
+            self._client.refuse(result.cause, result.message, channel=self._message.channel)
+        self._client.on_handled()
+
+    def _subscribe(self, request: Subscribe) -> bool:
+        client, resume, now = self._client, request.resume, self._hub.scheduler.now
+        self._name = name = request.channel
         try:
             names.check_channel(name)
             rule = client.app.policy.rule(name)
             rewind = rule.rewind if request.rewind is None else inbound.rewind(request.rewind)
             join = Join(client, name, self._authorize(request), resume, rewind if any(rewind) else None)
-            if join.member and not self._hub.may_join(join, self._retry):
-                raise _NotYet
+            if join.member and not self._hub.may_join(join, client.retry):
+                return False
             if name in client.channels:  # The Swift client can ask twice.
                 self._allowance.charge_for(client, now, client.app.channels[name])
                 self._hub.acknowledge_again(client, client.app.channels[name], resume)
-                return
+                self._end()
+                return True
             if len(client.channels) >= (limit := self._settings.max_channels_per_connection):
                 raise _refused("too_many_channels", f"a socket may have {limit} channels")
             if client.app.subscriptions >= self._settings.max_subscriptions:
@@ -82,19 +98,27 @@ class Command:
                 raise Refused(NO_MEMORY)
             if (resume or join.rewind) and not self._allowance.may_resume(client, now):
                 join.resume = _UNRECOVERABLE
-            await result_of(partial(self._hub.join, join))
         except Invalid as error:
-            self._refuse_subscribe(name, Refusal("bad_subscribe", str(error), 400))
+            self._end_subscribe(Refusal("bad_subscribe", str(error), 400))
         except Refused as refused:
-            self._refuse_subscribe(name, refused.refusal)
+            self._end_subscribe(refused.refusal)
+        else:
+            self._hub.join(join, self._end_subscribe)
+        return True
+
+    def _end_subscribe(self, refusal: Refusal | None) -> None:
+        if refusal:
+            self._refuse_subscribe(self._name, refusal)
+        self._client.on_handled()
 
     def _unsubscribe(self, name: str) -> None:
         client = self._client
         if name in client.channels:
             self._allowance.charge_for(client, self._hub.scheduler.now, client.app.channels[name])
             self._hub.leave(client, name)
+        self._end()
 
-    async def _update_member(self, request: Subscribe) -> None:
+    def _update_member(self, request: Subscribe) -> None:
         client, name = self._client, request.channel
         if client.channels.get(name) is None:
             raise _refused(
@@ -104,9 +128,9 @@ class Command:
             raise _refused("not_that_user", "channel_data must name the user that this socket joined as", 401)
         if refusal := client.app.policy.refusal(Action.PUBLISH, time.time()):
             raise Refused(refusal)
-        await result_of(partial(self._hub.broker.update_member, client.app, name, member))
+        self._hub.broker.update_member(client.app, name, member, self._end)
 
-    async def _sign_in(self, request: SignIn) -> None:
+    def _sign_in(self, request: SignIn) -> None:
         client = self._client
         self._check_auth(request.auth, [f"{client.socket_id}::user::{request.user_data}"])
         user, watchlist, data = inbound.user(request.user_data)
@@ -117,6 +141,7 @@ class Command:
             raise Refused(NO_MEMORY)
         client.link.send(outbound.signed_in(data))
         if client.user:
+            self._end()
             return
         if not self._settings.watchlists:
             watchlist = []
@@ -124,9 +149,9 @@ class Command:
             client.refuse(
                 "watchlist_too_long", f"only the first {MAX_WATCHLIST} of the watchlist count", 4302
             )
-        await result_of(partial(self._hub.sign_in, client, user, tuple(watchlist[:MAX_WATCHLIST])))
+        self._hub.sign_in(client, user, tuple(watchlist[:MAX_WATCHLIST]), self._end)
 
-    async def _client_event(self, event: str, name: str, data: str) -> None:
+    def _client_event(self, event: str, name: str, data: str) -> None:
         client, app, settings = self._client, self._client.app, self._settings
         names.check_event(event)
         if not settings.client_events:
@@ -145,15 +170,21 @@ class Command:
             check = Check(
                 f"user:{len(app.id)}:{app.id}:{client.user.id}", settings.user_rate, app.policy.owner
             )
-            verdict: Verdict = await result_of(
-                partial(self._hub.broker.limiter.take, (check,), app_id=app.id)
+            self._hub.broker.limiter.take(
+                (check,), partial(self._relay_if_allowed, name, data), app_id=app.id
             )
-            if not verdict.allowed:
-                message = f"this user's sockets are over their limit of {check.rate}"
-                self._allowance.violate(client, self._hub.scheduler.now, "user_rate", message)
-                return
-        if name in client.channels:  # It may have closed while the limiter decided.
+        else:
             self._hub.relay(client, app.channels[name], event, data)
+            self._end()
+
+    def _relay_if_allowed(self, name: str, data: str, verdict: Verdict) -> None:
+        client = self._client
+        if not verdict.allowed:
+            message = f"this user's sockets are over their limit of {verdict.check.rate}"
+            self._allowance.violate(client, self._hub.scheduler.now, "user_rate", message)
+        elif name in client.channels:  # It may have closed while the limiter decided.
+            self._hub.relay(client, client.app.channels[name], self._message.event, data)
+        self._end()
 
     def _refuse_subscribe(self, name: str, refusal: Refusal) -> None:
         """The first message reaches the connection's handlers, the second the channel's."""

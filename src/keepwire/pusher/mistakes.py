@@ -12,7 +12,7 @@ from keepwire.tenants.directory import Directory
 _OURS = re.compile(r"/(?:pusher/)?apps?/")
 
 _IN_TARGET = re.compile(r"(?:/channels/|[?&]channel=)([^/?&]+)")
-_NAME = rb'"(?:[^"\\]|\\.){1,600}+"'
+_NAME = rb'"(?>[^"\\]|\\.){1,600}+"'
 _IN_BODY = re.compile(
     rb'"channels?"\s{0,9}:[\s\[]{0,99}+(%b(?:,\s{0,99}+%b(?!\s{0,9}:)){0,19})' % (_NAME, _NAME)
 )

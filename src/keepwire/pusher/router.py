@@ -8,6 +8,7 @@ from functools import partial
 from importlib.resources import files
 from urllib.parse import unquote
 
+from keepwire.hub.state import AppState
 from keepwire.logs import log
 from keepwire.net.http import HttpError, Request, response
 from keepwire.net.http_link import Answer
@@ -16,7 +17,7 @@ from keepwire.net.stream import StreamTable
 from keepwire.net.websocket import Handshake
 from keepwire.protocol import outbound
 from keepwire.pusher import api, fallback, mistakes
-from keepwire.pusher.admission import Rejection, admit, find_app
+from keepwire.pusher.admission import Rejection, admit_at_once, admit_later, find_app
 from keepwire.pusher.event_stream import open_event_stream
 from keepwire.pusher.fallback import Fallback
 from keepwire.pusher.gateway import Gateway
@@ -67,7 +68,7 @@ class PublicRouter:
         if head.method == "OPTIONS":
             respond(_OPTIONS)
         elif b"upgrade" in head.headers and head.headers[b"upgrade"].lower() == b"websocket":
-            run(self._open_websocket(request, path, query), respond)
+            self._open_websocket(request, path, query, respond)
         elif path.startswith(_API_PATHS):
             api.route(self._gateway, request, path, query, respond)
         elif head.method == "POST" and (found := fallback.PATH.fullmatch(path)):
@@ -88,24 +89,46 @@ class PublicRouter:
             address = self._gateway.proxies.client_address(request) if request else peer
             log.info("error", address=address, detail=str(error))
 
-    async def _open_websocket(self, request: Request, path: str, query: str) -> Answer:
+    def _open_websocket(
+        self, request: Request, path: str, query: str, respond: Callable[[Answer], None]
+    ) -> None:
         gateway, offered = self._gateway, request.head.headers.get(b"sec-websocket-protocol")
         chosen = _SUBPROTOCOL.search(offered) if offered else None
+        handshake = Handshake(request.head, chosen[1] if chosen else None)
         try:
-            handshake = Handshake(request.head, chosen[1] if chosen else None)
             if not path.startswith("/app/"):
                 hint = mistakes.about_path(path, self._prefix)
                 raise Rejection(4005, "not_found", f"expected the path /app/KEY{hint}")
-            app = find_app(gateway, request, path[len("/app/") :].removesuffix("/"), query)
-            await admit(gateway, request, app)
+            app = find_app(gateway, request, path.removeprefix("/app/").removesuffix("/"), query)
+            is_admitted = admit_at_once(gateway, request, app)
         except Rejection as rejection:
-            self.count_refusal(rejection, request, request.peer)
-            code, reason = rejection.status, str(rejection)
-            return handshake.reject(code, reason, outbound.error(code, reason))
+            respond(self._reject(handshake, request, rejection))
+            return
+        if is_admitted:
+            respond(self._accept(handshake, request, app))
+        else:
+            run(self._accept_later(handshake, request, app), respond)
+
+    async def _accept_later(self, handshake: Handshake, request: Request, app: AppState) -> Answer:
+        try:
+            await admit_later(self._gateway, request, app)
+        except Rejection as rejection:
+            return self._reject(handshake, request, rejection)
         except HttpError as error:
             return error
-        address, opened = gateway.proxies.client_address(request), partial(Session.open, gateway, app)
+        return self._accept(handshake, request, app)
+
+    def _accept(self, handshake: Handshake, request: Request, app: AppState) -> Answer:
+        address, opened = (
+            self._gateway.proxies.client_address(request),
+            partial(Session.open, self._gateway, app),
+        )
         return handshake.accept(address, opened, may_compress=app.policy.settings.compression)
+
+    def _reject(self, handshake: Handshake, request: Request, rejection: Rejection) -> Answer:
+        self.count_refusal(rejection, request, request.peer)
+        code, reason = rejection.status, str(rejection)
+        return handshake.reject(code, reason, outbound.error(code, reason))
 
     def _not_found(self, method: str, path: str) -> HttpError:
         if path.startswith("/app/") and method != "POST":

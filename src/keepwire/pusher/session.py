@@ -4,19 +4,17 @@ import secrets
 import struct
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Self
 
-from keepwire.hub.state import AppState, Client, dismiss
+from keepwire.hub.state import AppState, dismiss
 from keepwire.logs import log
 from keepwire.net.link import Link
 from keepwire.protocol import inbound, outbound
 from keepwire.protocol.inbound import Message
 from keepwire.protocol.names import Invalid
 from keepwire.pusher.allowance import Allowance
-from keepwire.pusher.commands import Command
+from keepwire.pusher.commands import Command, Sender
 from keepwire.pusher.gateway import Gateway
-from keepwire.pusher.steps import run
 
 _MAX_WAITING_BYTES = 1024 * 1024
 _LOSSES = {
@@ -46,10 +44,10 @@ class Waiting:
         self.size = sum(map(_memory, self.messages))
 
 
-class Session(Client):
+class Session(Sender):
     """The `Receiver` of its link."""
 
-    __slots__ = ("allowance", "gateway", "handling", "pinged_at", "waiting")
+    __slots__ = ("gateway", "handling", "pinged_at", "waiting")
 
     def __init__(self, gateway: Gateway, app: AppState, link: Link, socket_id: str) -> None:
         super().__init__(app, link, socket_id)
@@ -163,20 +161,15 @@ class Session(Client):
     def _handle(self, message: Message, payload: bytes) -> None:
         """Later messages wait until this one has ended, so that they take effect in order."""
         self.handling = True
-        run(
-            Command(self.gateway, self, self.allowance, self._retry).run(message),
-            partial(self._handled, payload),
-        )
+        if not Command(self.gateway, self, message).start():
+            self._keep_waiting(payload, first=True)  # Among the waiting ones, where an upgrade finds it.
 
-    def _handled(self, payload: bytes, finished: bool) -> None:
-        if not finished:  # It goes back among the waiting ones, where an upgrade finds it.
-            self._keep_waiting(payload, first=True)
-            return
+    def on_handled(self) -> None:
         self.handling = False
         if self.waiting:
             self.app.share.soon(self.resume)
 
-    def _retry(self) -> None:
+    def retry(self) -> None:
         self.handling = False
         self.resume()
 

@@ -43,6 +43,7 @@ class UsualPublishes:
         # Events with history are apart, so that the others neither wait for the disk nor fail with it.
         self._plain: dict[AppState, _Batch] = {}
         self._kept: dict[AppState, _Batch] = {}
+        self._last_share = self._scheduler.own
 
     def take(self, link: HttpLink, data: bytes) -> bool:
         """Returns whether it has taken all of the data, which is then one request or the start of one."""
@@ -88,14 +89,17 @@ class UsualPublishes:
         return True
 
     def _schedule(self, batches: dict[AppState, _Batch], batch: _Batch) -> None:
-        share, publish = batch.app.share, partial(self._publish, batches, batch)
+        scheduler, share, publish = self._scheduler, batch.app.share, partial(self._publish, batches, batch)
         batches[batch.app] = batch
-        if share.fanout.jobs and self._scheduler.may_gather(share):
+        if share.fanout.jobs and scheduler.may_gather(share):
             publish()  # During a long fan-out it joins the next at once, and is answered meanwhile.
-        elif self._scheduler.may_go_on(share):
+        elif not scheduler.may_go_on(share):
+            share.soon(publish)
+        elif share is self._last_share and scheduler.serving.ready:  # More of the same is likely to follow.
             share.before_fanout(publish)
         else:
-            share.soon(publish)
+            publish()
+        self._last_share = share
 
     def _publish(self, batches: dict[AppState, _Batch], batch: _Batch) -> None:
         app, links = batch.app, batch.links

@@ -11,7 +11,7 @@ _PUBLISH = re.compile(
     rb"(auth_timestamp=([0-9]{10})&auth_version=1\.0&body_md5=([0-9a-f]{32}))"
     rb"(?(4)|&auth_signature=([0-9a-f]{64})) "
 )
-_GET = re.compile(rb"GET (/[!-~]*+) HTTP/1\.1\r\n((?:[A-Za-z0-9-]++:[ -~]*+\r\n){0,40}+)\r\n")
+_GET = re.compile(rb"GET (/[!-~]*+) HTTP/1\.1\r\n((?>[A-Za-z0-9-]++:[ -~]*+\r\n){0,40}+)\r\n")
 
 
 def parse_publish(

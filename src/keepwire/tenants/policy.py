@@ -111,6 +111,7 @@ class AppPolicy:
             rates = ((owner, getattr(limits, f"{action}_rate")) for owner, limits in owners)
             self.rates[action] = tuple(Check(f"{action}:{owner}", rate) for owner, rate in rates if rate)
         self.has_rates = app.address_rate is not None or any(self.rates.values())
+        self.has_connection_quota = app.max_connections is not None or plan.max_connections is not None
 
     def is_of(self, app: App) -> bool:
         """Whether an update with it, under the same plan, would change nothing."""
@@ -148,10 +149,6 @@ class AppPolicy:
         self.connections += of_app - self.elsewhere
         self.quota.connections += of_account - self.quota.elsewhere
         self.elsewhere, self.quota.elsewhere = of_app, of_account
-
-    @property
-    def has_connection_quota(self) -> bool:
-        return self.settings.max_connections is not None or self.quota.plan.max_connections is not None
 
     def count_messages(self, count: int) -> None:
         """A message is an event published to a channel, or its delivery to one socket."""

@@ -78,6 +78,5 @@ class Ports:
     def _expect_proxy_header(self, accept: Callable[[Stream], None], stream: Stream) -> None:
         if self._proxies.trusts(stream.address):
             ProxyHeader(stream, accept)
-            stream.set_timer(self._table.scheduler.now + self._table.settings.request_timeout)
         else:
             accept(stream)

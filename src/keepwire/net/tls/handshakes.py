@@ -35,7 +35,7 @@ _NOT_TLS = HttpError(400, "not_tls", "this port speaks TLS; use https:// or wss:
 
 
 class Handshake(Handler):
-    __slots__ = ("_all", "_fed", "_negotiation", "_records", "inbox", "queued")
+    __slots__ = ("_all", "_fed", "_max_plaintext", "_negotiation", "_records", "inbox", "queued")
     stream: TlsStream
 
     def __init__(self, stream: Stream, handshakes: "Handshakes") -> None:
@@ -64,8 +64,8 @@ class Handshake(Handler):
                 self._end("tls_plain_requests", _NOT_TLS)
             elif self.inbox[0] != HANDSHAKE:
                 raise TlsError(None, "this is not TLS 1.2 or 1.3")
-            elif not self.queued and hello.first_message(self.inbox):
-                self.queued = True
+            elif not self.queued and (message := hello.first_message(self.inbox)):
+                self.queued, self._max_plaintext = True, hello.max_plaintext(message)
                 self._all.enqueue(self)
             if stream.handler is self and self._fed + len(self.inbox) > _MAX_INPUT:
                 raise TlsError(None, "the handshake is too large")
@@ -84,7 +84,7 @@ class Handshake(Handler):
             return
         stream.share = self._all.share
         stream.set_timer(stream.table.scheduler.now + stream.table.settings.request_timeout)
-        self._negotiation = Negotiation(context, hello.max_plaintext(hello.first_message(self.inbox) or b""))
+        self._negotiation = Negotiation(context, self._max_plaintext)
         try:
             self.on_data(b"")
         except Exception:
@@ -163,10 +163,14 @@ class Handshakes:
 
     def accept(self, stream: Stream) -> None:
         Handshake(stream, self)
-        stream.set_timer(self._table.scheduler.now + self._table.settings.request_timeout)
 
     def enqueue(self, handshake: Handshake) -> None:
         stream, table = handshake.stream, self._table
+        if not (self._waiting or self._paused) and len(self._running) < self._places:
+            self._running[handshake] = monotonic()
+            if not table.scheduler.ran_at_once(self.share, handshake.begin):
+                self.share.soon(partial(self._begin, handshake))
+            return
         self._waiting.setdefault(stream.owner, OrderedDict())[handshake] = None
         self._fill_places()
         if handshake not in self._running:

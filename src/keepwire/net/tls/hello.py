@@ -31,6 +31,8 @@ def first_message(buffer: bytes) -> bytes | None:
 
 def max_plaintext(hello: bytes) -> int:
     """OpenSSL agrees to a client's limit, and has no call that tells it. It also judges the syntax."""
+    if b"\0\x01\0\x01" not in hello and b"\0\x1c\0\x02" not in hello:  # How the two extensions begin.
+        return MAX_PLAINTEXT
     at, most = 4 + 2 + 32, MAX_PLAINTEXT  # After the header, the version and the random.
     for length_size in (1, 2, 1):  # The session id, the suites and the compression methods.
         at += length_size + int.from_bytes(hello[at : at + length_size])

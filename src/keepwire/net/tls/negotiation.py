@@ -63,6 +63,8 @@ class Negotiation:
         """Takes one record, so that OpenSSL sees nothing that follows the handshake. Raises TlsError."""
         connection = self._connection
         connection.bio_write(record)
+        if record[0] == CHANGE_CIPHER_SPEC:  # It needs no answer, and never is the last.
+            return None
         try:
             connection.do_handshake()
         except SSL.WantReadError:

@@ -67,11 +67,18 @@ class TlsStream(Stream):
 
     def receive_soon(self, raw: bytes) -> None:
         self.partial = raw
-        self.share.soon(self._receive_waiting)
+        if not self.table.scheduler.ran_at_once(self.share, self._receive_waiting):
+            self.share.soon(self._receive_waiting)
 
     def _receive_waiting(self) -> None:
         try:
-            if self.partial and not self.closing:
+            if not self.partial or self.closing:
+                return
+            if self.keys and (data := compiled.open_one(self.keys, self.partial)):
+                self.partial = b""
+                self.table.unfinished_records.set(self, 0)
+                self.handler.on_data(data)
+            else:
                 self.receive(b"")
         except Exception:
             self.abort()
@@ -84,10 +91,14 @@ class TlsStream(Stream):
         super().set_reading(reading)
 
     def write(self, frame: bytes) -> None:
-        if self.direct >= 0:
-            self.send_sealed(self._seal(frame))
-        else:
+        if self.direct < 0:
             self.queue((frame,), 0)
+            return
+        for _, owed in self.table.scheduler.send((self,), frame):
+            if isinstance(owed, bytes):
+                self._keep_sealed(owed)
+            else:  # Its key is due.
+                self.send_sealed(self._seal(frame))
 
     def seal_unless_due(self, data: bytes) -> bytes | None:
         """For the send loop's Python twin. A new key is left to the outbox's path, as in C."""

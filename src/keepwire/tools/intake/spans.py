@@ -20,7 +20,7 @@ _MAX_STEPS = 11_000  # VictoriaLogs fills in empty steps in quadratic time, and 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400, "": 1}
 _NUMBER = re.compile(r"[0-9]{1,20}(\.[0-9]{1,20})?")
 _PIECE = re.compile(r"([0-9]{1,20}+(?:\.[0-9]{1,20}+)?)(ms|[smhdwyi]|$)")
-_TEXT_OR_COMMENT = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|`[^`]*+`?|#[^\n]*|\\.""", re.DOTALL)
+_TEXT_OR_COMMENT = re.compile(r""""(?>[^"\\]|\\.)*+"?|'(?>[^'\\]|\\.)*+'?|`[^`]*+`?|#[^\n]*|\\.""", re.DOTALL)
 _WINDOW = re.compile(r"\[([^\]:]*+)(:?)")
 
 

@@ -23,7 +23,7 @@ _Nanoseconds = (  # The store reads them into 63 bits.
     | Annotated[str, msgspec.Meta(pattern=r"\A[0-8]?[0-9]{0,18}\Z")]
 )
 _MAX_LABELS_SIZE = 64 * 1024
-_LABEL = re.compile(rb'\s*+([^=\s]++)\s*+=\s*+"((?:[^"\\]++|\\.)*+)"\s*+(?:,\s*+|$)', re.DOTALL)
+_LABEL = re.compile(rb'\s*+([^=\s]++)\s*+=\s*+"((?>[^"\\]++|\\.)*+)"\s*+(?:,\s*+|$)', re.DOTALL)
 
 
 class _Push(msgspec.Struct):

@@ -9,9 +9,9 @@ from keepwire.tools.intake.left_out import LeftOut
 from keepwire.tools.intake.refusals import Refused
 
 _WORD = rb'[^\s{}=,"#]++'
-_QUOTED = rb'"(?:[^"\\]++|\\.)*+"'
+_QUOTED = rb'"(?>[^"\\]++|\\.)*+"'
 _SAMPLE = re.compile(
-    rb'(%b)?\s*+(?:\{((?:[^"}]++|%b)*+)\})?\s*+([^\s#]++)(?:\s++([^\s#]++))?\s*+(?:#.*)?' % (_WORD, _QUOTED)
+    rb'(%b)?\s*+(?:\{((?>[^"}]++|%b)*+)\})?\s*+([^\s#]++)(?:\s++([^\s#]++))?\s*+(?:#.*)?' % (_WORD, _QUOTED)
 )
 _LABEL = re.compile(rb"\s*+(%b|%b)\s*+(?:=\s*+(%b)\s*+)?(?:,\s*+|$)" % (_WORD, _QUOTED, _QUOTED))
 _ESCAPE = re.compile(rb'\\([\\"n])')

@@ -118,7 +118,7 @@ TARGETS = {
         speedups,
         [
             b"POST /apps/1/events?auth_key=k&%b&%b%b" % (_FIELDS, _SIGNATURE, _REST),
-            b"POST /ws/apps/a-1/events?auth_key=k_~.&%b&%b%b" % (_SIGNATURE, _FIELDS, _REST),
+            b"POST /ws/apps/a-1/batch_events?auth_key=k_~.&%b&%b%b" % (_SIGNATURE, _FIELDS, _REST),
             b"GET /app/k?a=b HTTP/1.1\r\nHo:  a \r\nConnection: Upgrade\r\nUpgrade: websocket\r\nX:\r\n\r\n",
             b"GET / HTTP/1.1\r\nProxy-Connection: close\r\nconnection: keep\r\nContent-Lengt: 1\r\n\r\n",
             frame("hello"),

@@ -40,7 +40,7 @@ DERIVED = {
     "Directory": {WIRING: "_settings"},
     "AppPolicy": {
         WIRING: "settings stored blocks history_size rules history_rules _other_channels rates has_rates "
-        "has_connection_quota _matcher",
+        "has_connection_quota may_drop frames _matcher",
         "taken by the meter as it is captured": "messages",
         "comes with the next exchange of counts, before any handshake is admitted": "elsewhere",
     },

@@ -21,11 +21,7 @@ class Delivery:
 
     def event(self, app: AppState, channel: Channel, name: str, payload: bytes, sender: str | None) -> None:
         """An event without a number, which the channel's `when_slow` may allow to be lost."""
-        when_slow, drop = channel.rule(app.policy).when_slow, None
-        if when_slow == "drop":
-            drop = _MAY_DROP
-        elif when_slow == "latest":
-            drop = DropPolicy(f"{channel.name} {name}")
+        drop = _drop_policy(app, channel, name) if app.policy.may_drop else None
         skip = _and_sender(app, channel, sender, ()) if sender else ()
         app.share.fanout.broadcast(channel, payload, skip, drop)
         app.count_deliveries(channel.size - len(skip))
@@ -110,6 +106,13 @@ def _dismiss_member(clients: Iterable[Client], user_id: str, reason: str) -> Ite
         if user_id in client.channels.values() and not client.link.closing:
             dismiss(client.link, 4009, reason)
         yield
+
+
+def _drop_policy(app: AppState, channel: Channel, name: str) -> DropPolicy | None:
+    when_slow = channel.rule(app.policy).when_slow
+    if when_slow == "latest":
+        return DropPolicy(f"{channel.name} {name}")
+    return _MAY_DROP if when_slow == "drop" else None
 
 
 def _and_sender(app: AppState, channel: Channel, sender: str, skip: Collection[Link]) -> Collection[Link]:

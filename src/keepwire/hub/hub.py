@@ -157,25 +157,28 @@ class Hub:
 
     def relay(self, client: Client, channel: Channel, name: str, data: str) -> None:
         """A client event. The broker keeps the order, so the client need not wait for it."""
-        app, socket_id, user_id = client.app, client.socket_id, client.channels[channel.name]
-
-        def relayed(refusal: Refusal | None) -> None:
-            if refusal:
-                client.refuse(refusal.cause, refusal.message, channel=channel.name)
-                return
-            app.monitor.counters.client_events += 1
-            app.policy.count_messages(1)
-            if app.monitor.trace.takes(app.monitor.trace.events):
-                trace_events(self.broker, app, [Event(channel.name, name, data, socket_id)])
-            facts = {"channel": channel.name, "event": name, "socket_id": socket_id}
-            if app.monitor.observed:
-                app.monitor.note("client_event", **facts, detail=data)
-            if app.policy.settings.webhooks:
-                sender = {} if user_id is None else {"user_id": user_id}
-                self._hooks.emit(app.policy, {"name": "client_event", **facts, "data": data, **sender})
-
+        user_id = client.channels[channel.name]
         payload = outbound.client_event(name, channel.name, data, user_id)
-        self.broker.relay(app, channel, name, payload, socket_id, relayed)
+        relayed = partial(self._relayed, client, channel.name, name, data, user_id)
+        self.broker.relay(client.app, channel, name, payload, client.socket_id, relayed)
+
+    def _relayed(
+        self, client: Client, channel: str, name: str, data: str, user_id: str | None, refusal: Refusal | None
+    ) -> None:
+        app, monitor = client.app, client.app.monitor
+        if refusal:
+            client.refuse(refusal.cause, refusal.message, channel=channel)
+            return
+        monitor.counters.client_events += 1
+        app.policy.count_messages(1)
+        if monitor.trace.takes(monitor.trace.events):
+            trace_events(self.broker, app, [Event(channel, name, data, client.socket_id)])
+        if monitor.observed:
+            monitor.note("client_event", channel=channel, event=name, socket_id=client.socket_id, detail=data)
+        if app.policy.settings.webhooks:
+            facts = {"channel": channel, "event": name, "socket_id": client.socket_id, "data": data}
+            sender = {} if user_id is None else {"user_id": user_id}
+            self._hooks.emit(app.policy, {"name": "client_event", **facts, **sender})
 
     def _joined(self, join: Join, channel: Channel, done: Done[None], facts: Joined | Refusal) -> None:
         client, app = join.client, join.client.app

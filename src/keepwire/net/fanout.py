@@ -33,16 +33,21 @@ class _Batch(Struct, gc=False):
     """A group's pending frames, and the writers that do not get all of them."""
 
     frames: list[bytes]
-    starts: dict[Writer, int] = {}  # Where the frames begin for one that joined among them.
-    skips: dict[Writer, set[int]] = {}
+    starts: dict[Writer, int] | None = None  # Where the frames begin for one that joined among them.
+    skips: dict[Writer, set[int]] | None = None
+
+    def start_here(self, writer: Writer) -> None:
+        self.starts = self.starts or {}
+        self.starts[writer] = len(self.frames)
 
     def skip_last(self, links: Collection[Link]) -> None:
+        self.skips = self.skips or {}
         for link in links:
             self.skips.setdefault(link.writer, set()).add(len(self.frames) - 1)
 
     def frames_for(self, writer: Writer) -> list[bytes]:
-        start = self.starts.get(writer, 0)
-        if skipped := self.skips.get(writer):
+        start = self.starts.get(writer, 0) if self.starts else 0
+        if self.skips and (skipped := self.skips.get(writer)):
             return [frame for at, frame in enumerate(self.frames[start:], start) if at not in skipped]
         return self.frames[start:]
 
@@ -70,7 +75,7 @@ class Audience:
         group, writer = self.group_of(link), link.writer
         group.links[writer] = link
         if group.pending:
-            group.pending.starts[writer] = len(group.pending.frames)
+            group.pending.start_here(writer)
         self.size += 1
 
     def remove(self, link: Link) -> None:
@@ -138,8 +143,8 @@ class Fanout:
                 batch.frames.append(frame)
             if skip:
                 batch.skip_last(skip)
-            self._gathered += len(frame) + _FRAME_OVERHEAD
-            self.full = self._gathered > _FULL
+            self._gathered = gathered = self._gathered + len(frame) + _FRAME_OVERHEAD
+            self.full = gathered > _FULL
 
     def send(self, writer: Writer, frames: Sequence[bytes]) -> None:
         """To one writer, behind whatever has been sealed for it."""
@@ -168,7 +173,7 @@ class Fanout:
             self._seal()
         if (batch := audience.group_of(link).pending) and not link.closing:
             self.send(link.writer, batch.frames_for(link.writer))
-            batch.starts[link.writer] = len(batch.frames)
+            batch.start_here(link.writer)
 
     def reply(self, writer: Writer, data: bytes) -> None:
         """An HTTP answer. Those of one round leave together, ahead of its broadcasts."""
@@ -178,25 +183,27 @@ class Fanout:
         replies[writer] = replies[writer] + data if writer in replies else data
 
     def give_up(self, replies: dict[Writer, bytes], frames: dict[Writer, bytes]) -> bool:
-        """Moves its writes to those, if they are at most one answer, and one small frame for a few."""
+        """Moves its writes to those, if they are at most one answer, and one small frame for a few.
+
+        They have nothing for the same writers, since a stream changes its owner only while nothing waits.
+        """
         if self.jobs or len(self.replies) > 1 or self._gathered > _SMALL or len(self._unsealed) > 1:
             return False
-        for writer, reply in self.replies.items():
-            if writer in replies or len(reply) > _SMALL:
+        for reply in self.replies.values():
+            if len(reply) > _SMALL:
                 return False
         for group in self._unsealed:
             batch, links = group.pending, group.links
             assert batch
             if len(batch.frames) > 1 or len(links) > _FEW or batch.starts:
                 return False
-            if frames and not frames.keys().isdisjoint(links):  # Its app has just changed hands.
-                return False
-            for writer in links:
-                if writer not in batch.skips:
-                    frames[writer] = batch.frames[0]
+            for writer in links.keys() - batch.skips if batch.skips else links:
+                frames[writer] = batch.frames[0]
             group.pending = None
         replies |= self.replies
-        self.replies, self._unsealed, self._gathered, self._answered = {}, [], 0, False
+        self.replies.clear()
+        self._unsealed.clear()
+        self._gathered, self._answered = 0, False
         return True
 
     def run(self) -> Iterator[None]:
@@ -232,25 +239,20 @@ class Fanout:
         for group in self._unsealed:
             batch, links, group.pending = group.pending, group.links, None
             assert batch
-            frame = batch.frames[0]
-            is_lone = (
-                len(batch.frames) == 1
-                and len(links) <= _FEW
-                and len(frame) <= WRITE_SIZE
-                and not batch.starts
-            )
-            # First, so that a request's events arrive in the order of its channels.
-            if lone and not (is_lone and room > 0 and lone.keys().isdisjoint(links)):
-                self.jobs.append(self._write_lone(lone))
-                lone, room = {}, _BYTES_A_STEP
-            if is_lone:
-                for writer in links:
-                    if writer not in batch.skips:
-                        lone[writer] = frame
-                        room -= len(frame) + _WRITE_COST
-            else:
+            size = len(frame := batch.frames[0])
+            if len(batch.frames) > 1 or len(links) > _FEW or size > WRITE_SIZE or batch.starts:
+                if lone:  # First, so that a request's events arrive in the order of its channels.
+                    self.jobs.append(self._write_lone(lone))
+                    lone, room = {}, _BYTES_A_STEP
                 self.jobs.append(self._write_batch(tuple(links), batch))
                 self._long = len(links) > _WRITERS_A_STEP
+                continue
+            for writer in links.keys() - batch.skips if batch.skips else links:
+                if room < 0 or writer in lone:
+                    self.jobs.append(self._write_lone(lone))
+                    lone, room = {}, _BYTES_A_STEP
+                lone[writer] = frame
+                room -= size + _WRITE_COST
         if lone:
             self.jobs.append(self._write_lone(lone))
         self._unsealed.clear()
@@ -264,7 +266,7 @@ class Fanout:
         if not (batch.starts or batch.skips):
             yield from self._write(writers, batch.frames)
             return
-        apart = batch.starts.keys() | batch.skips.keys()
+        apart = {*(batch.starts or ()), *(batch.skips or ())}
         yield from self._write(tuple([each for each in writers if each not in apart]), batch.frames)
         for writer in apart.intersection(writers):
             yield from self._write((writer,), batch.frames_for(writer))

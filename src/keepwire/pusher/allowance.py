@@ -23,14 +23,12 @@ class Allowance(Struct, gc=False):
     violations: tuple[float, ...] = ()
 
     def may_send(self, client: Client, now: float, saved: float = 0.0) -> bool:
-        app = client.app.policy.settings
-        bucket = Bucket(app.frame_rate.limit / app.frame_rate.seconds, app.frame_burst)
-        if full_at := bucket.take(self.frames_full_at, now, saved):
+        if full_at := client.app.policy.frames.take(self.frames_full_at, now, saved):
             self.frames_full_at = full_at
-        else:
-            message = f"this frame is over the limit of {app.frame_rate}, and was dropped"
-            self.violate(client, now, "frame_rate", message)
-        return bool(full_at)
+            return True
+        rate = client.app.policy.settings.frame_rate
+        self.violate(client, now, "frame_rate", f"this frame is over the limit of {rate}, and was dropped")
+        return False
 
     def may_ping(self, client: Client, now: float) -> bool:
         if full_at := _PINGS.take(self.pings_full_at, now):

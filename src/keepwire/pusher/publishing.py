@@ -16,7 +16,7 @@ from keepwire.settings.tenancy import App
 
 MAX_CHANNELS = 100
 _MAX_KEY = 255
-_SMALL_BODY, _FEW_EVENTS = 8 * 1024, 10  # Up to these, a request is always one short step.
+_SMALL_BODY, FEW_EVENTS = 8 * 1024, 10  # Up to these, a request is always one short step.
 
 
 async def events(call: Call) -> Json:
@@ -120,7 +120,7 @@ async def _publish(call: Call, to_send: list[Event], key: str | None = None) -> 
     """A `key` from the body comes before a header's."""
     head = call.request.head
     key = _check_key(head.text(b"idempotency-key") or head.text(b"x-idempotency-key") if key is None else key)
-    if len(to_send) > _FEW_EVENTS and call.app.policy.rules:
+    if len(to_send) > FEW_EVENTS and call.app.policy.rules:
         for event in to_send:  # Matching can be costly, and the broker will find it cached.
             call.app.policy.rule(event.channel)
             await call.pause()

@@ -12,8 +12,8 @@ from keepwire.net.link import Link
 from keepwire.protocol import inbound, outbound
 from keepwire.protocol.inbound import Message
 from keepwire.protocol.names import Invalid
+from keepwire.pusher import commands
 from keepwire.pusher.allowance import Allowance
-from keepwire.pusher.commands import Command, Sender
 from keepwire.pusher.gateway import Gateway
 
 _MAX_WAITING_BYTES = 1024 * 1024
@@ -44,10 +44,10 @@ class Waiting:
         self.size = sum(map(_memory, self.messages))
 
 
-class Session(Sender):
+class Session(commands.Sender):
     """The `Receiver` of its link."""
 
-    __slots__ = ("gateway", "handling", "pinged_at", "waiting")
+    __slots__ = ("handling", "pinged_at", "waiting")
 
     def __init__(self, gateway: Gateway, app: AppState, link: Link, socket_id: str) -> None:
         super().__init__(app, link, socket_id)
@@ -96,14 +96,19 @@ class Session(Sender):
             if self.allowance.may_send(self, hub.scheduler.now):
                 self.refuse("bad_message", str(error))
             return
-        if message.event in ("pusher:ping", "pusher:pong"):
-            if self.on_heartbeat() and message.event == "pusher:ping":
+        event, now = message.event, hub.scheduler.now
+        if event in {"pusher:ping", "pusher:pong"}:
+            if self.on_heartbeat() and event == "pusher:ping":
                 self.link.send_ahead(outbound.PONG)
-        elif self._may_send(message.event, hub.scheduler.now):
-            if self.handling or self.waiting or hub.deferring:
-                self._keep_waiting(payload)
-            else:
-                self._handle(message, payload)
+            return
+        if event in {"pusher:subscribe", "pusher:unsubscribe"}:
+            is_allowed = self.allowance.may_subscribe(self, now, leaving=event == "pusher:unsubscribe")
+        else:
+            is_allowed = self.allowance.may_send(self, now, self.gateway.behind)
+        if is_allowed and (self.handling or self.waiting or hub.deferring):
+            self._keep_waiting(payload)
+        elif is_allowed:
+            self._handle(message, payload)
 
     def on_heartbeat(self) -> bool:
         return self.allowance.may_ping(self, self.gateway.hub.scheduler.now)
@@ -161,7 +166,7 @@ class Session(Sender):
     def _handle(self, message: Message, payload: bytes) -> None:
         """Later messages wait until this one has ended, so that they take effect in order."""
         self.handling = True
-        if not Command(self.gateway, self, message).start():
+        if not commands.start(self, message):
             self._keep_waiting(payload, first=True)  # Among the waiting ones, where an upgrade finds it.
 
     def on_handled(self) -> None:
@@ -172,11 +177,6 @@ class Session(Sender):
     def retry(self) -> None:
         self.handling = False
         self.resume()
-
-    def _may_send(self, event: str, now: float) -> bool:
-        if event in ("pusher:subscribe", "pusher:unsubscribe"):
-            return self.allowance.may_subscribe(self, now, leaving=event == "pusher:unsubscribe")
-        return self.allowance.may_send(self, now, self.gateway.behind)
 
     def _keep_waiting(self, payload: bytes, *, first: bool = False) -> None:
         waiting = self.waiting = self.waiting or Waiting()

@@ -1,4 +1,4 @@
-"""The short way for the usual publish: one event to one channel, signed as every SDK signs it.
+"""The short way for the usual publish: a few events, signed as every SDK signs it.
 
 An app's usual publishes of one round go to the hub together, so that most of the work is done once for all
 of them. Whatever is in doubt is left untouched for `api.py`, which has all the rules and says what is wrong.
@@ -15,10 +15,11 @@ from keepwire.hub.state import PAUSING, AppState
 from keepwire.limits.overload import Shed
 from keepwire.net.http import HttpError, Request, known_heads, response
 from keepwire.net.http_link import HttpLink
-from keepwire.protocol.inbound import PUBLISH
+from keepwire.protocol.inbound import BATCH, PUBLISH
 from keepwire.protocol.signing import MAX_CLOCK_SKEW
 from keepwire.pusher.gateway import Gateway, refusal_error
-from keepwire.pusher.publishing import checked
+from keepwire.pusher.publishing import FEW_EVENTS, checked
+from keepwire.settings.tenancy import App
 from keepwire.speedups import is_hmac, parse_publish
 from keepwire.tenants.policy import Action, Refusal
 
@@ -49,7 +50,7 @@ class UsualPublishes:
         """Returns whether it has taken all of the data, which is then one request or the start of one."""
         if len(data) > _MAX_SIZE or (parsed := parse_publish(data, self._prefix)) is None:
             return False
-        app_id, key, stamp, text, signature, head_text, body, is_intact = parsed
+        app_id, key, stamp, text, signature, head_text, body, is_intact, is_batch = parsed
         head, policy = known_heads.get(head_text), self._gateway.directory.by_id.get(app_id)
         if head is None or policy is None or head.has_options or head.length > _MAX_SIZE or policy.has_rates:
             return False
@@ -63,18 +64,15 @@ class UsualPublishes:
         app = self._hub.apps.of(policy)
         if len(body) != head.length or not is_intact:
             return len(body) < head.length and link.wait_for_body(app.share, data)
-        try:
-            wanted = PUBLISH.decode(body)
-            (event,) = checked(settings, wanted)
-        except (ValueError, RecursionError, HttpError):
+        if not (events := _events_in(settings, body, is_batch)):
             return False
-        if wanted.info or wanted.idempotency_key:
-            return False
-        batches, cost = self._plain, len(body) + EVENT_COST
-        if policy.rules and policy.rule(event.channel).history:
-            batches, cost = self._kept, len(body) + KEPT_EVENT_COST
+        batches, overhead = self._plain, EVENT_COST
+        for event in events if policy.rules else ():
+            if policy.rule(event.channel).history:
+                batches, overhead = self._kept, KEPT_EVENT_COST
+        cost = (len(body) + overhead) * len(events)
         if (batch := batches.get(app)) and cost <= batch.room:
-            batch.events.append(event)
+            batch.events += events
             batch.links.append(link)
             batch.room -= cost
         elif link.stream.table.unfinished_requests.over:
@@ -82,7 +80,7 @@ class UsualPublishes:
         else:
             # Under these, each publish has an answer of its own.
             alone = policy.blocks or policy.quota.plan.messages_per_day is not None
-            batch = _Batch(app, [event], [link], 0 if alone else PART_SIZE - cost)
+            batch = _Batch(app, events, [link], 0 if alone else PART_SIZE - cost)
         link.begin(Request(head, "/", link.stream.address, link, body, app.monitor), app.share)
         if len(batch.links) == 1:
             self._schedule(batches, batch)
@@ -119,6 +117,19 @@ class UsualPublishes:
             for link in links:
                 link.stream.abort()
             raise
+
+
+def _events_in(settings: App, body: bytes, is_batch: bool) -> list[Event] | None:
+    """None if the body has a mistake, many events, or more to say than events."""
+    events: list[Event] = []
+    try:
+        for wanted in BATCH.decode(body).batch if is_batch else (PUBLISH.decode(body),):
+            events += checked(settings, wanted)
+            if wanted.info or wanted.idempotency_key or len(events) > FEW_EVENTS:
+                return None
+    except (ValueError, RecursionError, HttpError):
+        return None
+    return None if is_batch and len(events) > settings.max_batch else events
 
 
 def _answer(links: list[HttpLink], refusal: Refusal | None) -> None:

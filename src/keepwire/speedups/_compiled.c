@@ -128,13 +128,14 @@ static const char *find_empty_line(Span rest) {
 }
 
 static PyObject *parse_publish(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    Span data, prefix, path, app_id, key, fields, stamp, given_md5, signature;
+    Span data, prefix, path, app_id, key, fields, stamp, given_md5, signature = {0};
     if (!has_arguments(count, 2) || !bytes_argument(args[0], &data) || !bytes_argument(args[1], &prefix)) return NULL;
     if (!SKIP(&data, "POST ")) Py_RETURN_NONE;
     skip(&data, prefix.at, size_of(prefix));
     path.at = data.at;
-    if (!SKIP(&data, "/apps/") || !take(&data, &app_id, is_unreserved, 1, MAX_NAME) || !SKIP(&data, "/events"))
-        Py_RETURN_NONE;
+    if (!SKIP(&data, "/apps/") || !take(&data, &app_id, is_unreserved, 1, MAX_NAME)) Py_RETURN_NONE;
+    int is_batch = SKIP(&data, "/batch_events");
+    if (!is_batch && !SKIP(&data, "/events")) Py_RETURN_NONE;
     path.end = data.at;
     if (!SKIP(&data, "?auth_key=") || !take(&data, &key, is_unreserved, 1, MAX_NAME) || !SKIP(&data, "&"))
         Py_RETURN_NONE;
@@ -156,9 +157,9 @@ static PyObject *parse_publish(PyObject *module, PyObject *const *args, Py_ssize
     if (!digest(&md5, body.at, size_of(body), "", 0, body_md5)) return NULL;
     long long seconds = 0;
     for (const char *c = stamp.at; c < stamp.end; c++) seconds = 10 * seconds + (*c - '0');
-    return Py_BuildValue("NNLNNNNO", as_text(app_id), as_text(key), seconds, signed_text(path, key, fields),
+    return Py_BuildValue("NNLNNNNOO", as_text(app_id), as_text(key), seconds, signed_text(path, key, fields),
                          as_bytes(signature), as_bytes(head), as_bytes(body),
-                         is_hex_of(given_md5, body_md5, MD5_SIZE) ? Py_True : Py_False);
+                         is_hex_of(given_md5, body_md5, MD5_SIZE) ? Py_True : Py_False, is_batch ? Py_True : Py_False);
 }
 
 static int add_header(PyObject *headers, Span name, Span value) {

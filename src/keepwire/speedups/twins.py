@@ -7,7 +7,7 @@ from hmac import compare_digest
 from typing import Any
 
 _PUBLISH = re.compile(
-    rb"(/apps/([\w.~-]{1,200})/events)\?auth_key=([\w.~-]{1,200})&(?:auth_signature=([0-9a-f]{64})&)?"
+    rb"(/apps/([\w.~-]{1,200})/(?:batch_)?events)\?auth_key=([\w.~-]{1,200})&(?:auth_signature=([0-9a-f]{64})&)?"
     rb"(auth_timestamp=([0-9]{10})&auth_version=1\.0&body_md5=([0-9a-f]{32}))"
     rb"(?(4)|&auth_signature=([0-9a-f]{64})) "
 )
@@ -16,11 +16,11 @@ _GET = re.compile(rb"GET (/[!-~]*+) HTTP/1\.1\r\n((?>[A-Za-z0-9-]++:[ -~]*+\r\n)
 
 def parse_publish(
     data: bytes, prefix: bytes, /
-) -> tuple[str, str, int, bytes, bytes, bytes, bytes, bool] | None:
+) -> tuple[str, str, int, bytes, bytes, bytes, bytes, bool, bool] | None:
     """A publish with the query that every SDK writes, and its whole head. The path may have the prefix.
 
     Returns the app's id and key, the timestamp, the text that was signed and its signature, the head after
-    the target, the rest of the data, and whether that has the MD5 that was signed.
+    the target, the rest of the data, whether that has the MD5 that was signed, and whether it is a batch.
     """
     if not data.startswith(b"POST "):
         return None
@@ -32,7 +32,8 @@ def parse_publish(
         return None
     text = b"POST\n%b\nauth_key=%b&%b" % (path, key, fields)
     intact = hashlib.md5(body, usedforsecurity=False).hexdigest().encode() == digest
-    return app_id.decode(), key.decode(), int(stamp), text, early or late, head, body, intact
+    is_batch = path.endswith(b"/batch_events")
+    return app_id.decode(), key.decode(), int(stamp), text, early or late, head, body, intact, is_batch
 
 
 def parse_get(data: bytes, /) -> tuple[str, dict[bytes, bytes]] | None:

@@ -7,6 +7,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
+from keepwire.limits.bucket import Bucket
 from keepwire.limits.rate import Check, Rate
 from keepwire.protocol.inbound import Rewind, rewind
 from keepwire.protocol.patterns import matches
@@ -98,13 +99,15 @@ class AppPolicy:
         plan, account = quota.plan, quota.identity
         # Whose share of the worker's time and memory the app uses.
         self.owner = f"account:{account}" if account else f"app:{self.identity}"
-        self.blocks = "block" in (app.when_slow, *(rule.when_slow for rule in app.channels))
+        when_slow = {app.when_slow, *(rule.when_slow for rule in app.channels)}
+        self.blocks, self.may_drop = "block" in when_slow, not when_slow.isdisjoint(("drop", "latest"))
         self.history_size = min(app.max_history_size, plan.max_history_size or app.max_history_size)
         most = sys.maxsize if plan.max_history is None else plan.max_history
         self.rules = [(rule.match, _as_rule(rule, app, most)) for rule in app.channels]
         self.history_rules = repr([(pattern, rule.history > 0) for pattern, rule in self.rules])
         self._other_channels = Rule(app.when_slow, 0, 0)
         self._matcher = _Matcher(self.rules)
+        self.frames = Bucket(app.frame_rate.limit / app.frame_rate.seconds, app.frame_burst)
         self.rates: dict[str, tuple[Check, ...]] = {}
         for action in ("connect", "publish", "read"):
             owners = ((f"app:{self.identity}", app), (f"account:{account}", plan))

@@ -132,9 +132,10 @@ async def test_metrics_say_who_uses_the_core_and_the_memory(serve, connect):
     assert 100 << 20 < sum(limits) < value(found, "memory_budget_bytes") == 200 << 20
     for tenant in tenants:
         assert value(found, "tenant_busy_seconds_total", tenant=tenant) > 0
-        assert value(found, "tenant_wait_seconds_total", tenant=tenant) > 0
         assert value(found, "tenant_descriptors", tenant=tenant) == 1
         assert value(found, "tenant_shedding", tenant=tenant) == 0
+    await server.api().publish("one")  # Unlike a lone subscribe, its fan-out is queued.
+    assert value(samples(server), "tenant_wait_seconds_total", tenant="app:1") > 0
 
 
 def test_a_worker_of_the_first_release_has_its_other_metrics(server):

@@ -2,8 +2,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.console.support import client_of
 from tests.intake.rig import IntakeServer
 from tests.intake.stores import MockStore, VictoriaMetrics
+from tests.support.server import ADMIN_TOKEN
 
 
 @pytest.fixture(scope="session")
@@ -56,3 +58,9 @@ def start(stack):
         return server
 
     return start
+
+
+@pytest.fixture
+def operator(server):
+    with client_of(server.console_address, ADMIN_TOKEN) as client:
+        yield client

@@ -5,13 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.console.support import client_of, ok, refusal
+from tests.console.support import ok, refusal
 from tests.intake.formats import PATHS, json_line, many
 from tests.intake.rig import Client, IntakeServer
 from tests.intake.stores import MockStore
 from tests.support.postgres import Postgres
 from tests.support.redis import Redis
-from tests.support.server import ADMIN_TOKEN
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -47,12 +46,6 @@ def server(mock_backends):
     apps |= {"capped": {"account": "capped", "intake_rate": "1/s"}, "new": {"max_new_streams": 2}}
     with IntakeServer(mock_backends, apps, config(*PLANS)) as server:
         yield server
-
-
-@pytest.fixture
-def operator(server):
-    with client_of(server.console_address, ADMIN_TOKEN) as client:
-        yield client
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.url)

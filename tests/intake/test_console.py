@@ -12,7 +12,6 @@ from tests.console.support import PASSWORD, client_of, ok, refusal
 from tests.intake.formats import json_line, many, series
 from tests.intake.rig import Client, IntakeServer
 from tests.support.browser import browser, page  # noqa: F401
-from tests.support.server import ADMIN_TOKEN
 from tests.support.services import ROOT, require
 from tests.support.waiting import PATIENCE, wait_until
 
@@ -28,12 +27,6 @@ def server(backends):
         backends | {"public_url": "https://intake.example.com/"}, {"fixed": {"max_series": 1}}
     ) as server:
         yield server
-
-
-@pytest.fixture
-def operator(server):
-    with client_of(server.console_address, ADMIN_TOKEN) as client:
-        yield client
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import (
 )
 
 from keepwire.tools.console.agent_settings import agent_settings
-from tests.console.support import client_of, ok, refusal
+from tests.console.support import ok, refusal
 from tests.intake import programs
 from tests.intake.collector import collector
 from tests.intake.formats import (
@@ -36,7 +36,6 @@ from tests.intake.formats import (
 )
 from tests.intake.rig import Client, IntakeServer
 from tests.intake.victoria_logs import victoria_logs
-from tests.support.server import ADMIN_TOKEN
 from tests.support.services import ROOT, free_port, require
 from tests.support.waiting import PATIENCE, wait_until
 
@@ -395,12 +394,6 @@ def test_a_tail_shows_its_own_lines_as_they_come_and_leaves_room_for_queries(ser
         assert (tail(stack, app).status, len(read(app))) == (429, 2)
     wait_until(lambda: tail(stack, app).status == 200)
     assert app.read("/select/logsql/tail", {"query": "*", "start_offset": "90d"}).cause == "query_range"
-
-
-@pytest.fixture
-def operator(server):
-    with client_of(server.console_address, ADMIN_TOKEN) as client:
-        yield client
 
 
 def test_a_tail_ends_with_its_token(server, operator, stack):

@@ -6,6 +6,7 @@ import pytest
 
 from keepwire.limits.budget import Budget
 from keepwire.net import scheduler as module
+from keepwire.net.fanout import Audience
 from tests.support.waiting import eventually
 
 
@@ -90,6 +91,68 @@ async def test_a_step_that_fails_costs_only_itself(rig):
     rig.add("a", 3, 0.0001, lambda: 1 / (len(rig.served) - 2))
     await rig.finish()
     assert (len(rig.served), rig.scheduler.counters["internal_errors"]) == (3, 1)
+
+
+async def test_a_step_runs_at_once_only_in_a_quiet_turn_in_which_nobody_waits(rig):
+    scheduler, share, ran = rig.scheduler, rig.scheduler.share_of("a"), []
+
+    def step():
+        rig.now += 0.5
+
+    def poll():
+        ran.append(scheduler.ran_at_once(share, step))
+        scheduler.quiet = True
+        ran.append(scheduler.ran_at_once(share, step))
+        rig.add("b", 1, 0.0001)
+        ran.append(scheduler.ran_at_once(share, step))
+
+    scheduler.turn(poll)
+    assert ran == [False, True, False] and rig.served == ["b"] and share.seconds == 0.5
+    assert not scheduler.ran_at_once(share, step)
+
+
+async def test_a_step_within_another_is_charged_to_its_own_share_and_fails_alone(rig):
+    scheduler, (outer, inner) = rig.scheduler, map(rig.scheduler.share_of, "ab")
+
+    def failing():
+        rig.now += 2
+        raise RuntimeError
+
+    def step():
+        rig.now += 1
+        scheduler.ran_at_once(inner, failing)
+        rig.now += 4
+
+    scheduler.quiet = True
+    scheduler.turn(lambda: scheduler.ran_at_once(outer, step))
+    assert (outer.seconds, inner.seconds, scheduler.counters["internal_errors"]) == (5, 2, 1)
+
+
+class Subscriber:
+    """Its own link and writer."""
+
+    encoding = bytes
+    writer = property(lambda self: self)
+
+
+async def test_small_writes_of_many_tenants_leave_together_and_each_pays_its_part(rig):
+    calls = []
+
+    def send(writers, data):
+        rig.now += 0.0001 * len(writers)
+        calls.append(data)
+        return []
+
+    rig.scheduler.send = send
+    for name, subscribers in ((b"a", 1), (b"b", 1), (b"crowd", 50)):
+        fanout, audience = rig.scheduler.share_of(name).fanout, Audience()
+        for _ in range(subscribers):
+            audience.add(Subscriber())
+        fanout.broadcast(audience, name)
+        fanout.reply(Subscriber(), b"to " + name)
+    await rig.finish()
+    assert calls == [(b"to a", b"to b"), (b"a", b"b"), (b"to crowd",), b"crowd"]
+    assert [rig.scheduler.share_of(name).seconds for name in (b"a", b"b")] == pytest.approx([0.0002] * 2)
 
 
 def test_owners_that_fill_a_budget_one_after_another_each_leave_room():

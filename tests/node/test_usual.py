@@ -1,6 +1,7 @@
 """Publishes that take the short way: it must change no answer, and share none that is not everyone's."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import pytest
@@ -66,6 +67,32 @@ async def test_each_event_arrives_once_and_those_with_history_in_order(
     assert sorted(each.payload for each in events) == list(range(10, 70))
     assert [each["seq"] for each in events if "seq" in each] == list(range(1, 31))
     assert len(long_way) < 59
+
+
+async def test_a_small_batch_and_a_list_of_channels_take_it_too(node, connect, send, long_way, name):
+    client, channels = await connect(node, APP), [f"none-{name}", f"kept-{name}"]
+    for channel in channels:
+        await client.subscribe(channel)
+
+    def wire(path, body):
+        return node.api(APP).wire("POST", path, json.dumps(body).encode())
+
+    batch = [{"name": "e", "channel": channels[n % 2], "data": f"{n}"} for n in range(11)]
+    cases = (
+        (wire("batch_events", {"batch": batch[:10]}), list(range(10))),
+        (wire("events", {"name": "e", "channels": channels, "data": "7"}), [7, 7]),
+    )
+    for request, payloads in cases:
+        for _ in range(2):  # From the first, the server learns the head.
+            long_way.clear()
+            assert (await send(request))[0].status == 200
+            assert sorted(each.payload for each in await client.take(len(payloads))) == payloads
+        assert not long_way
+    for wrong in (batch, [batch[0], batch[1] | {"channel": "a b"}]):
+        for _ in range(2):
+            assert (await send(wire("batch_events", {"batch": wrong})))[0].cause == "bad_request"
+    await node.api(APP).publish(channels[0], "end")
+    await client.expect("end")
 
 
 async def test_a_body_may_come_in_pieces_or_with_the_next_request(node, connect, closing, send, name):

@@ -6,18 +6,15 @@ import ssl
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from keepwire.logs import log
+from keepwire.acceptor import Acceptor
 from keepwire.net.tls.certificates import Certificate, CertificateError, Certificates
 from keepwire.settings.server import Settings
 
 MAX_HANDSHAKES = 256
-_ACCEPTS_A_TURN = 16
 _CLOSING_SECONDS = 1.0
 
 
 class TlsListener:
-    """Accepts by itself, because an asyncio server puts no bound on unfinished handshakes."""
-
     def __init__(
         self,
         settings: Settings,
@@ -25,7 +22,7 @@ class TlsListener:
         make_protocol: Callable[[], asyncio.Protocol],
         count_refusal: Callable[[str], None],
     ) -> None:
-        self._loop, self._sockets = asyncio.get_running_loop(), list(sockets)
+        self._loop = asyncio.get_running_loop()
         self._make_protocol, self._count_refusal = make_protocol, count_refusal
         self._timeout = settings.request_timeout
         self._certificates = Certificates(settings.certificates, _context)
@@ -33,43 +30,25 @@ class TlsListener:
         self._context.sni_callback = self._choose
         self.handshakes: dict[asyncio.Task[object], None] = {}  # The oldest first.
         self._watching = asyncio.create_task(self._watch())
-        for sock in sockets:
-            self._listen(sock)
+        self._acceptor = Acceptor(sockets, self._accept)
 
     def close(self) -> None:
         """Handshakes that have begun go on."""
         self._watching.cancel()
-        while self._sockets:
-            self._loop.remove_reader(sock := self._sockets.pop())
-            sock.close()
+        self._acceptor.close()
 
     async def wait_closed(self) -> None:
         if self.handshakes:
             await asyncio.wait(self.handshakes, timeout=_CLOSING_SECONDS)
 
-    def _listen(self, listener: socket.socket) -> None:
-        if listener in self._sockets:
-            self._loop.add_reader(listener, self._accept, listener)
-
-    def _accept(self, listener: socket.socket) -> None:
-        for _ in range(_ACCEPTS_A_TURN):
-            try:
-                sock, _ = listener.accept()
-            except (BlockingIOError, ConnectionError):
-                return
-            except OSError as error:
-                log.occasionally("cannot accept a connection", error=str(error))
-                self._loop.remove_reader(listener)
-                self._loop.call_later(0.1, self._listen, listener)
-                return
-            if len(self.handshakes) >= MAX_HANDSHAKES:
-                del self.handshakes[oldest := next(iter(self.handshakes))]
-                oldest.cancel()
-                self._count_refusal("max_handshakes")
-            sock.setblocking(False)
-            task = asyncio.create_task(self._shake_hands(sock))
-            task.add_done_callback(partial(self._ended, sock))
-            self.handshakes[task] = None
+    def _accept(self, sock: socket.socket) -> None:
+        if len(self.handshakes) >= MAX_HANDSHAKES:
+            del self.handshakes[oldest := next(iter(self.handshakes))]
+            oldest.cancel()
+            self._count_refusal("max_handshakes")
+        task = asyncio.create_task(self._shake_hands(sock))
+        task.add_done_callback(partial(self._ended, sock))
+        self.handshakes[task] = None
 
     async def _shake_hands(self, sock: socket.socket) -> object:
         return await self._loop.connect_accepted_socket(

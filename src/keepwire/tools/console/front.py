@@ -16,6 +16,7 @@ from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
 
+from keepwire.acceptor import Acceptor
 from keepwire.logs import log
 from keepwire.system.errors import UpgradeError
 from keepwire.tenants.errors import StoreError
@@ -48,7 +49,7 @@ class _Answer(NamedTuple):
 
 class Front:
     def __init__(self, monitor: Monitor, dashboard: Dashboard, listeners: Sequence[socket.socket]) -> None:
-        self._monitor, self._dashboard, self._listeners = monitor, dashboard, listeners
+        self._monitor, self._dashboard = monitor, dashboard
         self._loop, self._refusals = asyncio.get_running_loop(), monitor.refusals
         self._admin_digest = monitor.settings.admin_token and tokens.digest(monitor.settings.admin_token)
         self._tasks: set[asyncio.Task[object]] = set()
@@ -63,8 +64,7 @@ class Front:
 
             self._tls = TlsListener(monitor.settings, listeners, self._protocol, self._count)
         else:
-            for listener in listeners:
-                self._listen(listener)
+            self._acceptor = Acceptor(listeners, self._accept)
 
     async def close(self) -> None:
         self._closing = True
@@ -72,8 +72,7 @@ class Front:
             self._tls.close()
             await self._tls.wait_closed()
         else:
-            for listener in self._listeners:
-                self._loop.remove_reader(listener)
+            self._acceptor.close()
         if len(self._tasks) > self._relays:
             await asyncio.sleep(port.LAST_REQUESTS_SECONDS)
         for writer in self._between_requests:
@@ -82,22 +81,8 @@ class Front:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=1)
 
-    def _listen(self, listener: socket.socket) -> None:
-        if not self._closing:
-            self._loop.add_reader(listener, self._accept, listener)
-
-    def _accept(self, listener: socket.socket) -> None:
-        """An asyncio server would drop those that it has just accepted when it is closed."""
-        try:
-            sock, _ = listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError as error:
-            log.occasionally("cannot accept a connection", error=str(error))
-            self._loop.remove_reader(listener)
-            self._loop.call_later(0.1, self._listen, listener)
-        else:
-            self._keep(asyncio.create_task(self._loop.connect_accepted_socket(self._protocol, sock)))
+    def _accept(self, sock: socket.socket) -> None:
+        self._keep(asyncio.create_task(self._loop.connect_accepted_socket(self._protocol, sock)))
 
     def _protocol(self) -> asyncio.Protocol:
         return asyncio.StreamReaderProtocol(

@@ -21,7 +21,6 @@ from keepwire.tools.console.workers import Json, answered
 
 router = APIRouter(prefix="/apps/{app_id}", tags=["inside an app"])
 
-_MOST_LISTED = 200
 _MOST_SLOW = 20
 _SEND_RATE = Rate(60, 60)  # The worker applies no publish_rate to these.
 _LARGEST_REQUEST = 60 * 1024  # A control socket reads 64 KB.
@@ -75,11 +74,11 @@ async def list_history(
 @router.get("/sockets")
 async def list_sockets_of_user(app: OwnApp, console: Console, user: Word) -> Response:
     """Up to 200 that have signed in as the user, or are that member of a presence channel."""
-    request = {"command": "sockets", "app": app.identity, "user": user, "limit": _MOST_LISTED}
+    request = {"command": "sockets", "app": app.identity, "user": user, "limit": MOST_LISTED}
     answers = {name: answered(answer) for name, answer in (await console.workers.ask_all(request)).items()}
     sockets = [each | {"worker": name} for name, answer in answers.items() for each in answer["sockets"]]
     return as_json(
-        {"sockets": sockets[:_MOST_LISTED], "total": sum(answer["total"] for answer in answers.values())}
+        {"sockets": sockets[:MOST_LISTED], "total": sum(answer["total"] for answer in answers.values())}
     )
 
 
@@ -173,7 +172,7 @@ async def retry_webhook_delivery(app: OwnApp, delivery: Name, caller: SignedIn, 
 
 async def _look_up(console: Console, app: OwnApp, command: str, **fields: object) -> Json:
     answer = await console.workers.ask_one(
-        {"command": command, "app": app.identity, "limit": _MOST_LISTED, **fields}
+        {"command": command, "app": app.identity, "limit": MOST_LISTED, **fields}
     )
     if answer.get("invalid"):
         raise Invalid(("", answer["error"]))

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from keepwire.system import files
+from keepwire.system.sockets import bind_unix
+from keepwire.tenants import roster_writer
 from keepwire.tenants.directory import Directory
 from keepwire.tenants.roster import Roster, roster_path
 from keepwire.tenants.sync import Sync
@@ -119,3 +121,18 @@ def test_a_change_on_one_node_reaches_another_and_an_outage_is_only_reported(
     sync.step()
     assert sync.problem is None
     assert [policy.settings.enabled for policy in roster.refresh()] == [False]
+
+
+def test_a_change_outlasts_a_silent_worker_and_the_first_start_waits_for_none(open_registry, monkeypatch):
+    monkeypatch.setattr(roster_writer, "_WORKER_PATIENCE", 0.01)
+    registry = open_registry()
+    registry.write_roster()
+    with bind_unix(roster_path(registry.settings).with_name("worker-0.sock"), 0o600) as worker:
+        worker.setblocking(False)
+        assert registry.create_first_app()
+        with pytest.raises(BlockingIOError):
+            worker.accept()
+        app = registry.create_app({}, **BY)
+        with worker.accept()[0] as asker:
+            assert json.loads(asker.recv(100)) == {"command": "read_roster"}
+    assert app.id in follow(registry.settings)[0].by_id

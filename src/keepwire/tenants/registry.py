@@ -95,7 +95,7 @@ class Registry:
         with self.store.read() as db:
             if self.settings.apps or db.scalar(had_app):
                 return None
-        with self._change() as db:
+        with self._change(wait=False) as db:  # The workers' sockets are bound, but they have not started.
             return None if db.scalar(had_app) else self._add_app(db, {"name": "My app"}, "first start")
 
     def update_app(
@@ -491,7 +491,7 @@ class Registry:
                 self._thread.db = None
 
     @contextmanager
-    def _change(self, *, undo: bool = False) -> Iterator[Connection]:
+    def _change(self, *, undo: bool = False, wait: bool = True) -> Iterator[Connection]:
         if db := getattr(self._thread, "db", None):
             with db.begin_nested():
                 yield db
@@ -505,6 +505,8 @@ class Registry:
                 db.rollback()
             else:
                 after_commit.enter_context(self._new_roster(db))
+        if wait and not undo:  # A client that met an unknown key would never try again.
+            roster_writer.wait_for_workers(roster_path(self.settings))
 
     @contextmanager
     def _new_roster(self, db: Connection) -> Iterator[None]:
@@ -524,7 +526,6 @@ class Registry:
                 draft.close()
             except OSError as error:
                 raise StoreDown(f"the change is stored, but workers do not have it yet: {error}") from None
-        roster_writer.wait_for_workers(path)  # A client that met an unknown key would never try again.
 
 
 def _holder(db: Connection, catalog: Catalog[App] | Catalog[Account], name: str) -> used_names.Holder:

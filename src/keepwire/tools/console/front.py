@@ -105,7 +105,8 @@ class Front:
             while await self._serve_request(reader, writer, unread):
                 await asyncio.sleep(0)
             async with self._waiting_for(writer):
-                writer.close()
+                if not writer.is_closing():  # Python 3.11.2 could not abort a TLS transport afterwards.
+                    writer.close()
                 await writer.wait_closed()
         except (OSError, EOFError):
             pass

@@ -14,7 +14,7 @@ LOOPBACK_ONLY = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EX
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = require("chromium")
+    chromium = require("chromium-headless-shell")  # The whole browser spends most of its time on its own UI.
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=LOOPBACK_ONLY)
 

@@ -71,9 +71,7 @@ class Disk:
         self.db.close()
 
     def _work(self) -> None:
-        # On a shared core, waking must not interrupt the loop, which is still gathering the next group.
-        with suppress(AttributeError, OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        # At the loop's own priority. Any lower, and on one core a busy loop can delay a commit by 100 ms.
         for job, future in iter(self._jobs.get, None):
             try:
                 outcome = future.set_result, job(self.db)

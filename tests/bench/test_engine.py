@@ -15,6 +15,8 @@ from keepwire.tools.bench.target import Target
 from tests.bench import faulty
 from tests.support.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 
 @asynccontextmanager
 async def load_on(server, channels=1, fanout=1):

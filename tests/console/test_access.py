@@ -8,6 +8,8 @@ from keepwire.settings.tenancy import App
 from keepwire.tools.console.routes.apps import TENANT_SETTINGS
 from tests.console.support import PASSWORD, Console, ok, refusal
 
+pytestmark = pytest.mark.slow
+
 OPEN = {("GET", "/up")} | {("POST", f"/api/v1/session{way}") for way in ("", "/link", "/invitation")}
 # What a tenant may call without naming anything. Every other route must refuse a stranger.
 OWN_LISTS = {"apps", "accounts", "plans", "tokens", "usage", "usage.csv", "actions", "activity", "charts"}

@@ -12,6 +12,8 @@ from tests.console.support import ok
 from tests.support.server import ADMIN_TOKEN
 from tests.support.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 UP = b"GET /up HTTP/1.1\r\nHost: a\r\n\r\n"
 HALF_SENT = {
     "nothing": b"",
@@ -40,7 +42,6 @@ async def closed(socket):
         await socket.read_to_end()
 
 
-@pytest.mark.slow
 async def test_metrics_are_served_beside_more_half_sent_requests_than_there_is_room_for(serve, send):
     server = serve()
     for number in range(connections.MAX_CONNECTIONS + 200):

@@ -11,6 +11,8 @@ from keepwire.tenants import usage
 from keepwire.tenants.meter import MESSAGES, Sheet
 from tests.console.support import Console, ok, refusal
 
+pytestmark = pytest.mark.slow
+
 
 def day(offset):
     return str(datetime.now(UTC).date() + timedelta(offset))

@@ -11,6 +11,8 @@ from keepwire.tools.console.routes import apps
 from tests.console.support import Console, ok, refusal
 from tests.support.waiting import PATIENCE, wait_until
 
+pytestmark = pytest.mark.slow
+
 HOOK = {"url": "https://example.com/hook"}
 
 

@@ -13,6 +13,8 @@ from keepwire.tenants.meter import Sheet
 from tests.node.namespaces import unshare
 from tests.support.server import KEEPWIRE
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_apps_life_from_the_command_line(keepwire):
     app = keepwire.json("apps", "create", "Shop", "max_connections=5")
@@ -124,7 +126,6 @@ def test_a_backup_has_what_is_committed_and_nothing_that_is_not(keepwire, open_r
     assert open_registry("copy").apps() == [app]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("state", ["stopped", "serving", "copied with its log"])
 def test_a_backup_works_from_a_folder_that_is_read_only(open_registry, tmp_path, state):
     registry, source = open_registry(), tmp_path / "data"

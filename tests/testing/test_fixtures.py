@@ -7,6 +7,8 @@ import requests
 
 from keepwire.testing import Server, keepwire, keepwire_server  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F811
 CONFIG = """
 [[apps]]
@@ -104,7 +106,6 @@ def test_the_controls_need_their_address(keepwire):
     assert requests.get(keepwire.control_url.rpartition("/")[0] + "/published").status_code == 404
 
 
-@pytest.mark.slow
 def test_a_server_that_cannot_start_says_so(tmp_path, capfd):
     with pytest.raises(RuntimeError, match="exited with 2"):
         Server(tmp_path / "missing.toml")

@@ -15,6 +15,8 @@ from tests.support.server import APP
 from tests.support.waiting import eventually
 from tests.tls.peer import ALERT, V12, V13, OwnRecords
 
+pytestmark = pytest.mark.slow
+
 VERSIONS = pytest.mark.parametrize("version", [V12, V13], ids=["1.2", "1.3"])
 PATHS = pytest.mark.parametrize("send_path", ["auto", "python"])
 

@@ -119,6 +119,7 @@ def test_records_open_however_they_are_cut(cipher, is_12):
 
 
 @SUITES
+@pytest.mark.slow
 def test_no_altered_replayed_or_skipped_record_opens(cipher, is_12):
     keys = looped(cipher, is_12)
     first, second = layer.seal(keys, b"first"), layer.seal(keys, b"second")

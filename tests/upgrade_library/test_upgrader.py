@@ -16,6 +16,8 @@ from keepwire.upgrade import AsyncUpgrader, Outcome, UpgradeError, Upgrader
 from tests.support.waiting import PATIENCE, wait_until
 from tests.upgrade_library.harness import CLI, HERE, Load, descriptors, facts, gone, say, write_settings
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 
 

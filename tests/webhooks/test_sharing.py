@@ -93,10 +93,13 @@ async def test_connections_to_many_hosts_are_not_all_left_open(crowded, listen):
     rig.emit(policy=rig.noisy[0])
     await eventually(lambda: rig.service.counters("n0")["delivered"] == 12)
     ports = {host.port for host in hosts}
-    left_open = [
-        each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port in ports
-    ]
-    assert 0 < len(left_open) <= 4
+
+    def left_open():
+        """Another test may have left a half-closed one, to a port that has been given out again."""
+        found = psutil.Process().net_connections()
+        return sum(each.status == psutil.CONN_ESTABLISHED and each.raddr.port in ports for each in found)
+
+    await eventually(lambda: 0 < left_open() <= 4)
 
 
 async def test_lookups_that_never_end_leave_room_for_a_neighbours(start, receiver, monkeypatch):

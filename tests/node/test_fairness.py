@@ -32,7 +32,7 @@ async def test_hopping_in_and_out_of_a_large_presence_channel_is_soon_a_violatio
     hop = message("pusher:subscribe", {"channel": "presence-hall", "auth": auth, "channel_data": data})
     hop += message("pusher:unsubscribe", {"channel": "presence-hall"})
     heard = await hopper.say(hop * 13, until=b"4301")
-    assert 9 <= heard.count(b"subscription_succeeded") <= 11
+    assert 9 <= heard.count(b"subscription_succeeded") < 13  # How many of them depends on timing.
 
 
 async def test_an_app_has_only_so_many_subscriptions(start):

@@ -227,8 +227,7 @@ class HttpLink(Handler):
         stream, rest, self.inbox = self.stream, bytes(self.inbox), b""
         if stream.closing:
             return
-        if not stream.reading:
-            stream.set_reading(True)
+        stream.set_reading(True)
         if stream in stream.table.unfinished_requests.sizes:
             self._count_input()
         if stream in stream.owner.fanout.replies:

@@ -119,10 +119,7 @@ class Scheduler:
         self.payer.seconds += now - self._step_began
         self.payer = self.serving = share
         self._step_began = now
-        try:
-            step()
-        except Exception:  # noqa: BLE001
-            self._count_fault()
+        self.guarded(step)
         self.payer.seconds += (now := monotonic()) - self._step_began
         self.payer = self.serving = outer
         self._step_began = now
@@ -191,16 +188,13 @@ class Scheduler:
         shares: list[Share] = []
         while queue and len(shares) < _JOINT_SHARES and queue[0][3].finish_into(replies, frames):
             _, _, since, share = heappop(queue)
-            share.waited += began - since if began > since else 0.0
+            share.waited += max(0.0, began - since)
             shares.append(share)
         if not shares:
             return False
         for writes in (replies, frames):
-            try:
-                if writes:
-                    write_each(self.send, writes)
-            except Exception:  # noqa: BLE001
-                self._count_fault()
+            if writes:
+                self.guarded(partial(write_each, self.send, writes))
         self._step_began = monotonic()
         used = (self._step_began - began) / len(shares)
         for share in shares:

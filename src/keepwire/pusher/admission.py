@@ -26,7 +26,7 @@ class Rejection(HttpError):
 
 def find_app(gateway: Gateway, request: Request, key: str, query: str = "") -> AppState:
     """Raises Rejection."""
-    policy = gateway.directory.by_key.get(key := unquote(key) if "%" in key else key)
+    policy = gateway.directory.by_key.get(key := unquote(key))
     if policy is None:
         raise Rejection(4001, "unknown_app", mistakes.about_key(gateway.directory, key))
     app = gateway.hub.apps.of(policy)
